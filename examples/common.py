@@ -1,0 +1,80 @@
+"""Flags and start-up that the examples share."""
+
+import argparse
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import rlcore
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the weights")
+    for flag, kind in (("tp", "tensor"), ("pp", "pipeline"), ("vpp", "virtual pipeline"), ("cp", "context"), ("ep", "expert")):
+        parser.add_argument(f"--{flag}", type=int, default=1, help=f"{kind} parallel size")
+    parser.add_argument("--max-tokens", type=int, default=1024, help="per microbatch")
+    parser.add_argument("--lr", type=float, default=2e-5, help="learning rate")
+    parser.add_argument("--seed", type=int, default=0, help="for prompts and sampling")
+    return parser
+
+
+def start(args: argparse.Namespace) -> tuple[list[Any], Any]:
+    """Returns this rank's part of the model, and the tokenizer."""
+    rlcore.init_distributed(tp=args.tp, pp=args.pp, vpp=args.vpp, cp=args.cp, ep=args.ep, seed=args.seed)
+    from transformers import AutoTokenizer
+
+    return rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype)), AutoTokenizer.from_pretrained(args.model)
+
+
+def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:
+    """Megatron's DDP and its distributed Adam."""
+    from megatron.core.distributed import DistributedDataParallelConfig
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    model = rlcore.wrap_ddp(model, DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True))
+    precision = {"bf16": model[0].config.bf16, "params_dtype": model[0].config.params_dtype}
+    config = OptimizerConfig(lr=lr, weight_decay=0.0, use_distributed_optimizer=True, **precision)
+    return model, get_megatron_optimizer(config, model)
+
+
+def train_step(model: list[Any], optimizer: Any, batch: dict[str, Any], post_processor: Any, **options: Any) -> dict[str, float]:
+    for chunk in model:
+        chunk.zero_grad_buffer()
+    optimizer.zero_grad()
+    metrics = rlcore.megatron_forward_backward(model, batch, post_processor, **options)
+    optimizer.step()
+    return metrics
+
+
+def replica() -> tuple[int, int]:
+    """This rank's data-parallel index, and the number of replicas."""
+    from megatron.core import parallel_state
+
+    return parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+
+
+def mean_everywhere(values: list[float]) -> float:
+    """Each replica has as many ranks as any other, so the mean over all ranks is the mean over replicas."""
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, (sum(values), len(values)))
+    return sum(total for total, _ in parts) / max(1, sum(count for _, count in parts))
+
+
+def to_batch(rollouts: list[rlcore.Rollout]) -> dict[str, torch.Tensor]:
+    """Prompt and completion side by side. Only the completion is scored."""
+    lengths = [len(rollout.prompt_ids) + len(rollout.token_ids) for rollout in rollouts]
+    ids = torch.zeros(len(rollouts), max(lengths), dtype=torch.int64)
+    mask, logprobs = torch.zeros_like(ids, dtype=torch.bool), torch.zeros_like(ids, dtype=torch.float32)
+    for row, (rollout, length) in enumerate(zip(rollouts, lengths)):
+        ids[row, :length] = torch.tensor(rollout.prompt_ids + rollout.token_ids)
+        mask[row, len(rollout.prompt_ids) : length] = True
+        logprobs[row, len(rollout.prompt_ids) : length] = rollout.logprobs
+    return {"input_ids": ids, "input_lengths": torch.tensor(lengths), "token_mask": mask, "sampler_logprobs": logprobs}
+
+
+def say(text: str = "") -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)

@@ -1,0 +1,58 @@
+"""PPO with a policy and a critic that take turns on the device: torchrun --nproc-per-node 2 examples/ppo.py"""
+
+from pathlib import Path
+
+import torch
+from common import make_parser, make_trainable, mean_everywhere, replica, say, start, to_batch, train_step
+from task import Task
+
+import rlcore
+
+parser = make_parser(__doc__)
+parser.add_argument("--prompts", type=Path, help='JSON Lines of {"prompt": ..., "answer": ...}, instead of the built-in task')
+parser.add_argument("--steps", type=int, default=8, help="batches")
+parser.add_argument("--epochs", type=int, default=2, help="policy updates per batch")
+parser.add_argument("--rollouts", type=int, default=12, help="per step and replica")
+parser.add_argument("--max-new-tokens", type=int, default=3, help="per rollout")
+args = parser.parse_args()
+
+policy, tokenizer = start(args)
+from megatron.core import parallel_state  # noqa: E402 (start imports Megatron without its warnings)
+
+task = Task(args.prompts, tokenizer, held_out=1)
+policy, policy_optimizer = make_trainable(policy, args.lr)
+rlcore.offload_after_refit(policy, policy_optimizer)
+critic = rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype), head="value")
+critic, critic_optimizer = make_trainable(critic, args.lr)
+rlcore.offload_after_refit(critic, critic_optimizer)
+
+engine = rlcore.MegatronGeneration(policy, max_new_tokens=args.max_new_tokens, stop_token_ids=task.stop_ids, seed=args.seed)
+policy_loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss())
+value_loss = rlcore.ValueLossPostProcessor(rlcore.ClippedValueLoss())
+rank, _ = replica()
+
+for step in range(args.steps):
+    # The policy generates. It draws from the weights that it will train, so the sampler's logprobs are the old ones.
+    rlcore.prepare_for_lp_inference(policy)
+    engine.wake(step)
+    rollouts = engine.generate([task.draw(f"{args.seed} {rank} {step} {index}") for index in range(args.rollouts)])
+    engine.sleep()
+    rlcore.offload_after_refit(policy, policy_optimizer)
+    rewards, batch = list(map(task.reward, rollouts)), to_batch(rollouts)
+    batch["old_logprobs"] = batch.pop("sampler_logprobs")
+
+    # The critic scores the rollouts, then learns from them.
+    rlcore.prepare_for_training(critic, critic_optimizer)
+    values = rlcore.megatron_forward_backward(critic, batch, rlcore.ValuesPostProcessor(), max_tokens=args.max_tokens)
+    advantages, returns = rlcore.gae(torch.tensor(rewards), values["values"], batch["token_mask"])
+    batch |= {"old_values": values["values"], "returns": returns}
+    critic_metrics = train_step(critic, critic_optimizer, batch, value_loss, max_tokens=args.max_tokens)
+    rlcore.offload_after_refit(critic, critic_optimizer, grads="discard")
+
+    # The policy learns.
+    batch["advantages"] = rlcore.whiten(advantages, batch["token_mask"], group=parallel_state.get_data_parallel_group())
+    rlcore.prepare_for_training(policy, policy_optimizer)
+    for _ in range(args.epochs):
+        metrics = train_step(policy, policy_optimizer, batch, policy_loss, max_tokens=args.max_tokens)
+    rlcore.offload_before_refit(policy, policy_optimizer, grads="discard")
+    say(f"step {step}: reward {mean_everywhere(rewards):.2f}, value loss {critic_metrics['loss']:.4f}, clipped {metrics['clip_fraction']:.2f}")

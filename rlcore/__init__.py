@@ -1,0 +1,43 @@
+"""Logprobs, losses and rollouts for RL on Megatron Core. Each name is imported when it is first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "ops": "Sampling TokenScores TopK VocabShard default_backend linear_logprobs linear_topk token_logprobs token_topk",
+    "parallel": """broadcast_loss_metrics_from_last_stage broadcast_object_across_pp broadcast_rollouts broadcast_tensor
+        broadcast_tensors_from_last_stage scatter_rollouts""",
+    "batching": "Microbatch",
+    "losses": """ClippedPolicyLoss ClippedValueLoss DPOLoss DistillationLoss Max Min NLLLoss Scores Totals gae
+        group_advantages whiten""",
+    "train": """LogprobsPostProcessor LossPostProcessor ModelOutput PostProcessor TopkLogitsPostProcessor
+        ValueLossPostProcessor ValuesPostProcessor count_totals megatron_forward_backward model_forward""",
+    "rollout": """Generation MegatronGeneration ReplayBuffer Rollout check_colocated memory_report offload_after_refit
+        offload_before_refit prepare_for_lp_inference prepare_for_training""",
+    "models": "ValueHead export_weights init_distributed layer_spec load_pretrained save_pretrained wrap_ddp",
+    "compat": "",
+}
+_PACKAGE_OF = {name: package for package, names in _EXPORTS.items() for name in names.split()}
+
+if TYPE_CHECKING:
+    from .batching import *  # noqa: F403
+    from .losses import *  # noqa: F403
+    from .models import *  # noqa: F403
+    from .ops import *  # noqa: F403
+    from .parallel import *  # noqa: F403
+    from .rollout import *  # noqa: F403
+    from .train import *  # noqa: F403
+else:
+    __all__ = sorted(_PACKAGE_OF)
+
+    def __getattr__(name: str) -> Any:
+        if name in _EXPORTS:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _PACKAGE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_PACKAGE_OF[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted([*globals(), *__all__])

@@ -1,0 +1,1 @@
+"""Other frameworks' signatures over rlcore's ops."""

@@ -1,0 +1,67 @@
+"""What a loss takes and returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checks import check_positive
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What is scored in the global batch: tokens, and rows with at least one of them. Each is at least 1."""
+
+    tokens: int
+    sequences: int
+
+    def __post_init__(self) -> None:
+        check_positive("tokens", self.tokens)
+        check_positive("sequences", self.sequences)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Whole sequences as [b, s]: entry t is about token t, and 0 where `mask` is false. None if not computed."""
+
+    mask: Tensor
+    logprobs: Tensor = None  # type: ignore[assignment]
+    untruncated_logprobs: Tensor = None  # type: ignore[assignment]
+    entropy: Tensor = None  # type: ignore[assignment]
+    candidate_logprobs: Tensor = None  # type: ignore[assignment]
+    values: Tensor = None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Min:
+    """A metric that is reduced by minimum instead of by sum."""
+
+    value: Tensor | float
+
+
+@dataclass(frozen=True)
+class Max:
+    """A metric that is reduced by maximum instead of by sum."""
+
+    value: Tensor | float
+
+
+Metrics = dict[str, Tensor | float | Min | Max]
+LossFn = Callable[[Scores, Mapping[str, Any], Totals], tuple[Tensor, Metrics]]
+
+
+def masked(value: Tensor, mask: Tensor) -> Tensor:
+    """`value`, [b] or [b, s], as [b, s] in float32 or wider with 0 outside `mask`. Multiplying would let NaN through."""
+    value = value[:, None] if value.ndim == 1 else value
+    return torch.where(mask, value.to(torch.promote_types(value.dtype, torch.float32)), 0)
+
+
+def reachable(scores: Scores) -> tuple[Tensor, Metrics]:
+    """The scored tokens less those of probability 0, which add nothing to a loss but stay in its denominator."""
+    mask = scores.mask.bool()
+    lost = mask & scores.logprobs.isneginf()
+    return mask & ~lost, {"unreachable_tokens": lost.sum()}

@@ -1,0 +1,17 @@
+"""Optional start-up help: process groups, Hugging Face weights, and layers that need no Transformer Engine."""
+
+from ._export import export_weights, save_pretrained
+from ._launch import init_distributed
+from ._layers import ValueHead
+from ._load import load_pretrained, wrap_ddp
+from ._spec import layer_spec
+
+__all__ = [
+    "ValueHead",
+    "export_weights",
+    "init_distributed",
+    "layer_spec",
+    "load_pretrained",
+    "save_pretrained",
+    "wrap_ddp",
+]

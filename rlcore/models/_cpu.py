@@ -1,0 +1,151 @@
+"""Runs real Megatron on a CPU, by showing its modules a `torch` in which "cuda" means the CPU.
+
+Only Megatron sees the change: other code that asks for CUDA still fails. Nothing here happens on import.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.machinery
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CPU = torch.device("cpu")
+_FACTORIES = ("arange", "as_tensor", "empty", "empty_like", "full", "ones", "ones_like", "rand", "randn", "tensor", "zeros", "zeros_like")
+
+
+class _Proxy(types.ModuleType):
+    def __init__(self, real: types.ModuleType, **replacements: Any) -> None:
+        super().__init__(real.__name__)
+        vars(self).update(replacements, _real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+class _Idle:
+    """A stream or an event. CPU work is finished when its call returns, so there is never anything to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _wait(self, *args: Any, **kwargs: Any) -> _Idle:
+        return self
+
+    wait_stream = wait_event = record_event = record = wait = synchronize = _wait
+
+
+class _DeviceType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
+        return _CPU if args and str(args[0]).startswith("cuda") else torch.device(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch.device)
+
+
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def make(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _all_to_all_single(output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any) -> Any:
+    sizes = [None if sizes is None else [int(size) for size in sizes] for sizes in (output_split_sizes, input_split_sizes)]
+    return torch.distributed.all_to_all_single(output, input, *sizes, **kwargs)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _make_torch() -> _Proxy:
+    cuda = _Proxy(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        synchronize=_nothing,
+        is_current_stream_capturing=lambda: False,
+        **dict.fromkeys(("Stream", "Event", "current_stream", "default_stream"), _Idle),
+        stream=lambda _: contextlib.nullcontext(),
+        # The CPU generator stands in for CUDA's, which keeps dropout right under TP and recompute.
+        manual_seed=torch.manual_seed,
+        get_rng_state=lambda *_, **__: torch.get_rng_state(),
+        random=_Proxy(torch.cuda.random, get_rng_state=lambda *_, **__: torch.get_rng_state()),
+        FloatTensor=torch.FloatTensor,
+    )
+    return _Proxy(
+        torch,
+        cuda=cuda,
+        device=_DeviceType("device", (), {}),
+        distributed=_Proxy(torch.distributed, all_to_all_single=_all_to_all_single),
+        **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},
+    )
+
+
+def _adapt(module: types.ModuleType, proxy: _Proxy) -> None:
+    if vars(module).get("torch") is torch:
+        module.torch = proxy  # type: ignore[attr-defined]
+    classes = [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == module.__name__]
+    for owner in (module, *classes):  # Megatron's fusions are torch.compile, which would recompile for each length
+        for name, value in list(vars(owner).items()):
+            if isinstance(value, types.FunctionType) and hasattr(value, "get_compiler_config"):
+                setattr(owner, name, value._torchdynamo_orig_callable)  # type: ignore[attr-defined]
+
+
+class _AdaptLaterImports:
+    def __init__(self, proxy: _Proxy) -> None:
+        self._proxy = proxy
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name.startswith("megatron.") else None
+        if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            execute = spec.loader.exec_module
+
+            def execute_and_adapt(module: types.ModuleType) -> None:
+                execute(module)
+                _adapt(module, self._proxy)
+
+            spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
+        return spec
+
+
+def _replace_for_megatron(name: str, callers: str, replacement: Callable[..., Any]) -> None:
+    """Tensor methods cannot go through the proxy, so these look at who is calling."""
+    original = getattr(Tensor, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith(callers):
+            return replacement(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(Tensor, name, method)
+
+
+def _cuda_type_name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+@functools.cache
+def run_megatron_on_cpu() -> None:
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import moe_utils
+
+    proxy = _make_torch()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.") and module is not None:
+            _adapt(module, proxy)
+    sys.meta_path.insert(0, _AdaptLaterImports(proxy))
+    _replace_for_megatron("cuda", "megatron.", lambda tensor, *_, **__: tensor)
+    _replace_for_megatron("record_stream", "megatron.", _nothing)
+    _replace_for_megatron("type", "megatron.core.optimizer", _cuda_type_name)
+    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets it when Transformer Engine is missing

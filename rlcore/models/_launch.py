@@ -1,0 +1,96 @@
+"""Process groups, from whichever launcher started this process."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from .._checks import check_int, check_positive
+from ._cpu import run_megatron_on_cpu
+from ._quiet import import_megatron
+
+# The variables for rank, world size and local rank. Slurm comes last: the others may run inside its allocation.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
+)
+
+
+def init_distributed(
+    *,
+    tp: int = 1,
+    pp: int = 1,
+    cp: int = 1,
+    ep: int = 1,
+    vpp: int | None = None,
+    timeout: timedelta | float = timedelta(minutes=10),
+    seed: int = 0,
+) -> None:
+    """`dist.init_process_group` and Megatron's `initialize_model_parallel`. The ranks left over are data-parallel.
+
+    Uses NCCL where there is CUDA. Otherwise it uses gloo and, for the rest of the process, adapts Megatron to the CPU.
+    Ranks come from torchrun, Open MPI, MPICH or Slurm; with no launcher there is one. An existing default group is
+    kept. `timeout`, in seconds if a number, bounds every collective, and `seed` seeds dropout.
+    """
+    for name, size in (("tp", tp), ("pp", pp), ("cp", cp), ("ep", ep)):
+        check_int(name, size)
+    check_int("vpp", vpp, optional=True)
+    if not isinstance(timeout, timedelta):
+        check_positive("timeout", timeout)
+        timeout = timedelta(seconds=timeout)
+    vpp = None if vpp == 1 else vpp
+    if vpp is not None and pp == 1:
+        raise ValueError(f"vpp={vpp} needs pp of at least 2")
+    if not dist.is_available():
+        raise RuntimeError("init_distributed needs torch.distributed, which this build of torch lacks")
+    rank, world, local_rank = _launcher_ranks()
+    world = dist.get_world_size() if dist.is_initialized() else world
+    for names, size in (("tp x pp x cp", tp * pp * cp), ("ep x pp", ep * pp)):
+        if world % size:
+            raise ValueError(f"{names} = {size} does not divide the world size of {world}")
+
+    import_megatron()
+    from megatron.core import parallel_state, tensor_parallel
+
+    if parallel_state.model_parallel_is_initialized():
+        raise RuntimeError("Megatron's process groups are already set up; call init_distributed once")
+    on_cuda = torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+    if not on_cuda:
+        run_megatron_on_cpu()
+    if not dist.is_initialized():
+        if on_cuda:
+            torch.cuda.set_device(local_rank % torch.cuda.device_count())
+        _join(rank, world, "nccl" if on_cuda else "gloo", timeout)
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=tp,
+        pipeline_model_parallel_size=pp,
+        virtual_pipeline_model_parallel_size=vpp,
+        context_parallel_size=cp,
+        expert_model_parallel_size=ep,
+        expert_tensor_parallel_size=1,  # sharding an expert takes an uneven all-gather, which gloo refuses
+        distributed_timeout_minutes=timeout.total_seconds() / 60,
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(seed + 100 * parallel_state.get_pipeline_model_parallel_rank())
+
+
+def _launcher_ranks() -> tuple[int, int, int]:
+    for rank, world, local_rank in _LAUNCHERS:
+        if rank in os.environ and world in os.environ:
+            return int(os.environ[rank]), int(os.environ[world]), int(os.environ.get(local_rank, os.environ[rank]))
+    return 0, 1, 0
+
+
+def _join(rank: int, world: int, backend: str, timeout: timedelta) -> None:
+    if world > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise RuntimeError("set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port on it")
+    if backend == "gloo" and (world == 1 or os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost")) and os.path.exists("/sys/class/net/lo"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # a one-machine job need not listen on the network
+    store = dist.HashStore() if world == 1 else None
+    dist.init_process_group(backend, rank=rank, world_size=world, timeout=timeout, store=store)
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

@@ -1,0 +1,57 @@
+"""Norms and a value head that are right under sequence parallelism."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _replicated(value: Tensor, config: Any) -> nn.Parameter:
+    """A parameter that every TP rank holds whole. Megatron sums its gradient if each saw only part of the tokens."""
+    parameter = nn.Parameter(value.to(config.params_dtype))
+    parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    return parameter
+
+
+class Norm(nn.Module):
+    """RMSNorm or LayerNorm, as the config says."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
+        super().__init__()
+        if config.layernorm_zero_centered_gamma:
+            raise ValueError("layernorm_zero_centered_gamma needs Transformer Engine")
+        self.eps = eps
+        self.weight = _replicated(torch.ones(hidden_size), config)
+        self.bias = None if config.normalization == "RMSNorm" else _replicated(torch.zeros(hidden_size), config)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.to(self.weight.dtype)
+        if self.bias is None:
+            return nn.functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+        return nn.functional.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+class ValueHead(nn.Module):
+    """One float32 value per token, in place of a `GPTModel`'s `output_layer`. The model's embeddings must be untied.
+
+    Starts from the same small weights on every rank. `group` is the tensor-parallel group, by default Megatron's.
+    """
+
+    out_features = 1
+
+    def __init__(self, config: Any, group: Any = None) -> None:
+        super().__init__()
+        self._sequence_parallel, self._group = config.sequence_parallel, group
+        weight = torch.randn(1, config.hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
+        self.weight = _replicated(weight / (config.hidden_size + 1), config)
+        self.bias = _replicated(weight.new_zeros(1), config)
+
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+        values = nn.functional.linear(hidden.float(), self.weight.float(), self.bias.float())
+        if self._sequence_parallel:
+            from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+
+            values = gather_from_sequence_parallel_region(values, tensor_parallel_output_grad=False, group=self._group)
+        return values, None

@@ -1,0 +1,154 @@
+"""Builds this rank's part of a pretrained model."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from .._checks import check_choice
+from .._collectives import group_rank, own_device
+from ..parallel._agreement import together
+from ..parallel._groups import megatron_group, or_world
+from ..train._model import ModelView, chunks_of, wrappers
+from ._architecture import Architecture, check_divisible, read_architecture
+from ._checkpoint import Checkpoint
+from ._layers import ValueHead
+from ._naming import expert_name, local_pieces
+from ._quiet import quiet_fallbacks
+from ._spec import layer_spec, on_cuda
+
+
+def load_pretrained(
+    name_or_path: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype = torch.float32,
+    head: str = "lm",
+    **config_overrides: Any,
+) -> list[Any]:
+    """`AutoModelForCausalLM.from_pretrained`, as this rank's Megatron chunks. Every rank must call it.
+
+    Reads Llama, Qwen2, Qwen3 and Qwen3-MoE from safetensors, in a folder or on the hub. `head="value"` puts a
+    `ValueHead` in place of the output layer. `config_overrides` go to Megatron's `TransformerConfig`.
+    """
+    if megatron_group("data") is None:
+        raise RuntimeError("load_pretrained needs Megatron's process groups; call rlcore.init_distributed() first")
+
+    def read() -> tuple[Checkpoint, Architecture, Any]:
+        check_choice("dtype", dtype, (torch.float32, torch.bfloat16, torch.float16))
+        check_choice("head", head, ("lm", "value"))
+        checkpoint = Checkpoint(name_or_path)
+        architecture = read_architecture(checkpoint.config)
+        return checkpoint, architecture, _make_config(architecture, dtype, config_overrides)
+
+    world = [or_world(None)]
+    checkpoint, architecture, config = together(read, world)
+    stages = config.virtual_pipeline_model_parallel_size
+    with quiet_fallbacks():
+        chunks = [_build(architecture, config, head, stage) for stage in (range(stages) if stages else [None])]
+    together(lambda: _copy_weights(checkpoint, ModelView(chunks), architecture.tied), world)
+    for chunk in chunks:
+        chunk._rlcore_source = checkpoint.folder, checkpoint.config
+    if dtype == torch.float32:
+        return chunks
+    from megatron.core.transformer.module import Float16Module
+
+    return [Float16Module(chunk.config, chunk) for chunk in chunks]
+
+
+def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
+    """Wraps each chunk in Megatron's DDP, ready for `get_megatron_optimizer`. By default, gradients are float32."""
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+    chunks = chunks_of(model)
+    if any(isinstance(chunk, DistributedDataParallel) for chunk in chunks):
+        raise ValueError("the model is already wrapped in DDP")
+    ModelView(chunks).check_resident(training=False)
+    ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+    return [
+        DistributedDataParallel(wrappers(chunk)[-1].config, ddp_config, chunk, disable_bucketing=index > 0)
+        for index, chunk in enumerate(chunks)
+    ]
+
+
+def _make_config(architecture: Architecture, dtype: torch.dtype, overrides: dict[str, Any]) -> Any:
+    from megatron.core import parallel_state
+    from megatron.core.transformer import TransformerConfig
+
+    tp = parallel_state.get_tensor_model_parallel_world_size()
+    settings = architecture.settings | {
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
+        "virtual_pipeline_model_parallel_size": parallel_state.get_virtual_pipeline_model_parallel_world_size(),
+        "context_parallel_size": parallel_state.get_context_parallel_world_size(),
+        "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
+        "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
+        "sequence_parallel": "num_moe_experts" in architecture.settings,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "use_cpu_initialization": not on_cuda(),
+        "perform_initialization": False,
+    }
+    settings |= overrides
+    settings["sequence_parallel"] = settings["sequence_parallel"] and tp > 1
+    check_divisible(settings)
+    with quiet_fallbacks():
+        return TransformerConfig(**settings)
+
+
+def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | None) -> Any:
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel
+
+    tp = config.tensor_model_parallel_size
+    model = GPTModel(
+        config,
+        layer_spec(config, vp_stage),
+        vocab_size=architecture.vocab_size + -architecture.vocab_size % tp,
+        max_sequence_length=architecture.max_length,
+        pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+        post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+        share_embeddings_and_output_weights=architecture.tied and head == "lm",
+        position_embedding_type="rope",
+        rotary_base=architecture.rotary_base,
+        vp_stage=vp_stage,
+    )
+    model.unpadded_vocab_size = architecture.vocab_size
+    if head == "value" and model.post_process:
+        model.output_layer = ValueHead(config, model.pg_collection.tp)
+    device = own_device("cuda" if on_cuda() else "cpu")
+    model.rotary_pos_emb.inv_freq = architecture.inverse_frequencies.to(device)
+    _mark_sharding(model.to(device))
+    return model
+
+
+def _mark_sharding(model: Any) -> None:
+    """Megatron marks sharded parameters only while it draws random weights, and the gradient norm needs the marks."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+
+    config = model.config
+    for name, module in model.named_modules():
+        for parameter in module.parameters(recurse=False):
+            if isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding):
+                dim = int(isinstance(module, RowParallelLinear))
+                if dim < parameter.ndim:
+                    vars(parameter).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1)
+            if ".experts." in name and config.expert_tensor_parallel_size != config.tensor_model_parallel_size:
+                parameter.allreduce = False  # reduce over the experts' own data-parallel group, which here spans TP
+
+
+def _copy_weights(checkpoint: Checkpoint, view: ModelView, tied: bool) -> None:
+    for piece in local_pieces(view):
+        name = "model.embed_tokens.weight" if tied and piece.name == "lm_head.weight" else expert_name(piece, view)
+        if name.startswith("score.") and name not in checkpoint:
+            continue
+        size, whole = piece.shape[piece.dim], piece.whole_shape
+        start, stop = (min(size * (group_rank(piece.group) + edge), whole[piece.dim]) for edge in (0, 1))
+        stored = checkpoint.read(name, whole, piece.dim, start, stop)
+        if stop - start < size:  # the vocabulary's padding
+            piece.view.zero_()[: stop - start] = stored
+        else:
+            piece.view.copy_(stored.reshape(piece.view.shape))

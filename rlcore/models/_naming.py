@@ -1,0 +1,97 @@
+"""Which part of which Hugging Face tensor each local parameter holds. Loading and exporting both read this."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .._collectives import Group, group_rank, group_size
+from ..train._model import ModelView
+
+_REPLICATED = {
+    "input_layernorm.weight": "input_layernorm.weight",
+    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
+    "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
+    "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
+    "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
+    "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
+    "mlp.router.weight": "mlp.gate.weight",
+}
+_MLP = re.compile(r"mlp\.(?:experts\.(?:local_experts\.(\d+)\.)?)?linear_fc([12])\.weight(\d*)")
+
+
+@dataclass(frozen=True)
+class Piece:
+    name: str
+    view: Tensor  # shares the parameter's memory
+    shape: tuple[int, ...]  # of the view, laid out as Hugging Face does
+    group: Group = None  # the ranks that hold its equal slices along `dim`, in order
+    dim: int = 0
+    unpadded: int | None = None  # the true size along `dim`
+    expert: int | None = None  # this rank's index of it; `name` then has {} for the global one
+
+    @property
+    def whole_shape(self) -> list[int]:
+        shape = list(self.shape)
+        shape[self.dim] = self.unpadded or shape[self.dim] * group_size(self.group)
+        return shape
+
+
+def expert_name(piece: Piece, view: ModelView, ep_rank: int | None = None) -> str:
+    if piece.expert is None:
+        return piece.name
+    ep_rank = group_rank(view.groups.ep) if ep_rank is None else ep_rank
+    return piece.name.format(ep_rank * view.config.num_moe_experts // group_size(view.groups.ep) + piece.expert)
+
+
+def _piece(name: str, value: Tensor, group: Group = None, **options: Any) -> Piece:
+    return Piece(name, value, tuple(value.shape), group, **options)
+
+
+def local_pieces(view: ModelView) -> Iterator[Piece]:
+    for core in view.cores:
+        for name, parameter in core.named_parameters():
+            value = parameter.detach()
+            if layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
+                prefix = f"model.layers.{core.decoder.layers[int(layer[1])].layer_number - 1}."
+                yield from _layer_pieces(prefix, layer[2], value, view)
+            elif name == "embedding.word_embeddings.weight":
+                yield _piece("model.embed_tokens.weight", value, view.tp, unpadded=view.vocab_size)
+            elif name == "decoder.final_layernorm.weight":
+                yield _piece("model.norm.weight", value)
+            elif name.startswith("output_layer.") and view.has_value_head:
+                yield _piece(name.replace("output_layer", "score"), value)
+            elif name == "output_layer.weight":
+                yield _piece("lm_head.weight", value, view.tp, unpadded=view.vocab_size)
+            else:
+                raise ValueError(f"the parameter {name!r} has no Hugging Face name")
+
+
+def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView) -> Iterator[Piece]:
+    config = view.config
+    if name in _REPLICATED:
+        yield _piece(prefix + _REPLICATED[name], value)
+    elif name == "self_attention.linear_proj.weight":
+        yield _piece(prefix + "self_attn.o_proj.weight", value, view.tp, dim=1)
+    elif name in ("self_attention.linear_qkv.weight", "self_attention.linear_qkv.bias"):
+        if config.num_query_groups % group_size(view.tp):
+            raise ValueError(f"the model's {config.num_query_groups} key-value heads are not divisible by tp")
+        # Megatron stores each key-value head next to its queries.
+        sizes = [heads * config.kv_channels for heads in (config.num_attention_heads // config.num_query_groups, 1, 1)]
+        for letter, part in zip("qkv", value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):
+            shape = (part.shape[0] * part.shape[1], *part.shape[2:])
+            yield Piece(f"{prefix}self_attn.{letter}_proj.{name.rpartition('.')[2]}", part, shape, view.tp)
+    elif mlp := _MLP.fullmatch(name):
+        expert = int(mlp[1] or mlp[3]) if mlp[1] or mlp[3] else None
+        prefix, group = (prefix + "mlp.", view.tp) if expert is None else (prefix + "mlp.experts.{}.", view.groups.expt_tp)
+        if mlp[2] == "2":
+            yield _piece(prefix + "down_proj.weight", value, group, dim=1, expert=expert)
+        else:
+            for half, part in zip(("gate", "up"), value.chunk(2)):
+                yield _piece(f"{prefix}{half}_proj.weight", part, group, expert=expert)
+    else:
+        raise ValueError(f"the parameter {prefix + name!r} has no Hugging Face name")

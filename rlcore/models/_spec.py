@@ -1,0 +1,36 @@
+"""Which modules Megatron builds a decoder from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ._attention import CausalAttention
+from ._layers import Norm
+from ._quiet import quiet_fallbacks
+
+
+def on_cuda() -> bool:
+    return torch.distributed.get_backend() != "gloo" and torch.cuda.is_available()
+
+
+def layer_spec(config: Any, vp_stage: int | None = None) -> Any:
+    """A `transformer_layer_spec` for `GPTModel` that can pack and do sequence and context parallelism.
+
+    It has Transformer Engine's layers on CUDA if that is installed, and otherwise rlcore's attention and norm.
+    """
+    with quiet_fallbacks():
+        from megatron.core.models.gpt import gpt_layer_specs
+
+        use_te = on_cuda() and gpt_layer_specs.HAVE_TE
+        block = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_te, config.normalization, vp_stage=vp_stage)
+    if not use_te:
+        block.layer_norm = Norm
+        for layer in block.layer_specs:
+            attention = layer.submodules.self_attention.submodules
+            layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+            attention.core_attention = CausalAttention
+            if config.qk_layernorm:
+                attention.q_layernorm = attention.k_layernorm = Norm
+    return block

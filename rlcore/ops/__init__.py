@@ -1,0 +1,17 @@
+"""Token math over a sharded vocabulary."""
+
+from ._api import linear_logprobs, linear_topk, token_logprobs, token_topk
+from ._kernels import default_backend
+from ._types import Sampling, TokenScores, TopK, VocabShard
+
+__all__ = [
+    "Sampling",
+    "TokenScores",
+    "TopK",
+    "VocabShard",
+    "default_backend",
+    "linear_logprobs",
+    "linear_topk",
+    "token_logprobs",
+    "token_topk",
+]

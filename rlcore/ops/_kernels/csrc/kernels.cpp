@@ -1,0 +1,131 @@
+// The C interface that _native.py loads: strides, threads and the choice of template.
+#include <atomic>
+#include <thread>
+#include <type_traits>
+#include <vector>
+
+#include "rows.h"
+
+// Logits of shape [outer, inner, columns], with strides in elements.
+struct Tile {
+  void* data;
+  int64_t outer, inner, columns, outer_stride, inner_stride, column_stride;
+  int64_t format, threads;
+  const bool* live;
+  double scale, softcap;
+};
+
+namespace {
+
+template <class Body>
+void with_flag(bool flag, Body body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
+template <class Raw>
+Raw* row_address(const Tile& tile, int64_t row) {
+  return static_cast<Raw*>(tile.data) + row / tile.inner * tile.outer_stride + row % tile.inner * tile.inner_stride;
+}
+
+template <class Work>
+void run_on_threads(int threads, Work work) {
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads) if (threads > 1)
+  work();
+#else
+  std::vector<std::thread> others;
+  for (int i = 1; i < threads; i++) others.emplace_back(work);
+  work();
+  for (auto& other : others) other.join();
+#endif
+}
+
+// Calls body(format, capped, row, logits), with contiguous logits, or null for a row that is not live.
+template <class Body>
+void for_each_row(const Tile& tile, Body body) {
+  const int64_t rows = tile.outer * tile.inner, batch = 1 + 32768 / (tile.columns + 1);
+  auto run = [&](auto format, auto capped) {
+    using Raw = typename decltype(format)::Raw;
+    std::atomic<int64_t> next{0};  // claimed in batches, since masks make rows unequal
+    run_on_threads(rows > batch ? tile.threads : 1, [&] {
+      std::vector<Raw> gathered(tile.column_stride == 1 ? 0 : tile.columns);
+      for (int64_t first; (first = next.fetch_add(batch)) < rows;) {
+        for (int64_t row = first; row < std::min(rows, first + batch); row++) {
+          const Raw* logits = !tile.live || tile.live[row] ? row_address<Raw>(tile, row) : nullptr;
+          if (logits && tile.column_stride != 1) {
+            for (int64_t i = 0; i < tile.columns; i++) gathered[i] = logits[i * tile.column_stride];
+            logits = gathered.data();
+          }
+          body(format, capped, row, logits);
+        }
+      }
+    });
+  };
+  with_flag(tile.softcap != 0, [&](auto capped) {
+    tile.format == 0 ? run(Float32{}, capped) : tile.format == 1 ? run(BFloat16{}, capped) : run(Float16{}, capped);
+  });
+}
+
+}  // namespace
+
+extern "C" {
+
+// 0 for portable code, 1 for AVX2, 2 for AVX-512.
+int cpu_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  return 1 + (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
+#else
+  return 0;
+#endif
+}
+
+void accumulate_stats(const Tile* tile, const float* floors, int64_t entropy, double* stats) {
+  with_flag(!floors && !entropy, [&](auto plain) {
+    for_each_row(*tile, [&](auto format, auto capped, int64_t row, auto* logits) {
+      if (!logits) return;
+      row_stats<decltype(format), decltype(capped)::value, decltype(plain)::value>(
+          logits, tile->columns, {tile->scale, tile->softcap}, floors ? floors[row] : -INFINITY, stats + 3 * row);
+    });
+  });
+}
+
+void write_gradient(const Tile* tile, const Tile* out, const Slopes* slopes, int64_t is_plain, int64_t picks,
+                    const int64_t* columns, const float* values) {
+  with_flag(is_plain, [&](auto plain) {
+    for_each_row(*tile, [&](auto format, auto capped, int64_t row, auto* logits) {
+      using Format = decltype(format);
+      auto* gradient = row_address<typename Format::Raw>(*out, row);
+      if (!logits) {
+        std::fill_n(gradient, tile->columns, 0);
+        return;
+      }
+      Slopes own = slopes[row];
+      for (float* slope : {&own.everywhere, &own.kept, &own.kept_per_gap})
+        if (*slope != *slope) *slope = NAN;  // rounding to bf16 would carry a full payload into the sign
+      row_gradient<Format, decltype(capped)::value, decltype(plain)::value>(logits, gradient, tile->columns,
+                                                                            {tile->scale, tile->softcap}, own);
+      for (int64_t i = row * picks; i < (row + 1) * picks; i++)
+        if (columns[i] >= 0 && columns[i] < tile->columns) gradient[columns[i]] = Format::encode(values[i]);
+    });
+  });
+}
+
+void accumulate_top(const Tile* tile, int64_t first_id, int64_t k, int64_t* keys) {
+  for_each_row(*tile, [&](auto format, auto, int64_t row, auto* logits) {
+    if (logits) row_select<decltype(format)>(logits, tile->columns, first_id, k, keys + row * k);
+  });
+}
+
+void accumulate_histogram(const Tile* tile, const float* maxes, const float* lows, const float* highs, int64_t shift,
+                          int64_t* bins) {
+  for_each_row(*tile, [&](auto format, auto capped, int64_t row, auto* logits) {
+    if (!logits) return;
+    row_histogram<decltype(format), decltype(capped)::value>(logits, tile->columns, {tile->scale, tile->softcap},
+                                                             maxes ? maxes + row : nullptr, lows[row], highs[row],
+                                                             shift, bins + 256 * row);
+  });
+}
+
+}  // extern "C"

@@ -1,0 +1,67 @@
+"""The validated options of one call, as every pass sees them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from .._checks import check_int, check_positive, check_type
+from .._collectives import Group, group_rank, group_size
+from . import _kernels
+from ._types import Sampling, VocabShard
+
+
+@dataclass(frozen=True)
+class Problem:
+    kernels: _kernels.Kernels
+    transform: _kernels.Transform
+    group: Group
+    start: int  # the id of the first local column
+    columns: int  # local columns that are not padding
+    vocab_size: int | None  # None where only the other ranks can tell
+    top_k: int | None
+    top_p: float
+    entropy: bool
+    chunk_size: int | None
+
+    @property
+    def truncated(self) -> bool:
+        return self.top_k is not None or self.top_p < 1
+
+
+def make_problem(
+    width: int,
+    device: torch.device,
+    *,
+    shard: VocabShard | None,
+    sampling: Sampling | None,
+    softcap: float | None = None,
+    entropy: bool = False,
+    chunk_size: int | None = None,
+    backend: str | None = None,
+) -> Problem:
+    check_type("shard", shard, VocabShard, optional=True)
+    check_type("sampling", sampling, Sampling, optional=True)
+    check_positive("softcap", softcap, optional=True)
+    check_int("chunk_size", chunk_size, optional=True)
+    shard, sampling = shard or VocabShard(), sampling or Sampling()
+    ranks = group_size(shard.group)
+    start = group_rank(shard.group) * width if shard.start is None else shard.start
+    vocab_size = shard.vocab_size
+    if shard.start is None or ranks == 1:
+        vocab_size = vocab_size or ranks * width
+    if vocab_size == 0:
+        raise ValueError("the vocabulary is empty")
+    return Problem(
+        kernels=_kernels.choose(backend, device),
+        transform=_kernels.Transform(1 / float(sampling.temperature), None if softcap is None else float(softcap)),
+        group=shard.group,
+        start=start,
+        columns=width if shard.vocab_size is None else max(0, min(width, shard.vocab_size - start)),
+        vocab_size=vocab_size,
+        top_k=sampling.top_k,
+        top_p=float(sampling.top_p),
+        entropy=bool(entropy),
+        chunk_size=chunk_size,
+    )

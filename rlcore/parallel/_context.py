@@ -1,0 +1,56 @@
+"""Megatron's context-parallel layout: a sequence is cut into 2 x cp chunks, and rank r holds r and 2 x cp - 1 - r."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._collectives import Group, all_gather, all_reduce_sum, group_rank, group_size
+
+
+def zigzag_positions(lengths: Sequence[int] | np.ndarray, size: int) -> np.ndarray:
+    """[size, total / size]: where each rank's tokens lie in the concatenation of sequences of these lengths."""
+    sizes = np.asarray(lengths, dtype=np.int64)
+    positions = np.arange(sizes.sum())
+    if size == 1:
+        return positions[None]
+    if (sizes % (2 * size)).any():
+        raise ValueError(f"with context parallelism of {size}, every padded length must be a multiple of {2 * size}")
+    chunks = np.repeat(np.tile(np.arange(2 * size), len(sizes)), np.repeat(sizes // (2 * size), 2 * size))
+    return np.argsort(np.minimum(chunks, 2 * size - 1 - chunks), kind="stable").reshape(size, len(positions) // size)
+
+
+def gather_sequences(
+    tensors: Sequence[Tensor], positions: Tensor, group: Group, *, dim: int = 1, sum_grads: bool = False
+) -> Sequence[Tensor]:
+    """Puts the ranks' tokens back in order along `dim`, in one collective. `positions` is from `zigzag_positions`.
+
+    Backward keeps this rank's slice of the gradient: right when all ranks go on to compute the same thing. With
+    `sum_grads`, it first sums over the ranks.
+    """
+    return tensors if group_size(group) == 1 else _Gather.apply(positions, group, dim, sum_grads, *tensors)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, positions: Tensor, group: Group, dim: int, sum_grads: bool, *tensors: Tensor) -> Any:
+        ctx.own, ctx.group, ctx.dim, ctx.sum_grads = positions[group_rank(group)], group, dim, sum_grads
+        ctx.set_materialize_grads(sum_grads)
+        order = positions.flatten().argsort()
+        whole = [x.movedim(0, dim).flatten(dim, dim + 1).index_select(dim, order) for x in all_gather(tensors, group)]
+        ctx.mark_non_differentiable(*(out for out, x in zip(whole, tensors) if not x.requires_grad))
+        return tuple(whole)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        def own_slice(grad: Tensor) -> Tensor:
+            if ctx.sum_grads:
+                grad = all_reduce_sum(grad.clone(memory_format=torch.contiguous_format), ctx.group)
+            return grad.index_select(ctx.dim, ctx.own)
+
+        needed = ctx.needs_input_grad[4:]
+        return None, None, None, None, *(own_slice(g) if g is not None and n else None for g, n in zip(grads, needed))

@@ -1,0 +1,33 @@
+"""Default process groups."""
+
+import sys
+
+import torch.distributed as dist
+
+from .._collectives import Group
+
+
+def or_world(group: Group) -> Group:
+    if not dist.is_available():
+        raise RuntimeError("this call needs torch.distributed, which this build of torch lacks")
+    if not dist.is_initialized():
+        raise RuntimeError("this call needs a process group; call rlcore.init_distributed() first")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group that holds this rank, not {group!r}")
+    return dist.group.WORLD if group is None else group
+
+
+def megatron_group(kind: str) -> Group:
+    """Megatron's `get_<kind>_parallel_group()`, or None if Megatron is not set up."""
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state is None or not state.model_parallel_is_initialized():
+        return None
+    return getattr(state, f"get_{kind}_parallel_group")()
+
+
+def or_pipeline(group: Group) -> Group:
+    or_world(group)
+    group = megatron_group("pipeline_model") if group is None else group
+    if group is None:
+        raise RuntimeError("Megatron's pipeline group is not set up; call rlcore.init_distributed() or pass group=")
+    return group

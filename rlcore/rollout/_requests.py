@@ -1,0 +1,88 @@
+"""The queue of a generation engine: which sequences wait, which run in which slot, and which have finished."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ._types import Rollout
+
+_PREFILL_TOKENS = 8192  # per pass, unless a single prompt is longer
+
+
+@dataclass
+class Request:
+    request_id: int
+    prompt_ids: list[int]
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.token_ids)
+
+    def rollout(self) -> Rollout:
+        logprobs = torch.tensor(self.logprobs, dtype=torch.float32, device="cpu")
+        return Rollout(**vars(self) | {"logprobs": logprobs})
+
+
+@dataclass
+class Queue:
+    next_id: int = 0
+    waiting: deque[list[Request]] = field(default_factory=deque)  # the requests of one list share a prefill
+    running: list[Request] = field(default_factory=list)  # by slot
+    finished: list[Request] = field(default_factory=list)
+
+    def add(self, prompts: list[list[int]], n: int) -> list[int]:
+        first = self.next_id
+        for prompt in prompts:
+            self.waiting.append([Request(self.next_id + sample, list(prompt)) for sample in range(n)])
+            self.next_id += n
+        return list(range(first, self.next_id))
+
+    def admit(self, max_batch: int) -> list[list[Request]]:
+        admitted: list[list[Request]] = []
+        room, tokens = max_batch - len(self.running), 0
+        while self.waiting:
+            if len(self.waiting[0]) > max_batch:
+                group = self.waiting.popleft()
+                self.waiting.extendleft([group[max_batch:], group[:max_batch]])
+            room, tokens = room - len(self.waiting[0]), tokens + self.waiting[0][0].length
+            if room < 0 or (admitted and tokens > _PREFILL_TOKENS):
+                break
+            admitted.append(self.waiting.popleft())
+        return admitted
+
+    def retire(self) -> tuple[list[int], list[int]]:
+        """Removes finished requests. Returns the slots that moved into the gaps, and the gaps."""
+        self.finished += [request for request in self.running if request.finish_reason]
+        count = sum(not request.finish_reason for request in self.running)
+        gaps = [slot for slot in range(count) if self.running[slot].finish_reason]
+        movers = [slot for slot in range(count, len(self.running)) if not self.running[slot].finish_reason]
+        for gap, mover in zip(gaps, movers):
+            self.running[gap] = self.running[mover]
+        del self.running[count:]
+        return movers, gaps
+
+    def restart_running(self) -> None:
+        self.waiting.extendleft([request] for request in reversed(self.running))
+        self.running = []
+
+    def state(self) -> dict[str, Any]:
+        waiting = [*([request] for request in self.running), *self.waiting]
+        return {
+            "next_id": self.next_id,
+            "waiting": [list(map(dataclasses.asdict, group)) for group in waiting],
+            "finished": list(map(dataclasses.asdict, self.finished)),
+        }
+
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> Queue:
+        waiting = deque([Request(**fields) for fields in group] for group in state["waiting"])
+        return Queue(state["next_id"], waiting, [], [Request(**fields) for fields in state["finished"]])

@@ -1,0 +1,51 @@
+"""What a generation engine is, and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor
+
+STATE_FORMAT = 1  # of the dicts from `state_dict`
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    request_id: int
+    prompt_ids: list[int]
+    token_ids: list[int]  # a stop token included
+    logprobs: Tensor  # float32 on the CPU, one per token, under the distribution it was drawn from
+    versions: list[int]  # the weight version that drew each token
+    finish_reason: str  # "stop" or "length"
+
+
+@runtime_checkable
+class Generation(Protocol):
+    """What a loop needs from an engine. `MegatronGeneration` documents the methods.
+
+    An engine that cannot give up its devices while the model trains sets `can_share_devices = False`.
+    """
+
+    def generate(self, prompts: Sequence[Sequence[int]], n: int = 1) -> list[Rollout]: ...
+    def submit(self, prompts: Sequence[Sequence[int]], n: int = 1) -> list[int]: ...
+    def step(self) -> list[Rollout]: ...
+    def drain(self) -> list[Rollout]: ...
+    def sleep(self) -> None: ...
+    def wake(self, version: int) -> None: ...
+
+
+def check_colocated(engine: object) -> None:
+    """Raises unless `engine` can take turns with training on the same devices."""
+    name = type(engine).__name__
+    missing = [method for method in vars(Generation) if method[0] != "_" and not callable(getattr(engine, method, None))]
+    if {"sleep", "wake"} & {*missing} or not getattr(engine, "can_share_devices", True):
+        raise TypeError(f"{name} cannot share devices with training, which takes sleep and wake; give it its own devices")
+    if missing:
+        raise TypeError(f"{name} is not a Generation: it lacks {', '.join(missing)}")
+
+
+def check_format(state: Mapping[str, Any]) -> None:
+    if state.get("format") != STATE_FORMAT:
+        raise ValueError(f"this rlcore reads state of format {STATE_FORMAT}, not {state.get('format')!r}")

@@ -1,0 +1,130 @@
+"""One view of whatever the caller passes as a model: a module or a list of chunks, wrapped or not."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_int
+from .._collectives import group_size
+
+
+def wrappers(chunk: Any) -> list[Any]:
+    """The chunk and each `.module` within it, ending in the model itself."""
+    layers = [chunk]
+    while isinstance(getattr(layers[-1], "module", None), nn.Module):
+        layers.append(layers[-1].module)
+    return layers
+
+
+def chunks_of(model: Any) -> list[Any]:
+    chunks = list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model]
+    if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
+        raise TypeError(f"model must be a Megatron model or a list of its chunks, not {type(model).__name__}")
+    return chunks
+
+
+def is_offloaded(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
+def gradient_buffers(chunk: Any) -> list[Any]:
+    """The flat buffers of Megatron's DDP. On any other module, `buffers` is a method."""
+    return [*chunk.buffers, *chunk.expert_parallel_buffers] if hasattr(chunk, "expert_parallel_buffers") else []
+
+
+@contextlib.contextmanager
+def whole_parameters(chunks: list[Any], *, gather: bool = True) -> Iterator[None]:
+    """Under `overlap_param_gather`, an optimizer step leaves each rank with only its shard of the new weights.
+
+    This gathers them (a data-parallel collective) and keeps DDP's hooks quiet meanwhile. Afterwards the weights count
+    as not gathered, since Megatron would otherwise miss a step that comes before the next backward.
+    """
+    overlapped = [chunk for chunk in chunks if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False)]
+    groups = [group for chunk in overlapped for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups]
+    for group in groups:
+        if group.param_gather_handle is not None:  # only waits, for a gather that may predate the step
+            group.start_param_sync(force_sync=True)
+        if gather:
+            with torch.no_grad():
+                group.start_param_sync(force_sync=True)
+        group.param_gather_dispatched = True
+    try:
+        yield
+    finally:
+        for group in groups:
+            group.param_gather_dispatched = False
+
+
+class ModelView:
+    def __init__(self, model: Any, pg_collection: Any = None, vocab_size: int | None = None) -> None:
+        self.chunks = chunks_of(model)
+        self.cores = [wrappers(chunk)[-1] for chunk in self.chunks]
+        core = self.cores[0]
+        if not hasattr(getattr(core, "config", None), "sequence_parallel"):
+            raise TypeError(f"model must be a Megatron model, with a TransformerConfig, not {type(core).__name__}")
+        self.config = core.config
+        self.groups = pg_collection or getattr(core, "pg_collection", None)
+        if self.groups is None:
+            from megatron.core.process_groups_config import ProcessGroupCollection
+
+            self.groups = ProcessGroupCollection.use_mpu_process_groups()
+        self.tp, self.cp, self.pp, self.dp = (getattr(self.groups, name, None) for name in ("tp", "cp", "pp", "dp"))
+        self.replica = [self.tp, self.cp, self.pp]  # the ranks that share a batch
+        self.device = next(core.parameters()).device
+        self._vocab_size = vocab_size
+
+    @property
+    def vocab_size(self) -> int:
+        """Without Megatron's padding, if the model or the caller tells."""
+        core = self.cores[0]
+        padded = getattr(core, "vocab_size", None)
+        size = self._vocab_size if self._vocab_size is not None else getattr(core, "unpadded_vocab_size", padded)
+        if size is None:
+            raise ValueError("the model has no vocab_size; pass vocab_size=")
+        check_int("vocab_size", size)
+        if padded is not None and size > padded:
+            raise ValueError(f"vocab_size is {size}, but the model has only {padded} embeddings")
+        return size
+
+    @property
+    def is_last_stage(self) -> bool:
+        return bool(self.cores[-1].post_process)
+
+    @property
+    def sequence_shards(self) -> int:
+        return group_size(self.tp) if self.config.sequence_parallel else 1
+
+    @property
+    def has_value_head(self) -> bool:
+        """On the last stage."""
+        layer = getattr(self.cores[-1], "output_layer", None)
+        return 1 in (getattr(layer, "out_features", None), getattr(layer, "output_size", None))
+
+    def modules(self) -> Iterator[Any]:
+        for chunk in self.chunks:
+            yield from chunk.modules()
+
+    def check_resident(self, *, training: bool) -> None:
+        for parameter in (parameter for core in self.cores for parameter in core.parameters()):
+            gradient = getattr(parameter, "main_grad", parameter.grad) if training else None
+            if is_offloaded(parameter) or (gradient is not None and is_offloaded(gradient)):
+                call = "prepare_for_training(model, optimizer)" if training else "prepare_for_lp_inference(model)"
+                raise RuntimeError(f"the model is offloaded; call rlcore.{call} first")
+
+    @contextlib.contextmanager
+    def scoring(self, *, gather: bool = True) -> Iterator[None]:
+        """No dropout, no autograd and the newest weights. Each module gets its own mode back."""
+        training = [module for module in self.modules() if module.training]
+        try:
+            for module in training:
+                vars(module)["training"] = False
+            with torch.no_grad(), whole_parameters(self.chunks, gather=gather):
+                yield
+        finally:
+            for module in training:
+                vars(module)["training"] = True

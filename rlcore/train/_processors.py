@@ -1,0 +1,154 @@
+"""Post-processors: what to make of the last stage's output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from .._checks import check_choice, check_int, check_type
+from ..batching import Microbatch
+from ..losses import Scores, Totals
+from ..losses._contract import LossFn, Metrics
+from ..ops import Sampling
+from ._output import ModelOutput
+
+
+class PostProcessor(Protocol):
+    """Anything with `token_outputs`. docs/losses.md describes the optional members: `loss`, `fused_head`,
+    `target_fields`, `required_fields`, `optional_fields` and `rows_per_group`."""
+
+    def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
+        """Tensors [b, s, ...] for this rank's tokens, aligned with `microbatch.targets` and equal on all TP ranks."""
+
+
+@dataclass(kw_only=True)
+class _LanguageHead:
+    sampling: Sampling | None = None
+    chunk_size: int | None = None
+    fused_head: bool = True
+    cache_bytes: int = 2 << 30
+    logits_dtype: torch.dtype | None = None
+
+    _wants_value_head: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        check_type("sampling", self.sampling, Sampling, optional=True)
+        check_int("chunk_size", self.chunk_size, optional=True)
+        check_int("cache_bytes", self.cache_bytes, 0)
+        check_choice("logits_dtype", self.logits_dtype, (None, torch.float32))
+
+    def _options(self, microbatch: Microbatch) -> dict[str, Any]:
+        names = ("sampling", "chunk_size", "cache_bytes", "logits_dtype")
+        return {"mask": microbatch.mask} | {name: getattr(self, name) for name in names}
+
+
+class _Loss:
+    loss_fn: LossFn
+
+    @property
+    def required_fields(self) -> Any:
+        return getattr(self.loss_fn, "required_fields", ())
+
+    @property
+    def optional_fields(self) -> Any:
+        return getattr(self.loss_fn, "optional_fields", {})
+
+    @property
+    def rows_per_group(self) -> int:
+        return getattr(self.loss_fn, "rows_per_group", 1)
+
+    def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+        return self.loss_fn(Scores(**outputs), batch, totals)
+
+    def _check_loss(self) -> None:
+        if not callable(self.loss_fn) or isinstance(self.loss_fn, type):
+            raise TypeError(f"loss_fn must be a function or an instance of a loss, not {self.loss_fn!r}")
+
+
+@dataclass(kw_only=True)
+class LogprobsPostProcessor(_LanguageHead):
+    """Gives "logprobs", "entropy" if asked for, and "untruncated_logprobs" if `sampling` truncates."""
+
+    entropy: bool = False
+
+    def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
+        scores = output.logprobs(microbatch.targets, entropy=self.entropy, **self._options(microbatch))
+        outputs = {"logprobs": scores.logprobs}
+        if self.sampling is not None and (self.sampling.top_k is not None or self.sampling.top_p < 1):
+            outputs["untruncated_logprobs"] = scores.untruncated_logprobs
+        return outputs if scores.entropy is None else outputs | {"entropy": scores.entropy}
+
+
+@dataclass
+class TopkLogitsPostProcessor(_LanguageHead):
+    """Gives "topk_logits", "topk_logprobs" and "topk_indices"."""
+
+    k: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("k", self.k)
+
+    def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
+        top = output.topk(self.k, **self._options(microbatch))
+        return {"topk_logits": top.logits, "topk_logprobs": top.logprobs, "topk_indices": top.indices}
+
+
+@dataclass
+class LossPostProcessor(_Loss, _LanguageHead):
+    """Trains on `loss_fn(scores, batch, totals)`. `candidates` names a [B, S, k] field of further ids to score.
+
+    `entropy` and `candidates` are also read from attributes of `loss_fn`.
+    """
+
+    loss_fn: LossFn
+    _: KW_ONLY
+    entropy: bool = False
+    candidates: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_loss()
+        self.entropy = self.entropy or bool(getattr(self.loss_fn, "entropy", False))
+        self.candidates = self.candidates or getattr(self.loss_fn, "candidates", None)
+        check_type("candidates", self.candidates, str, optional=True)
+
+    @property
+    def target_fields(self) -> tuple[str, ...]:
+        return () if self.candidates is None else (self.candidates,)
+
+    def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
+        ids = microbatch.targets[..., None]
+        if self.candidates is not None:
+            ids = torch.cat([ids, microbatch.fields[self.candidates].to(ids.dtype)], -1)
+        scores = output.logprobs(ids, entropy=self.entropy, **self._options(microbatch))
+        outputs = {"logprobs": scores.logprobs[..., 0], "untruncated_logprobs": scores.untruncated_logprobs[..., 0]}
+        if self.candidates is not None:
+            outputs["candidate_logprobs"] = scores.logprobs[..., 1:]
+        return outputs if scores.entropy is None else outputs | {"entropy": scores.entropy}
+
+
+class ValuesPostProcessor:
+    """Gives "values", each the value before its token, from a model with a value head."""
+
+    _wants_value_head: ClassVar[bool] = True
+
+    def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
+        if output.logits.shape[-1] != 1:
+            raise ValueError("values need a model with a value head, as from load_pretrained(head='value')")
+        values = output.logits[..., 0].float()
+        return {"values": values if microbatch.mask is None else values.masked_fill(microbatch.mask == 0, 0)}
+
+
+@dataclass
+class ValueLossPostProcessor(_Loss, ValuesPostProcessor):
+    """Trains a model with a value head on `loss_fn(scores, batch, totals)`, which reads `scores.values`."""
+
+    loss_fn: LossFn
+
+    def __post_init__(self) -> None:
+        self._check_loss()

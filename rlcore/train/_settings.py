@@ -1,0 +1,73 @@
+"""Megatron settings that would hang or give wrong gradients: corrected for one call, or refused by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._collectives import group_size
+from ._model import ModelView
+
+
+def schedule_settings(view: ModelView) -> dict[str, Any]:
+    settings = {"variable_seq_lengths": True, "overlap_p2p_comm": False}
+    if len(view.chunks) > 1:
+        # With two stages the next and the previous rank are the same, and batched sends swap activations and gradients.
+        settings |= {"batch_p2p_comm": False, "overlap_p2p_comm": True, "overlap_p2p_comm_warmup_flush": False}
+    return settings
+
+
+def microbatch_count(view: ModelView, fewest: int) -> int:
+    """The first count from `fewest` up that the schedule accepts."""
+    if len(view.chunks) == 1:
+        return max(1, fewest)
+    group = view.config.microbatch_group_size_per_vp_stage
+    count = max(group, fewest)
+    while 0 < count % group < group_size(view.pp):
+        count += 1
+    return count
+
+
+def check_experts_take_ragged_input(view: ModelView) -> None:
+    config = view.config
+    sharded = config.num_moe_experts and config.expert_model_parallel_size * config.expert_tensor_parallel_size > 1
+    within_tp = config.expert_model_parallel_size == 1 and config.expert_tensor_parallel_size <= group_size(view.tp)
+    if sharded and not within_tp and config.moe_token_dispatcher_type == "allgather":
+        raise ValueError("moe_token_dispatcher_type='allgather' needs equal token counts on all ranks; use 'alltoall'")
+
+
+def check_settings(view: ModelView, *, packed: bool, training: bool) -> None:
+    config = view.config
+    if view.dp is None:
+        raise ValueError("the model's process groups have no 'dp' group; pass a whole pg_collection=")
+    stages = config.virtual_pipeline_model_parallel_size or 1
+    if len(view.chunks) != stages or (stages > 1 and group_size(view.pp) == 1):
+        raise ValueError(f"model has {len(view.chunks)} chunks, for a virtual_pipeline_model_parallel_size of {stages}")
+    for name in ("mtp_num_layers", "overlap_moe_expert_parallel_comm", "hybrid_context_parallel"):
+        if getattr(config, name, None):
+            raise ValueError(f"rlcore does not support Megatron's {name}; turn it off")
+    if packed and any(type(module).__name__ == "DotProductAttention" for module in view.modules()):
+        raise ValueError("max_tokens packs rows, which DotProductAttention cannot take; build with rlcore.layer_spec or TE")
+    check_experts_take_ragged_input(view)
+    if not (training and config.num_moe_experts):
+        return
+    if "global_aux_loss" in config.moe_router_load_balancing_type:
+        raise ValueError("moe_router_load_balancing_type='global_aux_loss' would count filler microbatches; use 'aux_loss'")
+    if group_size(view.tp) > 1 and not config.sequence_parallel:
+        raise ValueError("training an MoE model with tensor parallelism needs sequence_parallel=True")
+    if config.expert_tensor_parallel_size != group_size(view.tp):
+        named = (item for core in view.cores for item in core.named_parameters())
+        if any(".experts." in name and p.requires_grad and getattr(p, "allreduce", True) for name, p in named):
+            raise ValueError(
+                "with expert_tensor_parallel_size unlike the TP size and no expert parallelism, Megatron does not sum "
+                "expert gradients over TP; set allreduce=False on the experts' parameters before wrapping the model"
+            )
+
+
+def check_plain_attention(config: Any) -> None:
+    """For code that computes attention itself, as softmax(q k) v under a causal mask."""
+    unusual = ("window_size", "multi_latent_attention", "experimental_attention_variant", "attn_logit_softcapping")
+    for name in unusual:
+        if getattr(config, name, None):
+            raise ValueError(f"rlcore's attention does not support {name}")
+    if config.softmax_type != "vanilla":
+        raise ValueError(f"rlcore's attention does not support softmax_type={config.softmax_type!r}")

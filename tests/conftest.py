@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+pytest.register_assert_rewrite("tests.reference", "tests.tiny")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Returns the folder of a small random model of a family, saving it on first use."""
+    from tests.tiny import save_tiny
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(family="llama", **settings):
+        path = root / "-".join([family, *(f"{name}={value}" for name, value in sorted(settings.items()))])
+        if not path.exists():
+            save_tiny(path, family, **settings)
+        return str(path)
+
+    return folder

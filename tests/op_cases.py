@@ -1,0 +1,115 @@
+"""Seeded random calls of the ops, checked against float64. Every rank of `group` draws the same case."""
+
+import math
+import random
+
+import torch
+from torch.testing import assert_close
+
+from rlcore import Sampling, VocabShard, linear_logprobs, linear_topk, token_logprobs, token_topk
+from tests import reference
+
+
+class Case:
+    def __init__(self, seed, backend, group):
+        self.draw = draw = random.Random(seed)
+        torch.manual_seed(seed)
+        self.group, self.dtype = group, draw.choice([torch.float32, torch.bfloat16, torch.float16])
+        self.shape = draw.choice([(), (0,), (1,), (7,), (2, 3), (2, 0), (2, 2, 2)])
+        self.vocab = draw.choice([1, 2, 5, 31, 64, 129, 1025, 4500])
+        size, rank = (group.size(), group.rank()) if group else (1, 0)
+        width = -(-self.vocab // size) + draw.choice([0, 0, 3])
+        self.padded, self.own = width * size, slice(rank * width, (rank + 1) * width)
+        self.mask = draw.choice([None, torch.rand(self.shape) < 0.6, torch.rand(self.shape) < draw.choice([0, 0.6])])
+        self.targets = torch.randint(self.vocab, (*self.shape, draw.choice([1, 1, 4])))
+        self.k = draw.choice([None, None, min(self.vocab, draw.choice([1, 5, 70]))])
+        sampling = Sampling(draw.choice([1, 0.6, 2]), draw.choice([None, None, 1, 9, 300]), draw.choice([1, 1, 0.37, 0.93]))
+        self.rule = {"sampling": sampling, "softcap": draw.choice([None, None, 7.0])}
+        self.options = self.rule | {"mask": self.mask, "shard": VocabShard(group, self.vocab), "backend": backend}
+        self.options["chunk_size"] = draw.choice([None, 1, 3])
+        if self.mask is not None:
+            self.targets[~self.mask] = -100
+
+    def hide(self, inputs):
+        return inputs if self.mask is None else inputs.masked_fill(~self.mask[..., None], math.nan)
+
+    def compare(self, logprobs_op, topk_op, inputs, exact_logits, exact_inputs, **options):
+        """Checks the results, and returns our gradients and the exact ones."""
+        if self.k:
+            top = topk_op(self.k, **self.options)
+            ours = [top.logprobs, top.logits]
+            live = (torch.ones(self.shape, dtype=torch.bool) if self.mask is None else self.mask)[..., None]
+            ids = exact_logits.sort(descending=True, stable=True).indices[..., : self.k]
+            assert torch.equal(top.indices, ids * live)
+            scaled, logprobs, *_ = reference.distribution(exact_logits, **self.rule)
+            exact = [x.gather(-1, ids).masked_fill(~live, 0) for x in (logprobs, scaled)]
+        else:
+            entropy = self.draw.random() < 0.5
+            scores = logprobs_op(self.targets, entropy=entropy, **self.options, **options)
+            ours = [scores.logprobs, scores.untruncated_logprobs, scores.entropy][: 2 + entropy]
+            exact = reference.scores(exact_logits, self.targets, self.mask, **self.rule)[: 2 + entropy]
+        for got, wanted in zip(ours, exact):
+            assert_close(got, wanted.float(), atol=1e-5, rtol=1e-6)
+        used = self.draw.sample(range(len(ours)), self.draw.randint(1, len(ours)))
+        rows = torch.rand(self.shape) < 0.7
+        upstream = [torch.randn(ours[i].shape) * (rows if ours[i].ndim == rows.ndim else rows[..., None]) for i in used]
+        gradients = torch.autograd.grad([ours[i] for i in used], inputs, upstream)
+        return gradients, reference.gradients([exact[i] for i in used], upstream, exact_inputs)
+
+    def assert_gradient(self, got, wanted, scale):
+        """`scale` bounds what was rounded to the input's dtype on the way."""
+        tolerance = 2e-5 + torch.finfo(self.dtype).eps * 2 * (float(scale.abs().max()) if scale.numel() else 0)
+        assert got.dtype == self.dtype
+        assert_close(got.double(), wanted, atol=tolerance, rtol=0)
+
+
+def strided_copy(logits, draw):
+    layout = draw.choice(["contiguous", "offset", "columns", "transposed"])
+    if layout == "offset":
+        wider = logits.new_zeros([size + 1 for size in logits.shape])
+        return wider[(slice(1, None),) * logits.ndim].copy_(logits)
+    if layout == "columns":
+        return logits.repeat_interleave(2, -1)[..., ::2]
+    return logits.transpose(0, -1).contiguous().transpose(0, -1).clone() if layout == "transposed" else logits.clone()
+
+
+def check_token_case(seed, backend, group=None):
+    case = Case(seed, backend, group)
+    whole = (3 * torch.randn(*case.shape, case.padded)).to(case.dtype)
+    exact = whole.double().requires_grad_()
+    logits = strided_copy(case.hide(whole)[..., case.own], case.draw).requires_grad_()
+    before, inplace = logits.detach().clone(), case.draw.random() < 0.3
+    (got,), (wanted,) = case.compare(
+        lambda *args, **options: token_logprobs(logits, *args, **options),
+        lambda *args, **options: token_topk(logits, *args, **options),
+        logits,
+        exact[..., : case.vocab],
+        exact,
+        inplace_backward=inplace,
+    )
+    case.assert_gradient(got, wanted[..., case.own], wanted / 2)
+    if not inplace:
+        assert_close(logits, before, atol=0, rtol=0, equal_nan=True)
+
+
+def check_linear_case(seed, backend, group=None):
+    case = Case(seed, backend, group)
+    draw = case.draw
+    # Multiples of 1/4 make every logit exact in each dtype, so the reference truncates at the same place; ties abound.
+    shapes = [(*case.shape, 6), (case.padded, 6), (case.padded,)][: draw.choice([2, 3])]
+    whole = [torch.randint(-6, 7, shape).div(4).to(case.dtype) for shape in shapes]
+    exact = [x.double().requires_grad_() for x in whole]
+    inputs = [x.clone().requires_grad_() for x in (case.hide(whole[0]), *(x[case.own] for x in whole[1:]))]
+    options = {"cache_bytes": draw.choice([0, 60_000, 2**30]), "logits_dtype": draw.choice([None, torch.float32])}
+    options["bias"] = inputs[2] if len(inputs) == 3 else None
+    logits = torch.nn.functional.linear(*exact)
+    got, (*wanted, of_logits) = case.compare(
+        lambda *args, **more: linear_logprobs(*inputs[:2], *args, **options, **more),
+        lambda *args, **more: linear_topk(*inputs[:2], *args, **options, **more),
+        inputs,
+        logits[..., : case.vocab],
+        [*exact, logits],
+    )
+    case.assert_gradient(got[0], wanted[0], of_logits.abs().sum(-1))
+    for ours, theirs in zip(got[1:], wanted[1:]):
+        case.assert_gradient(ours, theirs[case.own], of_logits.reshape(-1, case.padded).abs().sum(0))

@@ -1,0 +1,12 @@
+"""What the fork server imports, so that no rank has to."""
+
+import gc
+
+import pytest  # noqa: F401
+import transformers.models.auto.configuration_auto
+import transformers.models.llama.configuration_llama  # noqa: F401
+
+from rlcore.models._quiet import import_megatron
+
+import_megatron()
+gc.freeze()

@@ -1,0 +1,180 @@
+"""Small random models, batches for them, and what transformers makes of both in one process."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import rlcore
+
+VOCAB = 101  # odd, so that tensor parallelism pads it
+FAMILIES = {
+    "llama": {
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500.0,
+            "factor": 4.0,
+            "low_freq_factor": 1.5,
+            "high_freq_factor": 3.0,
+            "original_max_position_embeddings": 32,
+        },
+    },
+    "qwen2": {},
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
+    "qwen3_moe": {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True, "mlp_only_layers": [0, 1]},
+}
+
+
+def save_tiny(path, family, **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"vocab_size": VOCAB, "max_position_embeddings": 256, "bos_token_id": None, "eos_token_id": None}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | settings))
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    model.save_pretrained(path, max_shard_size="60KB" if family == "qwen2" else "1GB")
+
+
+@functools.cache
+def transformers_model(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager").eval()
+
+
+def make_batch(lengths, seed=0, width=None):
+    generator = torch.Generator().manual_seed(seed)
+    shape = (len(lengths), width or max(lengths))
+    real = torch.arange(shape[1]) < torch.tensor(lengths)[:, None]
+    mask = torch.rand(shape, generator=generator) < 0.7
+    return {
+        "input_ids": torch.randint(VOCAB, shape, generator=generator).masked_fill(~real, -1),
+        "input_lengths": torch.tensor(lengths),
+        "token_mask": mask,
+        "advantages": torch.randn(shape, generator=generator).masked_fill(~(real & mask), torch.nan),
+    }
+
+
+def scored(batch):
+    columns = torch.arange(batch["input_ids"].shape[1])
+    mask = batch["token_mask"] & (columns > 0) & (columns < batch["input_lengths"][:, None])
+    return mask & batch["sample_mask"][:, None].bool() if "sample_mask" in batch else mask
+
+
+def aligned_logits(model, batch):
+    """[B, S, V], where entry t predicts token t."""
+    return model(batch["input_ids"].clamp(min=0).long()).logits.double().roll(1, 1)
+
+
+def example_loss(scores, batch, totals):
+    """Has a token term, an entropy term, and one that is not linear in a sequence's tokens."""
+    advantages = batch["advantages"].masked_fill(~scores.mask, 0)
+    loss = (-(scores.logprobs * advantages).sum() - 0.1 * scores.entropy.sum()) / totals.tokens
+    loss = loss + 1e-3 * scores.logprobs.sum(1).square().sum() / totals.sequences
+    return loss, {"tokens": scores.mask.sum(), "lowest": rlcore.Min(scores.logprobs.min())}
+
+
+def hugging_face_gradients(model):
+    """By the names in the checkpoint, where experts are separate tensors."""
+    found = {}
+    for name, parameter in model.named_parameters():
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
+        prefix, _, last = name.rpartition(".")
+        parts = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.get(last)
+        if parts is None:
+            found[name] = gradient
+        for expert, whole in enumerate(gradient if parts else ()):
+            found |= {f"{prefix}.{expert}.{part}_proj.weight": x for part, x in zip(parts, whole.chunk(len(parts)))}
+    return found
+
+
+def expected(folder, batch, loss_fn=example_loss, sampling=None, k=3, model=None):
+    from tests.reference import distribution
+
+    model, mask = model or transformers_model(folder), scored(batch)
+    model.zero_grad()
+    logits, all_logprobs, _, entropy = distribution(aligned_logits(model, batch), sampling)
+    logprobs = all_logprobs.gather(2, batch["input_ids"].clamp(min=0)[..., None])[..., 0].masked_fill(~mask, 0)
+    scores = rlcore.Scores(mask, logprobs, logprobs, entropy * mask)
+    loss, metrics = loss_fn(scores, batch, rlcore.Totals(max(1, int(mask.sum())), max(1, int(mask.any(1).sum()))))
+    loss.backward()
+    top = logits.topk(k)
+    tokens = {"logprobs": logprobs, "entropy": scores.entropy, "topk_logits": top.values, "topk_indices": top.indices}
+    tokens["topk_logprobs"] = all_logprobs.gather(2, top.indices)
+    return {
+        "tokens": {name: x.detach().masked_fill(~(mask if x.ndim == 2 else mask[..., None]), 0) for name, x in tokens.items()},
+        "metrics": {name: float(torch.as_tensor(getattr(x, "value", x)).detach()) for name, x in (metrics | {"loss": loss}).items()},
+        "gradients": hugging_face_gradients(model),
+    }
+
+
+def own_rows(count, split=None):
+    """This data-parallel rank's rows: `split[rank]`, or every dp-th."""
+    from megatron.core import parallel_state
+
+    rank, size = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
+    return torch.tensor(split[rank] if split else range(rank, count, size), dtype=torch.int64)
+
+
+def take(batch, rows):
+    return {name: value[rows] for name, value in batch.items()}
+
+
+def whole_gradients(model):
+    """`main_grad` under Hugging Face names: the export of a model whose parameters are its gradients."""
+    for chunk in model:
+        for buffer in [*chunk.buffers, *chunk.expert_parallel_buffers] if chunk.ddp_config.use_distributed_optimizer else ():
+            group = buffer.data_parallel_group
+            for bucket in buffer.buckets:
+                shards = list(bucket.grad_data.chunk(group.size()))
+                dist.all_gather(shards, shards[group.rank()].clone(), group)
+    with contextlib.ExitStack() as stack:
+        for module in (module for chunk in model for module in chunk.modules()):
+            gradients = {name: None if x is None else x.main_grad for name, x in module._parameters.items()}
+            stack.enter_context(mock.patch.dict(module._parameters, gradients))
+        return dict(rlcore.export_weights(model))
+
+
+def assert_matches(actual, wanted, tolerance=1e-4):
+    assert actual.keys() == wanted.keys()
+    for name, value in wanted.items():
+        got, value = (torch.as_tensor(x).detach().double().cpu() for x in (actual[name], value))
+        torch.testing.assert_close(got, value, atol=tolerance, rtol=0, msg=lambda text, name=name: f"{name}: {text}")
+
+
+def zero_gradients(model):
+    for chunk in model:
+        chunk.zero_grad_buffer()
+
+
+def ddp_config(distributed=False, overlap=False):
+    from megatron.core.distributed import DistributedDataParallelConfig
+
+    return DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=distributed,
+        overlap_grad_reduce=overlap,
+        overlap_param_gather=overlap and distributed,
+        bucket_size=5000,
+    )
+
+
+def make_optimizer(model, lr=1e-2, **settings):
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    config, ddp = model[0].config, model[0].ddp_config
+    settings |= {"bf16": config.bf16, "params_dtype": config.params_dtype, "weight_decay": 0.0}
+    settings |= {"use_distributed_optimizer": ddp.use_distributed_optimizer, "overlap_param_gather": ddp.overlap_param_gather}
+    return get_megatron_optimizer(OptimizerConfig(lr=lr, **settings), model)
+
+
+def train_step(model, optimizer, batch, **options):
+    zero_gradients(model)
+    optimizer.zero_grad()
+    result = rlcore.megatron_forward_backward(model, batch, rlcore.LossPostProcessor(example_loss, entropy=True), **options)
+    return result | {"grad_norm": optimizer.step()[1]}
