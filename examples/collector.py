@@ -13,7 +13,9 @@ import rlcore
 class Collector:
     """With `max_age` 0 it generates exactly one batch at a time. Each further version of age runs one batch ahead."""
 
-    def __init__(self, engine: rlcore.Generation, draw: Callable[[int], list[int]], groups: int, samples: int, max_age: int) -> None:
+    def __init__(
+        self, engine: rlcore.Generation, draw: Callable[[int], list[int]], groups: int, samples: int, max_age: int
+    ) -> None:
         rlcore.check_colocated(engine)
         self.engine, self.draw, self.groups, self.samples = engine, draw, groups, samples
         self.buffer = rlcore.ReplayBuffer(max_age)

@@ -13,7 +13,13 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the weights")
-    for flag, kind in (("tp", "tensor"), ("pp", "pipeline"), ("vpp", "virtual pipeline"), ("cp", "context"), ("ep", "expert")):
+    for flag, kind in (
+        ("tp", "tensor"),
+        ("pp", "pipeline"),
+        ("vpp", "virtual pipeline"),
+        ("cp", "context"),
+        ("ep", "expert"),
+    ):
         parser.add_argument(f"--{flag}", type=int, default=1, help=f"{kind} parallel size")
     parser.add_argument("--max-tokens", type=int, default=1024, help="per microbatch")
     parser.add_argument("--lr", type=float, default=2e-5, help="learning rate")
@@ -26,7 +32,9 @@ def start(args: argparse.Namespace) -> tuple[list[Any], Any]:
     rlcore.init_distributed(tp=args.tp, pp=args.pp, vpp=args.vpp, cp=args.cp, ep=args.ep, seed=args.seed)
     from transformers import AutoTokenizer
 
-    return rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype)), AutoTokenizer.from_pretrained(args.model)
+    return rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype)), AutoTokenizer.from_pretrained(
+        args.model
+    )
 
 
 def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:
@@ -34,13 +42,17 @@ def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:
     from megatron.core.distributed import DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-    model = rlcore.wrap_ddp(model, DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True))
+    model = rlcore.wrap_ddp(
+        model, DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+    )
     precision = {"bf16": model[0].config.bf16, "params_dtype": model[0].config.params_dtype}
     config = OptimizerConfig(lr=lr, weight_decay=0.0, use_distributed_optimizer=True, **precision)
     return model, get_megatron_optimizer(config, model)
 
 
-def train_step(model: list[Any], optimizer: Any, batch: dict[str, Any], post_processor: Any, **options: Any) -> dict[str, float]:
+def train_step(
+    model: list[Any], optimizer: Any, batch: dict[str, Any], post_processor: Any, **options: Any
+) -> dict[str, float]:
     for chunk in model:
         chunk.zero_grad_buffer()
     optimizer.zero_grad()

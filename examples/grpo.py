@@ -15,93 +15,119 @@ from tqdm import tqdm
 
 import rlcore
 
-parser = make_parser(__doc__)
-parser.add_argument("--prompts", type=Path, help='JSON Lines of {"prompt": ..., "answer": ...}, instead of the built-in task')
-parser.add_argument("--output", type=Path, default=Path("runs/grpo"), help="a run resumes from the checkpoint in it")
-parser.add_argument("--steps", type=int, default=12, help="optimizer steps")
-parser.add_argument("--groups", type=int, default=3, help="prompts per step and replica")
-parser.add_argument("--samples", type=int, default=6, help="rollouts per prompt")
-parser.add_argument("--max-new-tokens", type=int, default=3, help="per rollout")
-parser.add_argument("--temperature", type=float, default=1.0, help="for sampling and training alike")
-parser.add_argument("--async", dest="asynchronous", action="store_true", help="generate ahead of training")
-parser.add_argument("--max-age", type=int, default=1, help="with --async, the most versions that a token may lag")
-parser.add_argument("--in-flight", action=argparse.BooleanOptionalAction, default=True, help="let rollouts span a step")
-parser.add_argument("--kv-cache", choices=["recompute", "keep", "offload"], default="recompute", help="across a step")
-parser.add_argument("--held-out", type=int, default=64, help="prompts for validation")
-parser.add_argument("--validate-every", type=int, default=6, help="steps")
-parser.add_argument("--save-every", type=int, default=6, help="steps")
-args = parser.parse_args()
-if min(args.steps, args.groups, args.samples - 1, args.held_out, args.validate_every, args.save_every) < 1:
-    parser.error("counts must be at least 1, and --samples at least 2")
 
-model, tokenizer = start(args)
-try:
-    task = Task(args.prompts, tokenizer, args.held_out)
-except (OSError, ValueError) as error:
-    raise SystemExit(str(error)) from None
-model, optimizer = make_trainable(model, args.lr)
-rank, replicas = replica()
-
-sampling = rlcore.Sampling(args.temperature)
-limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": task.stop_ids}
-engine = rlcore.MegatronGeneration(model, sampling=sampling, seed=args.seed, kv_cache=args.kv_cache, **limits)
-greedy_engine = rlcore.MegatronGeneration(model, greedy=True, **limits)
-max_age = args.max_age if args.asynchronous else 0
-collector = Collector(engine, lambda count: task.draw(f"{args.seed} {rank} {count}"), args.groups, args.samples, max_age)
-# One update per batch needs no old logprobs. Importance weights correct for tokens from older versions.
-loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss(on_policy=True, importance_cap=2.0), sampling=sampling)
-
-fixed = ("model", "dtype", "tp", "pp", "vpp", "cp", "ep", "lr", "seed", "samples", "asynchronous")
-settings = {name: getattr(args, name) for name in fixed} | {"ranks": dist.get_world_size()}
-first_step, history = 0, []
-if saved := checkpoints.resume(args.output, model, optimizer, settings):
-    first_step, history = saved["step"], saved["history"]
-    collector.load_state_dict(saved["collector"])
-    engine.load_state_dict(saved["engine"])
-    engine.wake(first_step)
-    say(f"resumed from {args.output} after step {first_step}")
+def parse_flags() -> argparse.Namespace:
+    parser = make_parser(__doc__)
+    parser.add_argument(
+        "--prompts", type=Path, help='JSON Lines of {"prompt": ..., "answer": ...}, instead of the built-in task'
+    )
+    parser.add_argument(
+        "--output", type=Path, default=Path("runs/grpo"), help="a run resumes from the checkpoint in it"
+    )
+    parser.add_argument("--steps", type=int, default=10, help="optimizer steps")
+    parser.add_argument("--groups", type=int, default=3, help="prompts per step and replica")
+    parser.add_argument("--samples", type=int, default=6, help="rollouts per prompt")
+    parser.add_argument("--max-new-tokens", type=int, default=3, help="per rollout")
+    parser.add_argument("--temperature", type=float, default=0.7, help="for sampling and training alike")
+    parser.add_argument("--async", dest="asynchronous", action="store_true", help="generate ahead of training")
+    parser.add_argument("--max-age", type=int, default=1, help="with --async, the most versions that a token may lag")
+    parser.add_argument(
+        "--in-flight", action=argparse.BooleanOptionalAction, default=True, help="let rollouts span a step"
+    )
+    parser.add_argument(
+        "--kv-cache", choices=["recompute", "keep", "offload"], default="recompute", help="across a step"
+    )
+    parser.add_argument("--held-out", type=int, default=64, help="prompts for validation")
+    parser.add_argument("--validate-every", type=int, default=5, help="steps")
+    parser.add_argument("--save-every", type=int, default=5, help="steps")
+    args = parser.parse_args()
+    if min(args.steps, args.groups, args.samples - 1, args.held_out, args.validate_every, args.save_every) < 1:
+        parser.error("counts must be at least 1, and --samples at least 2")
+    return args
 
 
-def validate(step: int, title: str | None) -> None:
-    rollouts = greedy_engine.generate(task.held_out[rank::replicas])
-    history.append({"step": step, "held_out_reward": mean_everywhere(list(map(task.reward, rollouts)))})
-    if title:
-        say("\n".join([f"{title}: held-out reward {history[-1]['held_out_reward']:.2f}", *map(task.show, rollouts[:4])]))
+def main(args: argparse.Namespace) -> None:
+    model, tokenizer = start(args)
+    try:
+        task = Task(args.prompts, tokenizer, args.held_out)
+    except (OSError, ValueError) as error:
+        raise SystemExit(str(error)) from None
+    model, optimizer = make_trainable(model, args.lr)
+    rank, replicas = replica()
 
+    sampling = rlcore.Sampling(args.temperature)
+    limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": task.stop_ids}
+    engine = rlcore.MegatronGeneration(model, sampling=sampling, seed=args.seed, kv_cache=args.kv_cache, **limits)
+    greedy_engine = rlcore.MegatronGeneration(model, greedy=True, **limits)
+    max_age = args.max_age if args.asynchronous else 0
+    collector = Collector(
+        engine, lambda count: task.draw(f"{args.seed} {rank} {count}"), args.groups, args.samples, max_age
+    )
+    # One update per batch needs no old logprobs. Importance weights correct for tokens from older versions.
+    loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss(on_policy=True, importance_cap=2.0), sampling=sampling)
 
-if first_step == 0:
-    validate(0, "before")
-progress = tqdm(range(first_step, args.steps), initial=first_step, total=args.steps, disable=dist.get_rank() != 0)
-for step in progress:  # the weights are at version `step`
-    if step and step % args.validate_every == 0:
-        validate(step, None)  # between a wake and the next pause, so the engine stays awake
-    began = time.perf_counter()
-    rollouts = collector.take(step)
-    collector.pause(args.in_flight)
+    fixed = ("model", "dtype", "tp", "pp", "vpp", "cp", "ep", "lr", "seed", "samples", "asynchronous")
+    settings = {name: getattr(args, name) for name in fixed} | {"ranks": dist.get_world_size()}
+    first_step, history = 0, []
+    if saved := checkpoints.resume(args.output, model, optimizer, settings):
+        first_step, history = saved["step"], saved["history"]
+        collector.load_state_dict(saved["collector"])
+        engine.load_state_dict(saved["engine"])
+        engine.wake(first_step)
+        say(f"resumed from {args.output} after step {first_step}")
 
-    rewards = list(map(task.reward, rollouts))
-    batch = to_batch(rollouts) | {"advantages": rlcore.group_advantages(torch.tensor(rewards), args.samples)}
-    totals = rlcore.count_totals(batch)
-    batch = {name: field[batch["advantages"] != 0] for name, field in batch.items()}  # the others have no gradient
-    rlcore.prepare_for_training(model, optimizer)
-    metrics = train_step(model, optimizer, batch, loss, max_tokens=args.max_tokens, totals=totals)
+    def validate(step: int, title: str | None) -> None:
+        rollouts = greedy_engine.generate(task.held_out[rank::replicas])
+        history.append({"step": step, "held_out_reward": mean_everywhere(list(map(task.reward, rollouts)))})
+        if title:
+            say(
+                "\n".join(
+                    [f"{title}: held-out reward {history[-1]['held_out_reward']:.2f}", *map(task.show, rollouts[:4])]
+                )
+            )
 
-    metrics["reward"] = mean_everywhere(rewards)
-    metrics["age"] = mean_everywhere([step - version for rollout in rollouts for version in rollout.versions])
-    metrics["evicted_per_replica"] = mean_everywhere([collector.buffer.evicted])
-    history.append({"step": step, **metrics, "seconds": time.perf_counter() - began})
+    if first_step == 0:
+        validate(0, "before")
+    progress = tqdm(range(first_step, args.steps), initial=first_step, total=args.steps, disable=dist.get_rank() != 0)
+    for step in progress:  # the weights are at version `step`
+        if step and step % args.validate_every == 0:
+            validate(step, None)  # between a wake and the next pause, so the engine stays awake
+        began = time.perf_counter()
+        rollouts = collector.take(step)
+        collector.pause(args.in_flight)
+
+        rewards = list(map(task.reward, rollouts))
+        batch = to_batch(rollouts) | {"advantages": rlcore.group_advantages(torch.tensor(rewards), args.samples)}
+        totals = rlcore.count_totals(batch)
+        batch = {name: field[batch["advantages"] != 0] for name, field in batch.items()}  # the others have no gradient
+        rlcore.prepare_for_training(model, optimizer)
+        metrics = train_step(model, optimizer, batch, loss, max_tokens=args.max_tokens, totals=totals)
+
+        metrics["reward"] = mean_everywhere(rewards)
+        metrics["age"] = mean_everywhere([step - version for rollout in rollouts for version in rollout.versions])
+        metrics["evicted_per_replica"] = mean_everywhere([collector.buffer.evicted])
+        history.append({"step": step, **metrics, "seconds": time.perf_counter() - began})
+        write_metrics(args.output, history)
+        progress.set_postfix(reward=f"{metrics['reward']:.2f}")
+
+        last = step + 1 == args.steps
+        if last or (step + 1) % args.save_every == 0:  # while the engine sleeps and the optimizer is on the device
+            loop = {
+                "step": step + 1,
+                "history": history,
+                "collector": collector.state_dict(),
+                "engine": engine.state_dict(),
+            }
+            checkpoints.save(args.output, step + 1, model, optimizer, settings, loop)
+        rlcore.offload_before_refit(model, optimizer, grads="discard")
+        if not last:
+            engine.wake(step + 1)
+
+    validate(max(first_step, args.steps), "after")
     write_metrics(args.output, history)
-    progress.set_postfix(reward=f"{metrics['reward']:.2f}")
+    plot_rewards(args.output, history)
+    say(f"wrote metrics.jsonl and reward.png to {args.output}")
 
-    last = step + 1 == args.steps
-    if last or (step + 1) % args.save_every == 0:  # while the engine sleeps and the optimizer is on the device
-        loop = {"step": step + 1, "history": history, "collector": collector.state_dict(), "engine": engine.state_dict()}
-        checkpoints.save(args.output, step + 1, model, optimizer, settings, loop)
-    rlcore.offload_before_refit(model, optimizer, grads="discard")
-    if not last:
-        engine.wake(step + 1)
 
-validate(max(first_step, args.steps), "after")
-write_metrics(args.output, history)
-plot_rewards(args.output, history)
-say(f"wrote metrics.jsonl and reward.png to {args.output}")
+if __name__ == "__main__":  # Megatron's checkpointing starts a process that imports this file
+    main(parse_flags())

@@ -9,7 +9,9 @@ from task import Task
 import rlcore
 
 parser = make_parser(__doc__)
-parser.add_argument("--prompts", type=Path, help='JSON Lines of {"prompt": ..., "answer": ...}, instead of the built-in task')
+parser.add_argument(
+    "--prompts", type=Path, help='JSON Lines of {"prompt": ..., "answer": ...}, instead of the built-in task'
+)
 parser.add_argument("--steps", type=int, default=8, help="batches")
 parser.add_argument("--epochs", type=int, default=2, help="policy updates per batch")
 parser.add_argument("--rollouts", type=int, default=12, help="per step and replica")
@@ -26,7 +28,9 @@ critic = rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype), he
 critic, critic_optimizer = make_trainable(critic, args.lr)
 rlcore.offload_after_refit(critic, critic_optimizer)
 
-engine = rlcore.MegatronGeneration(policy, max_new_tokens=args.max_new_tokens, stop_token_ids=task.stop_ids, seed=args.seed)
+engine = rlcore.MegatronGeneration(
+    policy, max_new_tokens=args.max_new_tokens, stop_token_ids=task.stop_ids, seed=args.seed
+)
 policy_loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss())
 value_loss = rlcore.ValueLossPostProcessor(rlcore.ClippedValueLoss())
 rank, _ = replica()
@@ -55,4 +59,5 @@ for step in range(args.steps):
     for _ in range(args.epochs):
         metrics = train_step(policy, policy_optimizer, batch, policy_loss, max_tokens=args.max_tokens)
     rlcore.offload_before_refit(policy, policy_optimizer, grads="discard")
-    say(f"step {step}: reward {mean_everywhere(rewards):.2f}, value loss {critic_metrics['loss']:.4f}, clipped {metrics['clip_fraction']:.2f}")
+    reward, clipped = mean_everywhere(rewards), metrics["clip_fraction"]
+    say(f"step {step}: reward {reward:.2f}, value loss {critic_metrics['loss']:.4f}, clipped {clipped:.2f}")

@@ -14,7 +14,7 @@ WORDS = "cat dog sun pen cup hat map box key car bed egg fish tree milk door boo
 
 
 def built_in_problems() -> dict[str, str]:
-    return {f"List: {' '.join(words)}\nLast word:": words[-1] for words in itertools.permutations(WORDS.split(), 3)}
+    return {f'The second word in "{a} {b} {c}" is "': b for a, b, c in itertools.permutations(WORDS.split(), 3)}
 
 
 def read_problems(path: Path) -> dict[str, str]:

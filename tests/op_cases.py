@@ -23,7 +23,9 @@ class Case:
         self.mask = draw.choice([None, torch.rand(self.shape) < 0.6, torch.rand(self.shape) < draw.choice([0, 0.6])])
         self.targets = torch.randint(self.vocab, (*self.shape, draw.choice([1, 1, 4])))
         self.k = draw.choice([None, None, min(self.vocab, draw.choice([1, 5, 70]))])
-        sampling = Sampling(draw.choice([1, 0.6, 2]), draw.choice([None, None, 1, 9, 300]), draw.choice([1, 1, 0.37, 0.93]))
+        sampling = Sampling(
+            draw.choice([1, 0.6, 2]), draw.choice([None, None, 1, 9, 300]), draw.choice([1, 1, 0.37, 0.93])
+        )
         self.rule = {"sampling": sampling, "softcap": draw.choice([None, None, 7.0])}
         self.options = self.rule | {"mask": self.mask, "shard": VocabShard(group, self.vocab), "backend": backend}
         self.options["chunk_size"] = draw.choice([None, 1, 3])

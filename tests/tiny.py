@@ -24,17 +24,32 @@ FAMILIES = {
     },
     "qwen2": {},
     "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
-    "qwen3_moe": {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True, "mlp_only_layers": [0, 1]},
+    "qwen3_moe": {
+        "head_dim": 8,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [0, 1],
+    },
 }
 
 
 def save_tiny(path, family, **settings):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
     sizes |= {"vocab_size": VOCAB, "max_position_embeddings": 256, "bos_token_id": None, "eos_token_id": None}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | settings))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | settings)
+    )
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
     model.save_pretrained(path, max_shard_size="60KB" if family == "qwen2" else "1GB")
@@ -107,8 +122,13 @@ def expected(folder, batch, loss_fn=example_loss, sampling=None, k=3, model=None
     tokens = {"logprobs": logprobs, "entropy": scores.entropy, "topk_logits": top.values, "topk_indices": top.indices}
     tokens["topk_logprobs"] = all_logprobs.gather(2, top.indices)
     return {
-        "tokens": {name: x.detach().masked_fill(~(mask if x.ndim == 2 else mask[..., None]), 0) for name, x in tokens.items()},
-        "metrics": {name: float(torch.as_tensor(getattr(x, "value", x)).detach()) for name, x in (metrics | {"loss": loss}).items()},
+        "tokens": {
+            name: x.detach().masked_fill(~(mask if x.ndim == 2 else mask[..., None]), 0) for name, x in tokens.items()
+        },
+        "metrics": {
+            name: float(torch.as_tensor(getattr(x, "value", x)).detach())
+            for name, x in (metrics | {"loss": loss}).items()
+        },
         "gradients": hugging_face_gradients(model),
     }
 
@@ -128,7 +148,9 @@ def take(batch, rows):
 def whole_gradients(model):
     """`main_grad` under Hugging Face names: the export of a model whose parameters are its gradients."""
     for chunk in model:
-        for buffer in [*chunk.buffers, *chunk.expert_parallel_buffers] if chunk.ddp_config.use_distributed_optimizer else ():
+        for buffer in (
+            [*chunk.buffers, *chunk.expert_parallel_buffers] if chunk.ddp_config.use_distributed_optimizer else ()
+        ):
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 shards = list(bucket.grad_data.chunk(group.size()))
@@ -169,12 +191,17 @@ def make_optimizer(model, lr=1e-2, **settings):
 
     config, ddp = model[0].config, model[0].ddp_config
     settings |= {"bf16": config.bf16, "params_dtype": config.params_dtype, "weight_decay": 0.0}
-    settings |= {"use_distributed_optimizer": ddp.use_distributed_optimizer, "overlap_param_gather": ddp.overlap_param_gather}
+    settings |= {
+        "use_distributed_optimizer": ddp.use_distributed_optimizer,
+        "overlap_param_gather": ddp.overlap_param_gather,
+    }
     return get_megatron_optimizer(OptimizerConfig(lr=lr, **settings), model)
 
 
 def train_step(model, optimizer, batch, **options):
     zero_gradients(model)
     optimizer.zero_grad()
-    result = rlcore.megatron_forward_backward(model, batch, rlcore.LossPostProcessor(example_loss, entropy=True), **options)
+    result = rlcore.megatron_forward_backward(
+        model, batch, rlcore.LossPostProcessor(example_loss, entropy=True), **options
+    )
     return result | {"grad_norm": optimizer.step()[1]}

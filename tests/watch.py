@@ -35,8 +35,29 @@ class Watch(TorchDispatchMode):
         return max((shape.numel() for kind, shape in self.made if dtype in (None, kind)), default=0)
 
 
-NCCL_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
-NCCL_CALLS = ("allreduce", "broadcast", "allgather", "_allgather", "reduce_scatter", "_reduce_scatter", "alltoall", "send", "recv_", "barrier")
+NCCL_DTYPES = {
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+}
+NCCL_CALLS = (
+    "allreduce",
+    "broadcast",
+    "allgather",
+    "_allgather",
+    "reduce_scatter",
+    "_reduce_scatter",
+    "alltoall",
+    "send",
+    "recv_",
+    "barrier",
+)
 
 
 class GpuRules(torch.overrides.TorchFunctionMode):
@@ -51,7 +72,9 @@ class GpuRules(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, caller = kwargs or {}, sys._getframe(1)
         module = caller.f_globals["__name__"]
-        if func in self.FACTORIES and module.startswith("rlcore") and module != "rlcore.models._cpu":  # Megatron's calls pass through it
+        if (
+            func in self.FACTORIES and module.startswith("rlcore") and module != "rlcore.models._cpu"
+        ):  # Megatron's calls pass through it
             assert kwargs.get("device") is not None, f"{caller.f_code.co_filename}:{caller.f_lineno} names no device"
         return func(*args, **kwargs)
 

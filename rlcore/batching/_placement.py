@@ -68,13 +68,19 @@ class Placement:
             return self.rows.take(name, self.members, self.rows.width, self.device)
         if len(self.rows):
             return self.rows.take(name, np.zeros(1, np.int64), self.rows.width, self.device)
-        return torch.zeros(1, *value.shape[1:], dtype=value.dtype, device=self.device) if isinstance(value, Tensor) else None
+        return (
+            torch.zeros(1, *value.shape[1:], dtype=value.dtype, device=self.device)
+            if isinstance(value, Tensor)
+            else None
+        )
 
     def gather(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """From this rank's [b, s, ...] to all of the microbatch's tokens, flat. One collective under CP."""
         for name, value in outputs.items():
             if not isinstance(value, Tensor) or value.shape[:2] != self._column.shape:
-                raise ValueError(f"the post-processor's output {name!r} must be a tensor {[*self._column.shape, '...']}")
+                raise ValueError(
+                    f"the post-processor's output {name!r} must be a tensor {[*self._column.shape, '...']}"
+                )
         positions = torch.as_tensor(self._positions, device=self.device)
         whole = gather_sequences(list(outputs.values()), positions, self.cp_group)
         return {name: value.flatten(0, 1) for name, value in zip(outputs, whole)}
@@ -82,7 +88,9 @@ class Placement:
     def unpack(self, flat: dict[str, Tensor], which: np.ndarray) -> tuple[dict[str, Tensor], Tensor]:
         """Some of the members as [b, s, ...] where entry t is about token t, zero where not scored, and their mask."""
         width = max(1, int(self.lengths[which].max()))
-        mask = self.rows.mask[torch.as_tensor(self.members[which], device=self.rows.mask.device), :width].to(self.device)
+        mask = self.rows.mask[torch.as_tensor(self.members[which], device=self.rows.mask.device), :width].to(
+            self.device
+        )
         index = self._starts[which, None] + np.clip(np.arange(width) - 1, 0, self._spans[which, None] - 1)
         return {name: _pick(value, (index,), mask) for name, value in flat.items()}, mask
 

@@ -74,7 +74,9 @@ def from_parallel_logits_to_logprobs_packed_sequences(
     total, lengths = int(edges[-1]), np.diff(edges)
     expected = total // size if target_is_pre_rolled else total
     if logits.shape[1] * size < total or target.shape[-1] < expected:
-        raise ValueError(f"cu_seqlens_padded ends at {total}, past logits {list(logits.shape)} or target {list(target.shape)}")
+        raise ValueError(
+            f"cu_seqlens_padded ends at {total}, past logits {list(logits.shape)} or target {list(target.shape)}"
+        )
     layout = zigzag_positions(lengths, size)
     index = edges[:-1, None] + np.arange(unpacked_seqlen - 1)
     wanted = index < edges[1:, None] - 1

@@ -55,7 +55,7 @@ LossFn = Callable[[Scores, Mapping[str, Any], Totals], tuple[Tensor, Metrics]]
 
 
 def masked(value: Tensor, mask: Tensor) -> Tensor:
-    """`value`, [b] or [b, s], as [b, s] in float32 or wider with 0 outside `mask`. Multiplying would let NaN through."""
+    """`value`, [b] or [b, s], as [b, s] in float32 or wider with 0 outside `mask`. A product would let NaN in."""
     value = value[:, None] if value.ndim == 1 else value
     return torch.where(mask, value.to(torch.promote_types(value.dtype, torch.float32)), 0)
 

@@ -83,7 +83,10 @@ class ClippedPolicyLoss:
         metrics["approx_kl"] = token_mean(_divergence(old - logprobs, "k3"))
         if "sampler_logprobs" in batch:
             mismatch = old - masked(batch["sampler_logprobs"], mask)
-            metrics |= {"sampler_mismatch": token_mean(mismatch.abs()), "sampler_mismatch_max": Max(mismatch.abs().amax())}
+            metrics |= {
+                "sampler_mismatch": token_mean(mismatch.abs()),
+                "sampler_mismatch_max": Max(mismatch.abs().amax()),
+            }
             if self.importance_cap is not None:
                 losses = losses * mismatch.exp().clamp(max=self.importance_cap)
         if "reference_logprobs" in batch:

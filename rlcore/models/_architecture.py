@@ -31,7 +31,9 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
     rope = config.rope_parameters
     window = getattr(config, "use_sliding_window", False) and getattr(config, "sliding_window", None)
     unsupported = {
-        "sliding-window attention (use_sliding_window)": "sliding_attention" in (getattr(config, "layer_types", None) or ()) or (window and family == "qwen3_moe"),
+        "sliding-window attention (use_sliding_window)": "sliding_attention"
+        in (getattr(config, "layer_types", None) or ())
+        or (window and family == "qwen3_moe"),
         "quantization_config": stored.get("quantization_config"),
         f"hidden_act={config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
         f"rope_type={rope['rope_type']!r}": rope["rope_type"] not in ("default", "llama3", "linear"),
@@ -78,7 +80,9 @@ def _expert_settings(config: Any) -> dict[str, Any]:
         "moe_ffn_hidden_size": config.moe_intermediate_size,
         "moe_router_topk": config.num_experts_per_tok,
         "moe_router_pre_softmax": not config.norm_topk_prob,
-        "moe_layer_freq": [int(i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0) for i in layers],
+        "moe_layer_freq": [
+            int(i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0) for i in layers
+        ],
         # As in transformers, the auxiliary loss is off unless the config asks for the router's logits.
         "moe_aux_loss_coeff": config.router_aux_loss_coef if config.output_router_logits else 0.0,
         "moe_router_dtype": "fp32",
@@ -89,7 +93,11 @@ def _expert_settings(config: Any) -> dict[str, Any]:
 def check_divisible(settings: dict[str, Any]) -> None:
     tp, ep = settings["tensor_model_parallel_size"], settings["expert_model_parallel_size"]
     stages = settings["pipeline_model_parallel_size"] * (settings["virtual_pipeline_model_parallel_size"] or 1)
-    uneven = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage", "pipeline_model_parallel_layout")
+    uneven = (
+        "num_layers_in_first_pipeline_stage",
+        "num_layers_in_last_pipeline_stage",
+        "pipeline_model_parallel_layout",
+    )
     for what, size, parts, name in (
         ("attention heads", settings["num_attention_heads"], tp, "tp"),
         ("key-value heads", settings["num_query_groups"], tp, "tp"),

@@ -27,7 +27,14 @@ class CausalAttention(nn.Module):
         self.config, self._scale, self._cp_group = config, softmax_scale, pg_collection.cp
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *, packed_seq_params: Any = None, **options: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        *,
+        packed_seq_params: Any = None,
+        **options: Any,
     ) -> Tensor:
         """[s, b, heads, d] to [s, b, heads * d]. Packed inputs have no b."""
         if attention_mask is not None or options.get("attention_bias") is not None:

@@ -17,7 +17,20 @@ import torch
 from torch import Tensor
 
 _CPU = torch.device("cpu")
-_FACTORIES = ("arange", "as_tensor", "empty", "empty_like", "full", "ones", "ones_like", "rand", "randn", "tensor", "zeros", "zeros_like")
+_FACTORIES = (
+    "arange",
+    "as_tensor",
+    "empty",
+    "empty_like",
+    "full",
+    "ones",
+    "ones_like",
+    "rand",
+    "randn",
+    "tensor",
+    "zeros",
+    "zeros_like",
+)
 
 
 class _Proxy(types.ModuleType):
@@ -58,8 +71,12 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return make
 
 
-def _all_to_all_single(output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any) -> Any:
-    sizes = [None if sizes is None else [int(size) for size in sizes] for sizes in (output_split_sizes, input_split_sizes)]
+def _all_to_all_single(
+    output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
+) -> Any:
+    sizes = [
+        None if sizes is None else [int(size) for size in sizes] for sizes in (output_split_sizes, input_split_sizes)
+    ]
     return torch.distributed.all_to_all_single(output, input, *sizes, **kwargs)
 
 
@@ -93,7 +110,9 @@ def _make_torch() -> _Proxy:
 def _adapt(module: types.ModuleType, proxy: _Proxy) -> None:
     if vars(module).get("torch") is torch:
         module.torch = proxy  # type: ignore[attr-defined]
-    classes = [value for value in vars(module).values() if isinstance(value, type) and value.__module__ == module.__name__]
+    classes = [
+        value for value in vars(module).values() if isinstance(value, type) and value.__module__ == module.__name__
+    ]
     for owner in (module, *classes):  # Megatron's fusions are torch.compile, which would recompile for each length
         for name, value in list(vars(owner).items()):
             if isinstance(value, types.FunctionType) and hasattr(value, "get_compiler_config"):

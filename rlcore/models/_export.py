@@ -39,7 +39,11 @@ def export_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     with whole_parameters(view.chunks):
         pass
     experts = range(group_size(view.groups.ep))
-    own = [(expert_name(piece, view, rank), piece, rank) for piece in pieces for rank in ([0] if piece.expert is None else experts)]
+    own = [
+        (expert_name(piece, view, rank), piece, rank)
+        for piece in pieces
+        for rank in ([0] if piece.expert is None else experts)
+    ]
     stages = gather_objects([name for name, _, _ in own], [view.pp])
 
     def stream() -> Iterator[tuple[str, Tensor]]:
@@ -106,14 +110,20 @@ def _write_folder(folder: Path, weights: Iterator[tuple[str, Tensor]], view: Mod
     config = {name: value for name, value in config.items() if name != "torch_dtype"}
     config["dtype"] = str(view.config.params_dtype).removeprefix("torch.")
     if "score.weight" in files:
-        config["architectures"] = [name.replace("CausalLM", "TokenClassification") for name in config.get("architectures") or ()]
+        config["architectures"] = [
+            name.replace("CausalLM", "TokenClassification") for name in config.get("architectures") or ()
+        ]
         config |= {"id2label": {"0": "value"}, "label2id": {"value": 0}}
     (staging / "config.json").write_text(json.dumps(config, indent=2))
     for file in (file for pattern in _TOKENIZER_FILES for file in source.glob(pattern) if file.is_file()):
         shutil.copyfile(file, staging / file.name)
 
     # The index goes first and returns last, so a folder caught halfway fails to load instead of mixing two models.
-    for old in [folder / "model.safetensors.index.json", folder / "model.safetensors", *folder.glob("model-*.safetensors")]:
+    for old in [
+        folder / "model.safetensors.index.json",
+        folder / "model.safetensors",
+        *folder.glob("model-*.safetensors"),
+    ]:
         old.unlink(missing_ok=True)
     for file in sorted(staging.iterdir(), key=lambda file: file.name.endswith("index.json")):
         file.replace(folder / file.name)

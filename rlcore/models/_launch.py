@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from .._checks import check_int, check_positive
 from ._cpu import run_megatron_on_cpu
-from ._quiet import import_megatron
+from ._quiet import ignore_warnings_about_megatron, import_megatron
 
 # The variables for rank, world size and local rank. Slurm comes last: the others may run inside its allocation.
 _LAUNCHERS = (
@@ -56,6 +56,7 @@ def init_distributed(
             raise ValueError(f"{names} = {size} does not divide the world size of {world}")
 
     import_megatron()
+    ignore_warnings_about_megatron()
     from megatron.core import parallel_state, tensor_parallel
 
     if parallel_state.model_parallel_is_initialized():
@@ -89,7 +90,11 @@ def _launcher_ranks() -> tuple[int, int, int]:
 def _join(rank: int, world: int, backend: str, timeout: timedelta) -> None:
     if world > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise RuntimeError("set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port on it")
-    if backend == "gloo" and (world == 1 or os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost")) and os.path.exists("/sys/class/net/lo"):
+    if (
+        backend == "gloo"
+        and (world == 1 or os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost"))
+        and os.path.exists("/sys/class/net/lo")
+    ):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # a one-machine job need not listen on the network
     store = dist.HashStore() if world == 1 else None
     dist.init_process_group(backend, rank=rank, world_size=world, timeout=timeout, store=store)

@@ -40,6 +40,7 @@ class ValueHead(nn.Module):
     """
 
     out_features = 1
+    gather_output = False  # GPTModel asks its output layer
 
     def __init__(self, config: Any, group: Any = None) -> None:
         super().__init__()

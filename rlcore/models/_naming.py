@@ -87,7 +87,9 @@ def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView) -> Ite
             yield Piece(f"{prefix}self_attn.{letter}_proj.{name.rpartition('.')[2]}", part, shape, view.tp)
     elif mlp := _MLP.fullmatch(name):
         expert = int(mlp[1] or mlp[3]) if mlp[1] or mlp[3] else None
-        prefix, group = (prefix + "mlp.", view.tp) if expert is None else (prefix + "mlp.experts.{}.", view.groups.expt_tp)
+        prefix, group = (
+            (prefix + "mlp.", view.tp) if expert is None else (prefix + "mlp.experts.{}.", view.groups.expt_tp)
+        )
         if mlp[2] == "2":
             yield _piece(prefix + "down_proj.weight", value, group, dim=1, expert=expert)
         else:

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def quiet_fallbacks() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"(?is).*(apex|transformer.?engine|absl|falling back|not installed|deprecated)")
+        warnings.filterwarnings(
+            "ignore", r"(?is).*(apex|transformer.?engine|absl|falling back|not installed|deprecated)"
+        )
         yield
 
 
@@ -16,3 +18,11 @@ def import_megatron() -> None:
     with quiet_fallbacks():
         import megatron.core.models.gpt.gpt_layer_specs
         import megatron.core.optimizer  # noqa: F401
+
+
+def ignore_warnings_about_megatron() -> None:
+    """For the rest of the process: torch's complaints about calls that only Megatron can change."""
+    warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf", module="megatron")
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
+    )

@@ -221,7 +221,9 @@ def _flat_targets(targets: Tensor, inputs: Tensor) -> Tensor:
     positions = inputs.shape[:-1]
     if positions not in (targets.shape, targets.shape[:-1]):
         raise ValueError(f"targets must be {list(positions)}, or that and K, not {list(targets.shape)}")
-    return targets.long().reshape(positions.numel(), 1 if targets.shape == positions else targets.shape[-1]).contiguous()
+    return (
+        targets.long().reshape(positions.numel(), 1 if targets.shape == positions else targets.shape[-1]).contiguous()
+    )
 
 
 def _flat_mask(mask: Tensor | None, inputs: Tensor) -> Tensor | None:

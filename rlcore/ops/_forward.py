@@ -39,7 +39,9 @@ class Outputs(NamedTuple):
 
 def summarize(source: Source, problem: Problem, targets: Tensor | int) -> tuple[Summary, Tensor]:
     """Scores `targets` [rows, K], or an int's worth of top ids. Also returns each rank's kept mass, [ranks, rows]."""
-    ids = targets if isinstance(targets, Tensor) else torch.empty(source.rows, 0, dtype=torch.int64, device=source.device)
+    ids = (
+        targets if isinstance(targets, Tensor) else torch.empty(source.rows, 0, dtype=torch.int64, device=source.device)
+    )
     top = 0 if isinstance(targets, Tensor) else targets
     if source.live is not None:
         ids = ids.masked_fill(~source.live[:, None], _MASKED)
@@ -103,7 +105,9 @@ def _exchange(
         live = ids.new_ones(source.rows, 1) if source.live is None else source.live[:, None].long()
         parts = [stats, picked, keys, torch.cat([live, ids * live], 1)]
         if source.positions is not None:
-            parts = [part.new_zeros(source.tokens, part.shape[1]).index_copy_(0, source.positions, part) for part in parts]
+            parts = [
+                part.new_zeros(source.tokens, part.shape[1]).index_copy_(0, source.positions, part) for part in parts
+            ]
         span = torch.stack([ids.new_full((), value) for value in spans[0]])
         *parts, all_spans = all_gather([*parts, span], problem.group)
         if ids.is_cpu:

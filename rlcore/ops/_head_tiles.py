@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._memory import empty_large
 from ._gemm import Scratch, operand_dtype
 from ._kernels import Tile
-from .._memory import empty_large
 from ._problem import Problem
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._collectives import all_reduce_sum
+from .._memory import empty_large
 from ._backward import GradientPlan, plan_gradient
 from ._forward import Summary, outputs, summarize
 from ._gemm import Scratch, add_product
 from ._head_tiles import HeadTiles
-from .._memory import empty_large
 from ._problem import Problem
 
 

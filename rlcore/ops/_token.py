@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .._memory import empty_large
 from ._backward import plan_gradient
 from ._forward import Summary, outputs, summarize
-from .._memory import empty_large
 from ._problem import Problem
 from ._source import GivenLogits
 

@@ -23,7 +23,9 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if self.temperature == 0:
-            raise ValueError("temperature 0 defines no logprobs; to decode greedily, use MegatronGeneration(greedy=True)")
+            raise ValueError(
+                "temperature 0 defines no logprobs; to decode greedily, use MegatronGeneration(greedy=True)"
+            )
         check_positive("temperature", self.temperature)
         check_int("top_k", self.top_k, optional=True)
         check_positive("top_p", self.top_p)

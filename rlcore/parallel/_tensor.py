@@ -46,13 +46,17 @@ def broadcast_tensor(tensor: Tensor | None, src_rank: int, group: Group = None) 
     source = _check(_exchange(_describe(tensor, src_rank), group), ranks)
     sending = dist.get_rank() == src_rank
     if tensor is None:
-        tensor = torch.empty(source.shape, dtype=DTYPES[source.dtype], device=own_device(DEVICE_TYPES[source.device_type]))
+        tensor = torch.empty(
+            source.shape, dtype=DTYPES[source.dtype], device=own_device(DEVICE_TYPES[source.device_type])
+        )
     if tensor.numel() == 0 or len(ranks) == 1:
         return tensor
     # Chosen by the source's device type, so that in a group with two back ends all ranks use the same.
     wire = wire_device(group, own_device(DEVICE_TYPES[source.device_type]))
     direct = tensor.device == wire and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    data = as_bytes(tensor).to(wire) if sending or direct else torch.empty(tensor.nbytes, dtype=torch.uint8, device=wire)
+    data = (
+        as_bytes(tensor).to(wire) if sending or direct else torch.empty(tensor.nbytes, dtype=torch.uint8, device=wire)
+    )
     dist.broadcast(data, int(src_rank), group)
     if not sending and not direct:
         tensor.detach().copy_(data.view(tensor.dtype).view(tensor.shape))

@@ -222,7 +222,10 @@ class MegatronGeneration:
         ids, core = self._read_ids(name, prompt), self._view.cores[0]
         if not ids:
             raise ValueError(f"{name} is empty")
-        if core.position_embedding_type == "learned_absolute" and len(ids) + self._max_new_tokens > core.max_sequence_length:
+        if (
+            core.position_embedding_type == "learned_absolute"
+            and len(ids) + self._max_new_tokens > core.max_sequence_length
+        ):
             raise ValueError(f"{name} and max_new_tokens exceed the model's {core.max_sequence_length} positions")
         return ids
 

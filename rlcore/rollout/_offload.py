@@ -75,14 +75,16 @@ class _Memory:
         for inner in _torch_optimizers(optimizer):
             masters += [parameter for group in inner.param_groups for parameter in group["params"]]
             states += [value for state in inner.state.values() for value in state.values() if isinstance(value, Tensor)]
-        gradients += [master.grad for master in masters]
+        gradients += [master.grad for master in masters if master.is_leaf]
         self._seen: set[torch.UntypedStorage] = set()
         self.parameters = self._claim(weights + buffers)
         self.gradients = self._claim(gradients)
         self.optimizer = self._claim(masters + states)
 
     def _claim(self, tensors: list[Any]) -> dict[torch.UntypedStorage, torch.dtype]:
-        found = _storage.storages_of(tensor for tensor in tensors if tensor is not None and tensor.device == self.device)
+        found = _storage.storages_of(
+            tensor for tensor in tensors if tensor is not None and tensor.device == self.device
+        )
         claimed = {storage: dtype for storage, dtype in found.items() if storage not in self._seen}
         self._seen.update(claimed)
         return claimed

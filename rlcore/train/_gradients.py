@@ -48,7 +48,9 @@ def check_reducible(view: ModelView, sync_grads: bool, holds_reduced: bool) -> N
         or (group_size(view.tp) > 1 and (config.sequence_parallel or config.qk_layernorm))
     )
     if needs_reduction and not _is_wrapped(view):
-        raise ValueError("on this layout gradients need a reduction; wrap the model with rlcore.wrap_ddp or Megatron's DDP")
+        raise ValueError(
+            "on this layout gradients need a reduction; wrap the model with rlcore.wrap_ddp or Megatron's DDP"
+        )
 
 
 @contextlib.contextmanager
@@ -64,8 +66,11 @@ def accumulating(view: ModelView, sync_grads: bool, holds_reduced: bool) -> Iter
     from megatron.core.distributed import finalize_model_grads
 
     finalize = view.config.finalize_model_grads_func or finalize_model_grads
-    parameters = [p for chunk in view.chunks for p in chunk.parameters() if holds_reduced and hasattr(p, "main_grad")]
-    earlier = [parameter.main_grad.clone() for parameter in parameters]
+    parameters = [p for chunk in view.chunks for p in chunk.parameters() if hasattr(p, "main_grad")]
+    for parameter in parameters:
+        if parameter.grad is parameter.main_grad:  # left by a float32 optimizer; DDP would add it to itself
+            parameter.grad = None
+    earlier = [parameter.main_grad.clone() for parameter in parameters] if holds_reduced else []
     for chunk in view.chunks:
         if chunk in _reduced:
             _reduced.remove(chunk)

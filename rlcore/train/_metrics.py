@@ -26,7 +26,9 @@ class MetricLog:
             value = value if kind == "sum" else value.value
             if isinstance(value, Tensor) and value.numel() != 1:
                 raise ValueError(f"metric {name!r} must be one number, not {list(value.shape)}")
-            self._entries.append((name, kind, value.detach().reshape(()) if isinstance(value, Tensor) else float(value)))
+            self._entries.append(
+                (name, kind, value.detach().reshape(()) if isinstance(value, Tensor) else float(value))
+            )
 
     def reduce(self, groups: Sequence[Group], device: torch.device) -> dict[str, float]:
         tensors = [value.to(device, torch.float64) for _, _, value in self._entries if isinstance(value, Tensor)]

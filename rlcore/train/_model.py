@@ -44,7 +44,9 @@ def whole_parameters(chunks: list[Any], *, gather: bool = True) -> Iterator[None
     This gathers them (a data-parallel collective) and keeps DDP's hooks quiet meanwhile. Afterwards the weights count
     as not gathered, since Megatron would otherwise miss a step that comes before the next backward.
     """
-    overlapped = [chunk for chunk in chunks if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False)]
+    overlapped = [
+        chunk for chunk in chunks if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False)
+    ]
     groups = [group for chunk in overlapped for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups]
     for group in groups:
         if group.param_gather_handle is not None:  # only waits, for a gather that may predate the step

@@ -60,7 +60,9 @@ class AuxiliaryLosses:
             self._collect()
             self._share, self._z_share = share, z_share
             scale = (share * self._gradient_factor).reshape(1)
-            MoEAuxLossAutoScaler.set_loss_scale(scale if config.grad_scale_func is None else config.grad_scale_func(scale))
+            MoEAuxLossAutoScaler.set_loss_scale(
+                scale if config.grad_scale_func is None else config.grad_scale_func(scale)
+            )
             for router in self._routers if self._z_coefficient else ():
                 router.config.moe_z_loss_coeff = self._z_coefficient * z_share
 

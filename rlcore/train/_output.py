@@ -53,7 +53,11 @@ class ModelOutput:
         # Left over from an unfused pass, this flag would make DDP drop the gradient that autograd brings.
         if getattr(head.weight, "grad_added_to_main_grad", False):
             head.weight.grad_added_to_main_grad = False  # type: ignore[attr-defined]
-        options |= {"bias": head.layer.bias, "shard": self.shard, "reduce_hidden_grad": not head.layer.sequence_parallel}
+        options |= {
+            "bias": head.layer.bias,
+            "shard": self.shard,
+            "reduce_hidden_grad": not head.layer.sequence_parallel,
+        }
         return from_hidden(self._hidden, head.weight, wanted, **options)
 
     @functools.cached_property

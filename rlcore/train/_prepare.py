@@ -92,7 +92,9 @@ class Job:
         candidates, optional = request.declared("candidates", None), request.declared("optional_fields", {})
         check_fields(rows, request.declared("required_fields", ()))
         check_fields(rows, {name: shapes for name, shapes in optional.items() if name in rows.fields})
-        check_fields(rows, {name: "BSK" if name == candidates else "BS|BSK" for name in request.declared("target_fields", ())})
+        check_fields(
+            rows, {name: "BSK" if name == candidates else "BS|BSK" for name in request.declared("target_fields", ())}
+        )
         check_fields(rows, request.model_fields)
         check_ids(rows, view.vocab_size, candidates)
         cutting = {
@@ -109,16 +111,25 @@ class Job:
             "totals": request.totals,
             "broadcast_results": bool(request.broadcast_results),
         }
-        cutting |= {name: request.declared(name, None) for name in ("sampling", "entropy", "k", "candidates", "fused_head")}
+        cutting |= {
+            name: request.declared(name, None) for name in ("sampling", "entropy", "k", "candidates", "fused_head")
+        }
         replicated = max(map(group_size, view.replica)) > 1
-        return own_rank(), step, {name: repr(value) for name, value in cutting.items()}, fingerprint(rows) if replicated else {}
+        return (
+            own_rank(),
+            step,
+            {name: repr(value) for name, value in cutting.items()},
+            fingerprint(rows) if replicated else {},
+        )
 
 
 def _check_post_processor(view: ModelView, request: Request) -> None:
     processor = request.post_processor
     name = type(processor).__name__
     if isinstance(processor, type) or not hasattr(processor, "token_outputs"):
-        raise TypeError(f"post_processor must be an object with token_outputs, such as LossPostProcessor(...), not {processor!r}")
+        raise TypeError(
+            f"post_processor must be an object with token_outputs, such as LossPostProcessor(...), not {processor!r}"
+        )
     if request.training and not request.has_loss:
         raise ValueError(f"forward_only=False needs a loss, and {name} has none")
     if view.is_last_stage and request.declared("_wants_value_head", view.has_value_head) != view.has_value_head:

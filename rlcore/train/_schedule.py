@@ -81,7 +81,9 @@ class _Run:
             if self.auxiliary is not None:
                 stack.enter_context(self.auxiliary.active())
             for chunk in view.chunks:
-                for config in {id(layer.config): layer.config for layer in wrappers(chunk) if hasattr(layer, "config")}.values():
+                for config in {
+                    id(layer.config): layer.config for layer in wrappers(chunk) if hasattr(layer, "config")
+                }.values():
                     stack.enter_context(override(config, **settings))
             self._run_schedule()
 

@@ -46,12 +46,16 @@ def check_settings(view: ModelView, *, packed: bool, training: bool) -> None:
         if getattr(config, name, None):
             raise ValueError(f"rlcore does not support Megatron's {name}; turn it off")
     if packed and any(type(module).__name__ == "DotProductAttention" for module in view.modules()):
-        raise ValueError("max_tokens packs rows, which DotProductAttention cannot take; build with rlcore.layer_spec or TE")
+        raise ValueError(
+            "max_tokens packs rows, which DotProductAttention cannot take; build with rlcore.layer_spec or TE"
+        )
     check_experts_take_ragged_input(view)
     if not (training and config.num_moe_experts):
         return
     if "global_aux_loss" in config.moe_router_load_balancing_type:
-        raise ValueError("moe_router_load_balancing_type='global_aux_loss' would count filler microbatches; use 'aux_loss'")
+        raise ValueError(
+            "moe_router_load_balancing_type='global_aux_loss' would count filler microbatches; use 'aux_loss'"
+        )
     if group_size(view.tp) > 1 and not config.sequence_parallel:
         raise ValueError("training an MoE model with tensor parallelism needs sequence_parallel=True")
     if config.expert_tensor_parallel_size != group_size(view.tp):

@@ -34,7 +34,15 @@ def assert_same(got, wanted):
 
 def sample_tensors():
     grid = torch.arange(12).view(3, 4)
-    dtypes = (torch.bool, torch.int16, torch.uint32, torch.bfloat16, torch.float8_e4m3fn, torch.float64, torch.complex64)
+    dtypes = (
+        torch.bool,
+        torch.int16,
+        torch.uint32,
+        torch.bfloat16,
+        torch.float8_e4m3fn,
+        torch.float64,
+        torch.complex64,
+    )
     views = [grid.T, grid[:, 1], grid[:1, 1], grid[0, 0], grid[:0], grid[0].expand(2, 4), (grid * 1j).conj()]
     return [*(grid.to(dtype) for dtype in dtypes), *views]
 
@@ -99,7 +107,9 @@ def check_pipeline(group, rank):
     same_error(ValueError, "rank 3: the last stage passed None", lambda: from_last(None), group)
     same_error(TypeError, r"rank 3: tensors\['a'\]", lambda: from_last({"a": 1}), group)
     for metrics in (None, [{"loss": 0.5}], {"loss": torch.tensor(0.5)}):
-        assert_same(rlcore.broadcast_loss_metrics_from_last_stage(metrics if rank == 3 else "other", group=group), metrics)
+        assert_same(
+            rlcore.broadcast_loss_metrics_from_last_stage(metrics if rank == 3 else "other", group=group), metrics
+        )
 
 
 @dataclasses.dataclass
@@ -123,9 +133,18 @@ def check_rollouts(group, rank):
         return received
 
     torch.manual_seed(0)
-    send([*(torch.randn(16384) for _ in range(16)), torch.randn(512, 512).T, None, b"x" * 2**20, "y" * 2**19], 128 << 10)
+    send(
+        [*(torch.randn(16384) for _ in range(16)), torch.randn(512, 512).T, None, b"x" * 2**20, "y" * 2**19], 128 << 10
+    )
     send([], 128 << 10)
-    arrays = [np.arange(12).reshape(3, 4).T, np.array(2.5), np.zeros((0, 2)), np.array(["a", "bc"]), np.array([{}, 1]), np.zeros(3, "i2,f8")]
+    arrays = [
+        np.arange(12).reshape(3, 4).T,
+        np.array(2.5),
+        np.zeros((0, 2)),
+        np.array(["a", "bc"]),
+        np.array([{}, 1]),
+        np.zeros(3, "i2,f8"),
+    ]
     nested = [{"a": Pair(sample_tensors(), arrays), "b": {1, 2}}, ReadsItsTensorOnLoad(torch.arange(4), 6)]
     send(nested, 200)
     send([{"index": index, "ids": torch.arange(index % 5)} for index in range(700)], 4096)
@@ -138,14 +157,28 @@ def check_rollouts(group, rank):
     assert rank != 3 or sum(x.nbytes for name, xs in rules.watch.collectives if "recv" in name for x in xs) < 20000
 
     broken = [torch.ones(5000), *range(600), lambda: 0, 1]
-    same_error(TypeError, "rank 1: an object cannot be pickled", lambda: broadcast_rollouts(broken, 1, group, max_bytes=512), group)
-    same_error(TypeError, "rank 1: an object cannot", lambda: scatter_rollouts([[], broken, [1]], 1, group, max_bytes=512), group)
+    same_error(
+        TypeError,
+        "rank 1: an object cannot be pickled",
+        lambda: broadcast_rollouts(broken, 1, group, max_bytes=512),
+        group,
+    )
+    same_error(
+        TypeError,
+        "rank 1: an object cannot",
+        lambda: scatter_rollouts([[], broken, [1]], 1, group, max_bytes=512),
+        group,
+    )
     unloadable = [FailsToLoadOnRankThree(), *range(600), torch.ones(5000)]
-    same_error(ValueError, "rank 3: cannot load", lambda: broadcast_rollouts(unloadable, 1, group, max_bytes=512), group)
+    same_error(
+        ValueError, "rank 3: cannot load", lambda: broadcast_rollouts(unloadable, 1, group, max_bytes=512), group
+    )
     same_error(ValueError, "2 lists for 3 ranks", lambda: scatter_rollouts([[], []], 1, group), group)
     same_error(ValueError, "source passed None", lambda: broadcast_rollouts(None, 1, group), group)
     same_error(ValueError, "disagree on src_rank", lambda: broadcast_rollouts([], rank, group), group)
-    same_error(ValueError, "rank 3: max_bytes", lambda: broadcast_rollouts([], 1, group, max_bytes=30 - 10 * rank), group)
+    same_error(
+        ValueError, "rank 3: max_bytes", lambda: broadcast_rollouts([], 1, group, max_bytes=30 - 10 * rank), group
+    )
 
 
 @pytest.mark.parametrize("check", [check_tensors, check_pipeline, check_rollouts])

@@ -16,8 +16,13 @@ STOPS = list(range(0, 101, 9))
 
 def score(model, rollouts, sampling):
     rows = [torch.tensor(r.prompt_ids + r.token_ids) for r in rollouts] or [torch.zeros(1, dtype=torch.int64)]
-    batch = {"input_ids": torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), "input_lengths": list(map(len, rows))}
-    scores = rlcore.megatron_forward_backward(model, batch, rlcore.LogprobsPostProcessor(sampling=sampling), max_tokens=256)
+    batch = {
+        "input_ids": torch.nn.utils.rnn.pad_sequence(rows, batch_first=True),
+        "input_lengths": list(map(len, rows)),
+    }
+    scores = rlcore.megatron_forward_backward(
+        model, batch, rlcore.LogprobsPostProcessor(sampling=sampling), max_tokens=256
+    )
     return [logprobs[len(r.prompt_ids) : len(row)] for logprobs, r, row in zip(scores["logprobs"], rollouts, rows)]
 
 
@@ -33,12 +38,16 @@ def check_layout(folder, layout, settings, greedy):
     model = rlcore.load_pretrained(folder, **settings)
     prompts = [] if parallel_state.get_data_parallel_rank() else PROMPTS  # a second replica idles
     with GpuRules():
-        rollouts = MegatronGeneration(model, max_new_tokens=10, stop_token_ids=STOPS, greedy=True, max_batch=3).generate(prompts)
+        rollouts = MegatronGeneration(
+            model, max_new_tokens=10, stop_token_ids=STOPS, greedy=True, max_batch=3
+        ).generate(prompts)
     assert [r.token_ids for r in rollouts] == greedy[: len(prompts)]
     assert [r.finish_reason for r in rollouts] == ["stop" if r.token_ids[-1] in STOPS else "length" for r in rollouts]
     drawn = []
     for sampling in (Sampling(0.5), Sampling(1.3, top_k=20, top_p=0.8)):
-        rollouts = MegatronGeneration(model, sampling=sampling, max_new_tokens=6, stop_token_ids=STOPS, seed=3).generate(prompts, n=3)
+        rollouts = MegatronGeneration(
+            model, sampling=sampling, max_new_tokens=6, stop_token_ids=STOPS, seed=3
+        ).generate(prompts, n=3)
         assert [r.prompt_ids for r in rollouts] == [prompt for prompt in prompts for _ in range(3)]
         assert_on_policy(model, rollouts, sampling)
         drawn += [r.token_ids for r in rollouts]
@@ -55,7 +64,10 @@ def check_layout(folder, layout, settings, greedy):
 def test_greedy_equals_transformers_and_samples_equal_one_process(tiny, family, layouts):
     model = t.transformers_model(tiny(family))
     options = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": STOPS, "pad_token_id": 0}
-    greedy = [model.generate(torch.tensor([p]), attention_mask=torch.ones(1, len(p)), **options)[0, len(p) :].tolist() for p in PROMPTS]
+    greedy = [
+        model.generate(torch.tensor([p]), attention_mask=torch.ones(1, len(p)), **options)[0, len(p) :].tolist()
+        for p in PROMPTS
+    ]
     (alone,) = run_ranks(1, check_layout, tiny(family), {}, {}, greedy)
     assert len(set(map(tuple, alone))) > 20 and len(set(map(len, alone))) > 2
     for ranks, layout, settings in layouts:
@@ -67,10 +79,14 @@ def check_distribution(folder, sampling, probabilities):
     model = rlcore.load_pretrained(folder)
     engine = MegatronGeneration(model, sampling=sampling, max_new_tokens=1, max_batch=4000)
     with Watch() as many:
-        counts = torch.bincount(torch.tensor([r.token_ids[0] for r in engine.generate(PROMPTS[1:2], n=4000)]), minlength=t.VOCAB)
+        counts = torch.bincount(
+            torch.tensor([r.token_ids[0] for r in engine.generate(PROMPTS[1:2], n=4000)]), minlength=t.VOCAB
+        )
     kept = probabilities > 0
     assert not counts[~kept].any()
-    assert ((counts - 4000 * probabilities).square() / (4000 * probabilities))[kept].sum() < 2.5 * kept.sum()  # chi-squared
+    assert ((counts - 4000 * probabilities).square() / (4000 * probabilities))[
+        kept
+    ].sum() < 2.5 * kept.sum()  # chi-squared
     with Watch() as one:
         engine.generate(PROMPTS[1:2])
     assert many.multiply_adds - one.multiply_adds == 3999 * 32 * 51  # the samples share all but the head

@@ -23,7 +23,12 @@ LAYOUTS = {
     **{
         f"{family}-{name}": (ranks, family, layout, {}, {})
         for family in ("llama", "qwen2", "qwen3")
-        for name, ranks, layout in [("tp2", 2, {"tp": 2}), ("pp2", 2, {"pp": 2}), ("dp2", 2, {}), ("tp2-pp2", 4, {"tp": 2, "pp": 2})]
+        for name, ranks, layout in [
+            ("tp2", 2, {"tp": 2}),
+            ("pp2", 2, {"pp": 2}),
+            ("dp2", 2, {}),
+            ("tp2-pp2", 4, {"tp": 2, "pp": 2}),
+        ]
     },
     "tp2-sp": (2, "qwen3", {"tp": 2}, SP | {"recompute_granularity": "selective"}, {}),
     "cp2": (2, "llama", {"cp": 2}, {}, {}),
@@ -47,7 +52,9 @@ def compare(model, batch, wanted, fused=True, split=None, sampling=None, **cutti
     tokens |= megatron_forward_backward(model, own, TopkLogitsPostProcessor(3, **options), **cutting)
     t.assert_matches(tokens, t.take(wanted["tokens"], rows))
     t.zero_gradients(model)
-    metrics = megatron_forward_backward(model, own, LossPostProcessor(t.example_loss, entropy=True, **options), **cutting)
+    metrics = megatron_forward_backward(
+        model, own, LossPostProcessor(t.example_loss, entropy=True, **options), **cutting
+    )
     t.assert_matches(metrics, wanted["metrics"])
     t.assert_matches(t.whole_gradients(model), wanted["gradients"])
 
@@ -60,7 +67,9 @@ def check_layout(folder, layout, settings, ddp, batch, wanted):
     # The norm that clipping uses counts each parameter once.
     norm = torch.cat([x.flatten() for x in wanted["gradients"].values()]).norm()
     own = t.take(batch, t.own_rows(len(LENGTHS)))
-    assert float(t.train_step(model, t.make_optimizer(model), own, micro_batch_size=4)["grad_norm"]) == pytest.approx(float(norm), rel=1e-4)
+    assert float(t.train_step(model, t.make_optimizer(model), own, micro_batch_size=4)["grad_norm"]) == pytest.approx(
+        float(norm), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -85,7 +94,9 @@ def check_cases(folder, layout, settings, cases):
 
 
 @pytest.mark.parametrize(
-    ("layout", "settings"), [({"cp": 2}, {}), ({"tp": 2}, SP | PER_TOKEN), ({"pp": 2, "vpp": 2}, {})], ids=["cp", "sp", "vpp"]
+    ("layout", "settings"),
+    [({"cp": 2}, {}), ({"tp": 2}, SP | PER_TOKEN), ({"pp": 2, "vpp": 2}, {})],
+    ids=["cp", "sp", "vpp"],
 )
 def test_ragged_batches_on_two_replicas(tiny, layout, settings):
     cases = []
@@ -96,7 +107,11 @@ def test_ragged_batches_on_two_replicas(tiny, layout, settings):
         batch["sample_mask"] = torch.tensor([seed != 5 and draw.random() < 0.8 for _ in batch["input_ids"]])
         rows = list(range(len(lengths) + 1))
         cut = 0 if seed == 1 else draw.randint(0, len(rows))
-        options = {"split": [rows[:cut], rows[cut:]], "fused": seed % 3 != 2, "sampling": rlcore.Sampling(draw.choice([1, 0.7]))}
+        options = {
+            "split": [rows[:cut], rows[cut:]],
+            "fused": seed % 3 != 2,
+            "sampling": rlcore.Sampling(draw.choice([1, 0.7])),
+        }
         options |= {"micro_batch_size": draw.randint(1, 3)} if seed % 2 else {"max_tokens": draw.choice([20, 50])}
         cases.append((batch, t.expected(tiny(), batch, sampling=options["sampling"]), options))
     run_ranks(4, check_cases, tiny(), layout, settings, cases)
@@ -108,7 +123,9 @@ def check_bf16(folder, layout, batch, wanted):
     errors = []
     for fused in (True, False):
         t.zero_gradients(model)
-        megatron_forward_backward(model, batch, LossPostProcessor(t.example_loss, entropy=True, fused_head=fused), max_tokens=32)
+        megatron_forward_backward(
+            model, batch, LossPostProcessor(t.example_loss, entropy=True, fused_head=fused), max_tokens=32
+        )
         errors.append(gradient_error(t.whole_gradients(model), wanted))
     return max(errors)
 

@@ -1,7 +1,9 @@
 """Loading, exporting and saving."""
 
 import json
+import os
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
@@ -27,7 +29,12 @@ def score(name, layout, batch):
 def test_a_real_model_matches_transformers(ranks, layout):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokens = AutoTokenizer.from_pretrained(SMOL)(["The capital of France is Paris.", "Two and two make four, as any child knows."], padding=True, padding_side="right", return_tensors="pt")
+    tokens = AutoTokenizer.from_pretrained(SMOL)(
+        ["The capital of France is Paris.", "Two and two make four, as any child knows."],
+        padding=True,
+        padding_side="right",
+        return_tensors="pt",
+    )
     batch = {"input_ids": tokens.input_ids, "input_lengths": tokens.attention_mask.sum(1)}
     with torch.no_grad():
         logits = t.aligned_logits(AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), batch)
@@ -54,7 +61,11 @@ def export_and_save(folder, layout, path):
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("llama", {"tp": 2, "pp": 2}), ("qwen2", {"tp": 2, "pp": 2, "vpp": 2}), ("qwen3_moe", {"tp": 2, "ep": 2, "pp": 2})],
+    [
+        ("llama", {"tp": 2, "pp": 2}),
+        ("qwen2", {"tp": 2, "pp": 2, "vpp": 2}),
+        ("qwen3_moe", {"tp": 2, "ep": 2, "pp": 2}),
+    ],
 )
 def test_export_and_save(tiny, tmp_path, family, layout):
     run_ranks(4, export_and_save, tiny(family), layout, tmp_path)
@@ -72,7 +83,10 @@ def check_refusals(folder, scratch):
     scratch = shutil.copytree(folder, scratch / str(dist.get_rank()))
     for pattern, settings in [
         ("architecture 'gpt2'", {"model_type": "gpt2"}),
-        ("sliding-window", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "layer_types": None}),
+        (
+            "sliding-window",
+            {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "layer_types": None},
+        ),
         ("rope_type='yarn'", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}),
         ("hidden_act='gelu'", {"hidden_act": "gelu"}),
         ("quantization_config", {"quantization_config": {"quant_method": "awq"}}),
@@ -82,7 +96,9 @@ def check_refusals(folder, scratch):
     ]:
         (scratch / "config.json").write_text(json.dumps(original | settings))
         same_error(ValueError, pattern, lambda: rlcore.load_pretrained(scratch))
-    (scratch / "config.json").write_bytes(b"\xef\xbb\xbf" + json.dumps(original, indent=1).replace("\n", "\r\n").encode())
+    (scratch / "config.json").write_bytes(
+        b"\xef\xbb\xbf" + json.dumps(original, indent=1).replace("\n", "\r\n").encode()
+    )
     rlcore.load_pretrained(scratch)
     if dist.get_rank() == 1:
         next(scratch.glob("*.safetensors")).write_bytes(b"cut short")
@@ -95,3 +111,21 @@ def check_refusals(folder, scratch):
 
 def test_unsupported_models_are_refused_by_name(tiny, tmp_path):
     run_ranks(2, check_refusals, tiny("qwen2"), tmp_path)
+
+
+def join_by_slurm_variables(port):
+    rank = dist.get_rank()
+    dist.barrier()
+    dist.destroy_process_group()
+    os.environ |= {"SLURM_PROCID": str(1 - rank), "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
+    with pytest.raises(RuntimeError, match="MASTER_ADDR"):
+        rlcore.init_distributed()
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    rlcore.init_distributed(timeout=60)
+    return dist.get_rank(), dist.get_world_size()
+
+
+def test_ranks_come_from_slurm():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    assert run_ranks(2, join_by_slurm_variables, port) == [(1, 2), (0, 2)]

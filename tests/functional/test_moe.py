@@ -26,7 +26,10 @@ def expected(folder):
             balance = balance + share * 4 * (chosen * logits.softmax(1).mean(0)).sum()
             z = z + share * logits.logsumexp(1).square().mean()
     (BALANCE * balance + Z * z).backward()
-    wanted["metrics"] |= {"moe_load_balancing_loss": balance.item() / len(routers), "moe_z_loss": z.item() / len(routers)}
+    wanted["metrics"] |= {
+        "moe_load_balancing_loss": balance.item() / len(routers),
+        "moe_z_loss": z.item() / len(routers),
+    }
     return wanted | {"gradients": t.hugging_face_gradients(model)}
 
 
@@ -35,7 +38,9 @@ def check(folder, layout, settings, split, wanted):
     own, processor = t.take(BATCH, t.own_rows(6, split)), rlcore.LossPostProcessor(t.example_loss, entropy=True)
     for per_token in (False, True):
         coefficients = {"moe_aux_loss_coeff": BALANCE, "moe_z_loss_coeff": Z}
-        model = rlcore.wrap_ddp(rlcore.load_pretrained(folder, calculate_per_token_loss=per_token, **coefficients, **settings))
+        model = rlcore.wrap_ddp(
+            rlcore.load_pretrained(folder, calculate_per_token_loss=per_token, **coefficients, **settings)
+        )
         cut = [t.take(own, rows) for rows in torch.arange(len(own["input_ids"])).split(2)]
         result = rlcore.megatron_forward_backward(model, cut, processor, max_tokens=64 if per_token else None)
         t.assert_matches(result, wanted["metrics"])
@@ -60,7 +65,11 @@ def test_auxiliary_losses(tiny, ranks, layout, settings, split):
 def check_refusals(folder):
     rlcore.init_distributed(tp=2)
     processor = rlcore.LossPostProcessor(rlcore.NLLLoss())
-    for pattern, settings in [("global_aux_loss", {"moe_router_load_balancing_type": "global_aux_loss"}), ("sequence_parallel", {"sequence_parallel": False}), ("allreduce=False", {})]:
+    for pattern, settings in [
+        ("global_aux_loss", {"moe_router_load_balancing_type": "global_aux_loss"}),
+        ("sequence_parallel", {"sequence_parallel": False}),
+        ("allreduce=False", {}),
+    ]:
         model = rlcore.load_pretrained(folder, **settings)
         for parameter in model[0].parameters():
             parameter.allreduce = True  # as Megatron leaves it

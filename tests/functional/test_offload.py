@@ -4,7 +4,13 @@ import pytest
 import torch
 
 import rlcore
-from rlcore import memory_report, offload_after_refit, offload_before_refit, prepare_for_lp_inference, prepare_for_training
+from rlcore import (
+    memory_report,
+    offload_after_refit,
+    offload_before_refit,
+    prepare_for_lp_inference,
+    prepare_for_training,
+)
 from tests import tiny as t
 from tests.ranks import run_ranks, same_error
 
@@ -19,7 +25,9 @@ def resident(model, optimizer):
     kinds = [[*parameters, model[0].module.extra], [x.main_grad for x in parameters], states]
     sizes = [{x.untyped_storage().nbytes() > 0 for x in kind} for kind in kinds]
     assert all(len(size) == 1 for size in sizes)
-    assert [size == {True} for size in sizes] == [kind["device"] > 0 for kind in memory_report(model, optimizer).values()]
+    assert [size == {True} for size in sizes] == [
+        kind["device"] > 0 for kind in memory_report(model, optimizer).values()
+    ]
     return [size.pop() for size in sizes]
 
 
@@ -36,16 +44,29 @@ def check_cycles(folder, layout, dtype, ddp):
             for call, wanted in zip([offload_before_refit, offload_after_refit] * 2, [True, False, False, False]):
                 call(model, optimizer)
                 assert resident(model, optimizer) == [wanted, False, False]
-            assert [kind["host"] for kind in memory_report(model, optimizer).values()] == [kind["device"] for kind in before.values()]
-            same_error(RuntimeError, "prepare_for_lp_inference", lambda m=model: rlcore.megatron_forward_backward(m, own, rlcore.LogprobsPostProcessor()))
+            assert [kind["host"] for kind in memory_report(model, optimizer).values()] == [
+                kind["device"] for kind in before.values()
+            ]
+            same_error(
+                RuntimeError,
+                "prepare_for_lp_inference",
+                lambda m=model: rlcore.megatron_forward_backward(m, own, rlcore.LogprobsPostProcessor()),
+            )
             same_error(RuntimeError, "prepare_for_lp_inference", lambda m=model: rlcore.export_weights(m))
             prepare_for_lp_inference(model)
             assert resident(model, optimizer) == [True, False, False]
             rlcore.megatron_forward_backward(model, own, rlcore.LogprobsPostProcessor())
-            same_error(RuntimeError, "prepare_for_training", lambda m=model: rlcore.megatron_forward_backward(m, own, LOSS))
+            same_error(
+                RuntimeError, "prepare_for_training", lambda m=model: rlcore.megatron_forward_backward(m, own, LOSS)
+            )
             for call in (model[0].zero_grad_buffer, optimizer.step, optimizer.state_dict):
                 same_error(RuntimeError, "prepare_for_training", call)
-            calls = [offload_before_refit, offload_after_refit, prepare_for_training, lambda m, _: prepare_for_lp_inference(m)]
+            calls = [
+                offload_before_refit,
+                offload_after_refit,
+                prepare_for_training,
+                lambda m, _: prepare_for_lp_inference(m),
+            ]
             for call in itertools.chain(*itertools.product(calls, repeat=2)):
                 call(model, optimizer)
             prepare_for_training(model, optimizer)

@@ -19,7 +19,9 @@ def check_properties(backend, count):
         check_linear_case(seed, backend, dist.group.WORLD)
 
 
-@pytest.mark.parametrize(("ranks", "backend", "count"), [(2, "native", 60), (3, "native", 40), (3, "torch", 20), (2, "triton", 6)])
+@pytest.mark.parametrize(
+    ("ranks", "backend", "count"), [(2, "native", 60), (3, "native", 40), (3, "torch", 20), (2, "triton", 6)]
+)
 def test_properties(ranks, backend, count):
     if backend == "triton" and torch.cuda.is_available():
         pytest.skip("the interpreter is off where there is a GPU")
@@ -48,8 +50,12 @@ def check_known_values():
 
     whole = torch.arange(14.0).view(2, 7).sin()
     uneven = VocabShard(dist.group.WORLD, start=2 * rank)
-    assert_close(token_topk(whole.split([2, 5], 1)[rank], 6, shard=uneven).logprobs, whole.log_softmax(1).topk(6).values)
-    assert_close(token_logprobs(whole, torch.tensor([0, 0])).logprobs, whole.log_softmax(1)[:, 0])  # not the world group
+    assert_close(
+        token_topk(whole.split([2, 5], 1)[rank], 6, shard=uneven).logprobs, whole.log_softmax(1).topk(6).values
+    )
+    assert_close(
+        token_logprobs(whole, torch.tensor([0, 0])).logprobs, whole.log_softmax(1)[:, 0]
+    )  # not the world group
 
 
 def test_known_values():

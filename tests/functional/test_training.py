@@ -53,21 +53,31 @@ def check_accumulation(folder, layout, ddp, wanted):
     totals = rlcore.count_totals(parts)
     for syncs in ([False, False, True], [True, True, True], [False, True, True]):
         t.zero_gradients(model)
-        results = [megatron_forward_backward(model, part, EXAMPLE, totals=totals, sync_grads=sync) for part, sync in zip(parts, syncs)]
+        results = [
+            megatron_forward_backward(model, part, EXAMPLE, totals=totals, sync_grads=sync)
+            for part, sync in zip(parts, syncs)
+        ]
         assert sum(result["loss"] for result in results) == pytest.approx(wanted["metrics"]["loss"], abs=1e-4)
         t.assert_matches(t.whole_gradients(model), wanted["gradients"])
-    same_error(ValueError, "zero_grad_buffer", lambda: megatron_forward_backward(model, parts[0], EXAMPLE, sync_grads=False))
+    same_error(
+        ValueError, "zero_grad_buffer", lambda: megatron_forward_backward(model, parts[0], EXAMPLE, sync_grads=False)
+    )
 
     t.zero_gradients(model)
     model[0].config.grad_scale_func = lambda loss: 8 * loss
-    ready_cut = [{name: x[:, : int(part["input_lengths"].max())] if x.ndim > 1 else x for name, x in part.items()} for part in parts]
+    ready_cut = [
+        {name: x[:, : int(part["input_lengths"].max())] if x.ndim > 1 else x for name, x in part.items()}
+        for part in parts
+    ]
     t.assert_matches(megatron_forward_backward(model, ready_cut, EXAMPLE), wanted["metrics"])
     t.assert_matches({name: x / 8 for name, x in t.whole_gradients(model).items()}, wanted["gradients"])
     assert model[0].config.finalize_model_grads_func is None and not model[0].config.variable_seq_lengths
 
 
 @pytest.mark.parametrize(
-    ("layout", "ddp"), [({"pp": 2}, {}), ({"pp": 2, "vpp": 2}, {"distributed": True, "overlap": True})], ids=["plain", "overlap"]
+    ("layout", "ddp"),
+    [({"pp": 2}, {}), ({"pp": 2, "vpp": 2}, {"distributed": True, "overlap": True})],
+    ids=["plain", "overlap"],
 )
 def test_gradients_accumulate_over_calls(tiny, layout, ddp):
     run_ranks(4, check_accumulation, tiny(), layout, ddp, t.expected(tiny(), BATCH))
@@ -89,7 +99,9 @@ def test_overlapped_optimizer_steps_equal_one_process(tiny):
     folder = tiny("qwen2")  # untied, so the fused head must itself trigger the gather of its weight
     ((losses, weights),) = run_ranks(1, check_optimizer_steps, folder, {}, {})
     assert losses[2] < losses[0]
-    for got_losses, got_weights in run_ranks(4, check_optimizer_steps, folder, {"tp": 2}, {"distributed": True, "overlap": True}):
+    for got_losses, got_weights in run_ranks(
+        4, check_optimizer_steps, folder, {"tp": 2}, {"distributed": True, "overlap": True}
+    ):
         assert got_losses == pytest.approx(losses, abs=1e-4)
         t.assert_matches(got_weights, weights)
 
@@ -120,7 +132,9 @@ def check_bad_batches(folder):
     refused(ValueError, "rank 3: the batch has no field 'advantages'", policy, advantages=None)
     refused(ValueError, r"rank 3: field 'advantages' must be \[B\] or \[B, S\]", policy, advantages=torch.zeros(6, 20))
     refused(ValueError, "rank 0: row 2 needs 21 tokens.*max_tokens=20", options={"max_tokens": 20})
-    refused(ValueError, "micro_batch_size is 1 on rank 1, but 2 on rank 3", options={"micro_batch_size": 1 + (rank == 3)})
+    refused(
+        ValueError, "micro_batch_size is 1 on rank 1, but 2 on rank 3", options={"micro_batch_size": 1 + (rank == 3)}
+    )
     refused(ValueError, "forward_only is False on rank 0, but True on rank 1", options={"forward_only": rank % 2 == 1})
     refused(TypeError, "post_processor must be", t.example_loss)
     refused(ValueError, "without a value head", rlcore.ValuesPostProcessor())
@@ -200,6 +214,8 @@ def test_one_long_row_among_short_ones(tiny):
 
 
 class Adapter(torch.nn.Module):
+    gather_output = False
+
     def __init__(self, layer):
         super().__init__()
         self.layer = layer
@@ -266,7 +282,9 @@ def test_masked_tokens_cost_nothing_in_the_head(tiny):
 def check_values(folder, layout, batch, wanted):
     model = start(folder, layout, head="value", sequence_parallel=True)
     values = megatron_forward_backward(model, batch, rlcore.ValuesPostProcessor(), max_tokens=40)
-    result = megatron_forward_backward(model, batch, rlcore.ValueLossPostProcessor(rlcore.ClippedValueLoss(None)), micro_batch_size=4)
+    result = megatron_forward_backward(
+        model, batch, rlcore.ValueLossPostProcessor(rlcore.ClippedValueLoss(None)), micro_batch_size=4
+    )
     t.assert_matches(values | {"loss": result["loss"]} | t.whole_gradients(model), wanted)
 
 
@@ -305,7 +323,9 @@ def test_dpo_and_distillation_match_transformers(tiny):
     model, teacher, mask = t.transformers_model(tiny()), t.expected(tiny("qwen2"), BATCH)["tokens"], t.scored(BATCH)
     assert mask.any(1).all()
     logprobs = t.aligned_logits(model, BATCH).log_softmax(2)
-    rewards = (logprobs.gather(2, BATCH["input_ids"].clamp(min=0)[..., None])[..., 0] * mask - teacher["logprobs"]).sum(1)
+    rewards = (logprobs.gather(2, BATCH["input_ids"].clamp(min=0)[..., None])[..., 0] * mask - teacher["logprobs"]).sum(
+        1
+    )
     student = logprobs.gather(2, teacher["topk_indices"])[mask].log_softmax(1)
     wanted = []
     for loss in (
@@ -334,3 +354,19 @@ def test_truncated_sampling_in_training(tiny):
     sampling = Sampling(0.8, top_k=60, top_p=0.9)
     wanted = t.expected(tiny(), BATCH, rlcore.ClippedPolicyLoss(on_policy=True, entropy_coef=0.1), sampling)
     run_ranks(2, check_truncated_policy, tiny(), sampling, wanted)
+
+
+def check_whitening():
+    rank = dist.get_rank()
+    values, mask = (
+        torch.tensor([[1.0, 2, 3], [4, torch.nan, 0], [9, 9, 9]]),
+        torch.tensor([[1, 1, 1], [1, 0, 0], [0, 0, 0]]),
+    )
+    wanted = [[-1.162, -0.387, 0.387], [1.162, 0, 0], [0, 0, 0]]
+    assert rlcore.whiten(values[rank], mask[rank], group=dist.group.WORLD).tolist() == pytest.approx(
+        wanted[rank], abs=1e-3
+    )
+
+
+def test_whitening_over_a_group():
+    run_ranks(3, check_whitening)

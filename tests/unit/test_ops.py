@@ -56,7 +56,9 @@ def test_as_accurate_as_float32_pytorch(backend, dtype, spread, options):
         results = []
         for x in (logits, logits, logits.detach().double().requires_grad_()):
             wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            outputs = (reference.scores(wide, targets, **options)[::2] if results else (ours.logprobs, ours.entropy))[:count]
+            outputs = (reference.scores(wide, targets, **options)[::2] if results else (ours.logprobs, ours.entropy))[
+                :count
+            ]
             results.append([*outputs, *reference.gradients(outputs, upstream, x)])
         for triple in zip(*results):
             reference.assert_as_accurate(*triple)
@@ -115,7 +117,9 @@ def test_a_broken_row_scores_nan_and_spoils_no_other(backend, poison, sampling, 
 def test_an_out_of_range_target_is_never_a_number(backend, target):
     logits, options = torch.randn(2, 8), {"shard": VocabShard(vocab_size=5), "backend": backend}
     if logits.is_cuda:
-        assert all(s.logprobs.isnan().tolist() == [False, True] for s in both_ops(logits, torch.tensor([0, target]), **options))
+        assert all(
+            s.logprobs.isnan().tolist() == [False, True] for s in both_ops(logits, torch.tensor([0, target]), **options)
+        )
         return
     with pytest.raises(ValueError, match=f"target {target} at token 1"):
         token_logprobs(logits, torch.tensor([0, target]), **options)
@@ -142,7 +146,9 @@ def test_strided_logits_are_saved_but_never_copied(backend):
     logits = torch.randn(3, 9, 1000).bfloat16().requires_grad_()
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x), Watch() as watch:
-        token_logprobs(logits[:, :-1], torch.zeros(3, 8, dtype=torch.int64), entropy=True, chunk_size=2, backend=backend)
+        token_logprobs(
+            logits[:, :-1], torch.zeros(3, 8, dtype=torch.int64), entropy=True, chunk_size=2, backend=backend
+        )
     assert watch.largest() <= 2 * 1000
     assert [x.data_ptr() for x in saved if x.numel() > 24] == [logits.data_ptr()]
 
@@ -157,7 +163,9 @@ def test_inplace_backward_never_gives_a_wrong_gradient(backend):
     logits = source * 1
     other_reader = logits.square().sum()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        (other_reader + token_logprobs(logits, targets, inplace_backward=True, backend=backend).logprobs.sum()).backward()
+        (
+            other_reader + token_logprobs(logits, targets, inplace_backward=True, backend=backend).logprobs.sum()
+        ).backward()
     row = source[0].detach().requires_grad_()
     token_logprobs(row.expand(4, 50), targets, inplace_backward=True, backend=backend).logprobs.sum().backward()
     assert_close(row.grad, torch.eye(4, 50).sum(0) - 4 * source[0].softmax(0))
@@ -202,7 +210,9 @@ def test_processors_with_bf16_instructions_get_the_same_answers(monkeypatch):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("setting", ["checkpoint", "reentrant", "compile", "retain_graph", "autocast", "inference_mode"])
+@pytest.mark.parametrize(
+    "setting", ["checkpoint", "reentrant", "compile", "retain_graph", "autocast", "inference_mode"]
+)
 def test_inside_other_programs(fused, setting):
     torch.manual_seed(0)
     hidden, weight = (torch.randint(-4, 5, (n, 8)).div(4).requires_grad_() for n in (6, 40))  # exact in bf16

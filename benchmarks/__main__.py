@@ -1,0 +1,96 @@
+"""Runs each suite in fresh processes, prints its tables and writes JSON: python -m benchmarks [SUITE ...]"""
+
+import argparse
+import importlib
+import json
+import os
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import rlcore
+
+from .measure import Row, device
+
+# suite: module, function, ranks, environment
+SUITES = {
+    "logits": ("logits", "one_rank", 1, {}),
+    "logits-huge-pages": ("logits", "headline", 1, {"THP_MEM_ALLOC_ENABLE": "1"}),
+    "logits-tp2": ("logits", "two_ranks", 2, {}),
+    "truncation": ("truncation", "run", 1, {}),
+    "head": ("head", "run", 1, {"THP_MEM_ALLOC_ENABLE": "1"}),
+    "head-memory": ("head", "ten_times_the_tokens", 1, {}),
+    "step": ("step", "run", 1, {}),
+    "planning": ("planning", "run", 1, {}),
+    "transport": ("transport", "run", 2, {}),
+    "generation": ("generation", "against_transformers", 1, {}),
+    "async": ("generation", "sync_against_async", 1, {}),
+}
+
+
+def run_suite(suite: str, path: Path) -> None:
+    module, function, ranks, _ = SUITES[suite]
+    rlcore.init_distributed(tp=ranks)
+    rows = getattr(importlib.import_module(f"benchmarks.{module}"), function)()
+    if torch.distributed.get_rank() == ranks - 1:  # in a transfer, the receiver finishes last
+        processor = (
+            torch.cuda.get_device_name() if device().type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
+        )
+        machine = {
+            "processor": processor,
+            "isa": torch.backends.cpu.get_cpu_capability(),
+            "threads": torch.get_num_threads(),
+        }
+        machine |= {"backend": rlcore.default_backend(device()), "python": platform.python_version()}
+        machine |= {name: version(name) for name in ("rlcore", "torch", "megatron-core", "transformers")}
+        path.write_text(json.dumps({"format": 1, "suite": suite, "machine": machine, "rows": rows}, indent=1))
+
+
+def print_table(rows: list[Row]) -> None:
+    columns = [name for name in dict.fromkeys(name for row in rows for name in row) if name != "case"]
+    for case in dict.fromkeys(row["case"] for row in rows):
+        cells = [
+            [f"{x:.2f}" if isinstance(x := row.get(name, ""), float) else str(x) for name in columns]
+            for row in rows
+            if row["case"] == case
+        ]
+        widths = [max(map(len, column)) for column in zip(columns, *cells)]
+        print(f"\n{case}")
+        for first, *rest in (columns, *cells):
+            print(
+                f"  {first:{widths[0]}}", *(cell.rjust(width + 1) for cell, width in zip(rest, widths[1:])), flush=True
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.suites) - SUITES.keys():
+        parser.error(f"unknown suite {min(unknown)}")
+    args.output.mkdir(parents=True, exist_ok=True)
+    for suite in args.suites or SUITES:
+        path, (_, _, ranks, environment) = args.output / f"{suite}.json", SUITES[suite]
+        if args.worker:
+            return run_suite(suite, path)
+        print(f"\n== {suite}", flush=True)
+        if 0 < torch.cuda.device_count() < ranks:
+            print(f"skipped: needs {ranks} GPUs")
+            continue
+        launcher = []
+        if ranks > 1:
+            launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
+            launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+            environment = environment | {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks))}
+        command = [sys.executable, *launcher, "-m", "benchmarks", suite, "--worker", f"--output={args.output}"]
+        subprocess.run(command, env=os.environ | environment, check=True)
+        print_table(json.loads(path.read_text())["rows"])
+
+
+main()

@@ -1,0 +1,89 @@
+"""Each way to install, into a new environment outside the checkout. Needs a package index."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import pytest
+
+from tests.launch import ROOT, torchrun
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run(
+        [sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True
+    )  # the wheel comes from the sdist
+    return folder
+
+
+def install(folder, *arguments, **environment):
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    python = folder / "venv/bin/python"
+    command = [
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-compile",
+        "--constraint",
+        ROOT / "constraints.txt",
+        *arguments,
+    ]
+    subprocess.run(command, check=True, cwd=folder, env=os.environ | environment)
+    return python
+
+
+@pytest.mark.parametrize("source", os.environ.get("RLCORE_INSTALL_SOURCES", "wheel").split())
+def test_the_scoring_example_runs_on_the_native_back_end(dist, tmp_path, source):
+    if source == "git":
+        url = f"git+{ROOT.as_uri()}"
+    else:
+        url = next(dist.glob({"wheel": "*.whl", "sdist": "*.tar.gz"}[source])).as_uri()
+    python = install(tmp_path, f"rlcore[hf] @ {url}")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    assert "back end: native" in torchrun("examples/score.py", "--pp", 2, "--steps", 1, python=python, cwd=tmp_path)
+    shutil.rmtree(tmp_path / "venv")
+
+
+def test_the_wheel_is_typed_and_licensed(dist):
+    names = {name.rpartition("/")[2] for name in zipfile.ZipFile(next(dist.glob("*.whl"))).namelist()}
+    assert {"py.typed", "LICENSE"} <= names
+
+
+def test_without_a_compiler_there_is_one_warning(dist, tmp_path):
+    target = tmp_path / "site"
+    install(
+        tmp_path,
+        "--no-deps",
+        "--no-cache-dir",
+        "--target",
+        target,
+        next(dist.glob("*.tar.gz")),
+        CC="no-compiler",
+        CXX="no-compiler",
+    )
+    code = f"""
+import rlcore, torch
+assert rlcore.__file__.startswith({str(target)!r})
+for _ in range(2):
+    assert rlcore.token_logprobs(torch.zeros(1, 1), torch.tensor([0])).logprobs == 0
+print(rlcore.default_backend("cpu"))
+"""
+    # Without `site`, this environment lends torch but not its own editable rlcore.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(target), sysconfig.get_path("purelib")])}
+    result = subprocess.run(
+        [sys.executable, "-S", "-W", "always", "-c", code],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.stdout, result.stderr.count("slower 'torch' back end")) == ("torch\n", 1), result.stderr

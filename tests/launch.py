@@ -1,0 +1,36 @@
+"""Starts scripts under torchrun."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+
+
+@contextlib.contextmanager
+def launched(*arguments, python=sys.executable, cwd=ROOT):
+    """Yields the process of a two-rank job, and afterwards kills whatever is left of it."""
+    command = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as job:
+        try:
+            yield job
+        finally:
+            if job.poll() is None:
+                for process in [*psutil.Process(job.pid).children(recursive=True), job]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+
+
+def torchrun(*arguments, succeeds=True, **options):
+    with launched(*arguments, **options) as job:
+        output, _ = job.communicate(timeout=280)
+    assert (job.returncode == 0) == succeeds, output
+    return output

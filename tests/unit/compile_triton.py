@@ -1,0 +1,62 @@
+"""Compiles the launches that the Triton back end makes, without a GPU. Prints a JSON line for each."""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+import rlcore
+from rlcore.ops._kernels import _triton
+
+target = GPUTarget("cuda", int(sys.argv[1]), 32)
+backend, seen = make_backend(target), set()
+
+
+def compile_instead_of_running(kernel, *args, grid, warmup, **kwargs):
+    """Specialises the arguments as Triton's own launcher does."""
+    bound, specialization, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
+        *args, **kwargs
+    )
+    if (key := (kernel.__name__, str(specialization))) in seen:
+        return
+    seen.add(key)
+    options, signature, constants, attributes = kernel._pack_args(backend, kwargs, bound, specialization, options)
+    compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=vars(options))
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    report = {name.lower(): int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
+    print(
+        json.dumps(
+            report
+            | {
+                "kernel": kernel.__name__,
+                "tokens": tokens,
+                "wide_loads": bool(re.search(r"ld\.global\S*\.v[248]\.", compiled.asm["ptx"])),
+            }
+        )
+    )
+
+
+JITFunction.run = compile_instead_of_running
+_triton.DEVICE_TYPES = ("cpu",)
+everything = {"sampling": rlcore.Sampling(0.7, 300, 0.9), "softcap": 30.0, "entropy": True}
+cases = [
+    (torch.bfloat16, {}),
+    (torch.bfloat16, everything),
+    (torch.float32, everything),
+    (torch.float16, {"entropy": True}),
+]
+for tokens, (dtype, options) in itertools.product((32, 1, 7), cases):
+    logits, targets = torch.zeros(tokens, 8192, dtype=dtype, requires_grad=True), torch.zeros(tokens, dtype=torch.int64)
+    scores = rlcore.token_logprobs(logits, targets, mask=targets == 0 if options else None, backend="triton", **options)
+    (scores.logprobs if scores.entropy is None else scores.entropy).sum().backward()
