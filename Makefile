@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST = $(BIN)/python -m pytest
-TORCHRUN = $(BIN)/python -m torch.distributed.run --nproc-per-node 2 \
+# Two ranks cannot share one GPU, so with only one the demos run on the CPU.
+HIDE_GPU = $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | wc -l)),CUDA_VISIBLE_DEVICES=)
+TORCHRUN = $(HIDE_GPU) $(BIN)/python -m torch.distributed.run --nproc-per-node 2 \
 	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
 .PHONY: install demo demo-score test test-slow test-mpi test-gpu lint bench

@@ -64,7 +64,8 @@ def resume(folder: Path, model: list[Any], optimizer: Any, settings: dict[str, A
         state = dist_checkpointing.load(sharded_state(model, optimizer, loading=True), str(found[-1] / "megatron"))
     for index, chunk in enumerate(unwrap_model(model)):
         chunk.load_state_dict(state[f"model{index}"])
-    optimizer.load_state_dict(state["optimizer"])
+    with torch.no_grad():
+        optimizer.load_state_dict(state["optimizer"])
     for link in optimizer.chained_optimizers:  # Megatron gives all of torch's Adam states one step counter to share
         for moments in link.optimizer.state.values():
             if "step" in moments:

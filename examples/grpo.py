@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import zlib
 from pathlib import Path
 
 import checkpoints
@@ -66,8 +67,23 @@ def main(args: argparse.Namespace) -> None:
     # One update per batch needs no old logprobs. Importance weights correct for tokens from older versions.
     loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss(on_policy=True, importance_cap=2.0), sampling=sampling)
 
-    fixed = ("model", "dtype", "tp", "pp", "vpp", "cp", "ep", "lr", "seed", "samples", "asynchronous")
+    fixed = (
+        "model",
+        "dtype",
+        "tp",
+        "pp",
+        "vpp",
+        "cp",
+        "ep",
+        "lr",
+        "seed",
+        "samples",
+        "asynchronous",
+        "temperature",
+        "held_out",
+    )
     settings = {name: getattr(args, name) for name in fixed} | {"ranks": dist.get_world_size()}
+    settings["prompts"] = zlib.crc32(repr(task.answers).encode())
     first_step, history = 0, []
     if saved := checkpoints.resume(args.output, model, optimizer, settings):
         first_step, history = saved["step"], saved["history"]

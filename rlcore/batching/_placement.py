@@ -44,7 +44,7 @@ class Placement:
         ids = self.rows.fields["input_ids"]
         # A rank without rows may lack the fields as well.
         fields = {name: self.local(self.rows.fields.get(name, ids[..., None]), 1) for name in target_fields}
-        positions = torch.as_tensor(self._column, device=self.device)
+        positions = torch.as_tensor(self._column * ~self.padding, device=self.device)
         mask = self.local(self.rows.mask, 1)
         return Microbatch(self.local(ids), self.local(ids, 1), mask, positions, self._packed_seq_params(), fields)
 

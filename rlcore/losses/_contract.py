@@ -60,8 +60,12 @@ def masked(value: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, value.to(torch.promote_types(value.dtype, torch.float32)), 0)
 
 
-def reachable(scores: Scores) -> tuple[Tensor, Metrics]:
-    """The scored tokens less those of probability 0, which add nothing to a loss but stay in its denominator."""
-    mask = scores.mask.bool()
-    lost = mask & scores.logprobs.isneginf()
-    return mask & ~lost, {"unreachable_tokens": lost.sum()}
+def reachable(scores: Scores, *others: Tensor) -> tuple[Tensor, Metrics]:
+    """The scored tokens less those of probability 0 under the model or under `others`.
+
+    Those add nothing to a loss, but stay in its denominator.
+    """
+    scored = mask = scores.mask.bool()
+    for logprobs in (scores.logprobs, *others):
+        mask = mask & ~logprobs.isneginf()
+    return mask, {"unreachable_tokens": (scored & ~mask).sum()}

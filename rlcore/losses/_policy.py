@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -66,10 +65,8 @@ class ClippedPolicyLoss:
 
     def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
         scored = scores.mask.bool()
-        mask, metrics = reachable(scores)
         old = scores.logprobs.detach() if self.on_policy else batch["old_logprobs"]
-        mask = mask & ~old.isneginf()
-        metrics["unreachable_tokens"] = (scored & ~mask).sum()
+        mask, metrics = reachable(scores, old, *([batch["reference_logprobs"]] if self.kl_coef else []))
         logprobs, old = masked(scores.logprobs, mask), masked(old, mask)
 
         def token_mean(values: Tensor) -> Tensor:
@@ -78,8 +75,8 @@ class ClippedPolicyLoss:
         ratio = self._log_ratio(logprobs, old, mask).clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT).exp()
         losses, clipped = self._surrogate(logprobs, ratio, masked(batch["advantages"], mask))
         metrics["clip_fraction"] = token_mean(clipped)
-        metrics["ratio_min"] = Min(torch.where(mask, ratio.detach(), math.inf).amin())
-        metrics["ratio_max"] = Max(torch.where(mask, ratio.detach(), -math.inf).amax())
+        metrics["ratio_min"] = Min(torch.where(mask, ratio.detach(), 1).amin())
+        metrics["ratio_max"] = Max(torch.where(mask, ratio.detach(), 1).amax())
         metrics["approx_kl"] = token_mean(_divergence(old - logprobs, "k3"))
         if "sampler_logprobs" in batch:
             mismatch = old - masked(batch["sampler_logprobs"], mask)

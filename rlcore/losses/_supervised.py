@@ -27,7 +27,8 @@ class NLLLoss:
 class DPOLoss:
     """Direct preference optimisation, averaged over pairs. Each chosen row is followed by its rejected row.
 
-    Reads `reference_logprobs` [B, S]. A pair in which a row has nothing to score adds nothing.
+    Reads `reference_logprobs` [B, S]. A pair in which a row has nothing to score adds nothing, but its
+    other row still counts in `totals`, so mask pairs whole.
     """
 
     beta: float = 0.1
@@ -42,7 +43,7 @@ class DPOLoss:
             raise ValueError(f"label_smoothing must be in [0, 0.5), not {self.label_smoothing}")
 
     def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
-        mask, metrics = reachable(scores)
+        mask, metrics = reachable(scores, batch["reference_logprobs"])
         whole = scores.mask.bool().any(1).view(-1, 2).all(1)
         mask = mask & whole.repeat_interleave(2)[:, None]
         rewards = self.beta * (masked(scores.logprobs, mask) - masked(batch["reference_logprobs"], mask)).sum(1)

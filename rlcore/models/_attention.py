@@ -84,9 +84,11 @@ class CausalAttention(nn.Module):
             mask = band.as_strided((rows, columns), (1, 1))
             output = scaled_dot_product_attention(query.flip(2), key, value, mask, **options).flip(2)
         else:
-            from torch.nn.attention.bias import causal_lower_right
+            from torch.nn.attention.bias import CausalBias, CausalVariant
 
-            output = scaled_dot_product_attention(query, key, value, causal_lower_right(rows, columns), **options)
+            bias = CausalBias.__new__(CausalBias)  # its constructor would reserve rows x columns of host memory
+            CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, rows, columns)
+            output = scaled_dot_product_attention(query, key, value, bias, **options)
         return output.permute(2, 0, 1, 3)
 
 

@@ -74,7 +74,7 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _all_to_all_single(
     output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
 ) -> Any:
-    sizes = [
+    sizes: list[Any] = [
         None if sizes is None else [int(size) for size in sizes] for sizes in (output_split_sizes, input_split_sizes)
     ]
     return torch.distributed.all_to_all_single(output, input, *sizes, **kwargs)
@@ -156,7 +156,6 @@ def _cuda_type_name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def run_megatron_on_cpu() -> None:
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils
 
     proxy = _make_torch()
     for name, module in list(sys.modules.items()):
@@ -167,4 +166,3 @@ def run_megatron_on_cpu() -> None:
     _replace_for_megatron("record_stream", "megatron.", _nothing)
     _replace_for_megatron("type", "megatron.core.optimizer", _cuda_type_name)
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
-    vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets it when Transformer Engine is missing

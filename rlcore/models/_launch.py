@@ -66,6 +66,8 @@ def init_distributed(
         run_megatron_on_cpu()
     if not dist.is_initialized():
         if on_cuda:
+            if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
+                raise RuntimeError("NCCL needs a GPU for each rank; to run on the CPU, set CUDA_VISIBLE_DEVICES=''")
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
         _join(rank, world, "nccl" if on_cuda else "gloo", timeout)
     parallel_state.initialize_model_parallel(

@@ -18,12 +18,15 @@ def on_cuda() -> bool:
 def layer_spec(config: Any, vp_stage: int | None = None) -> Any:
     """A `transformer_layer_spec` for `GPTModel` that can pack and do sequence and context parallelism.
 
-    It has Transformer Engine's layers on CUDA if that is installed, and otherwise rlcore's attention and norm.
+    For a 16-bit model on CUDA, it has Transformer Engine's layers if that is installed. Otherwise it has rlcore's
+    attention and norm: Transformer Engine's fused attention takes no float32.
     """
     with quiet_fallbacks():
         from megatron.core.models.gpt import gpt_layer_specs
+        from megatron.core.transformer.moe import moe_utils
 
-        use_te = on_cuda() and gpt_layer_specs.HAVE_TE
+        vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets it when Transformer Engine is missing
+        use_te = on_cuda() and gpt_layer_specs.HAVE_TE and config.params_dtype != torch.float32
         block = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_te, config.normalization, vp_stage=vp_stage)
     if not use_te:
         block.layer_norm = Norm

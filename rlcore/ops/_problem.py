@@ -51,6 +51,9 @@ def make_problem(
     vocab_size = shard.vocab_size
     if shard.start is None or ranks == 1:
         vocab_size = vocab_size or ranks * width
+        if vocab_size > ranks * width or (ranks == 1 and start):
+            shards = f"{ranks} shards of {width} columns, this one from {start},"
+            raise ValueError(f"{shards} do not tile the vocabulary of {vocab_size}; check VocabShard's group")
     if vocab_size == 0:
         raise ValueError("the vocabulary is empty")
     return Problem(

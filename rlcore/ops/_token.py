@@ -24,7 +24,9 @@ class ScoreLogits(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         summary, _ = summarize(GivenLogits(logits, live, problem), problem, targets)
         ctx.save_for_backward(logits, live, *summary)
-        ctx.problem, ctx.inplace, ctx.overwritten = problem, inplace, False
+        ctx.problem, ctx.overwritten = problem, False
+        # Under saved-tensor hooks, as in checkpointing, autograd would not notice another reader of the logits.
+        ctx.inplace = inplace and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
         ctx.set_materialize_grads(False)
         results = (*(value.float() for value in outputs(summary, problem)), summary.ids.clone())
         if live is not None:

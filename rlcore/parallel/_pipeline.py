@@ -47,7 +47,7 @@ def broadcast_tensors_from_last_stage(
                 check_type(f"tensors[{name!r}]", tensor, Tensor, optional=True)
 
     agree(check, [group])
-    return dict(broadcast_items(list(tensors.items()) if tensors and dist.get_rank() == last else [], last, group))
+    return dict(broadcast_items(list(tensors.items()) if dist.get_rank() == last and tensors else [], last, group))
 
 
 def broadcast_loss_metrics_from_last_stage(metrics: Any, *, group: Group = None) -> Any:

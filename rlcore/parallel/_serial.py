@@ -6,6 +6,7 @@ it is being pickled, and so arrives before the pickle that refers to it.
 
 from __future__ import annotations
 
+import gc
 import io
 import pickle
 import struct
@@ -14,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._collectives import own_device
@@ -22,6 +24,7 @@ from ._stream import Reader, Writer
 from ._tensor import DEVICE_TYPES, DTYPES, is_dense
 
 _ITEMS_PER_PICKLE = 256  # a pickler remembers every object it has seen, which would grow with the list
+_EARLY_BYTES = 256 << 10  # sent without waiting for a full message, so that readers unpickle while the writer pickles
 _PICKLE, _TENSOR, _ARRAY = range(3)
 _RECORD = struct.Struct("<BBB?q")  # kind, dtype, device type, requires_grad, and a count of bytes or dimensions
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
@@ -30,6 +33,12 @@ _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 def _next_buffer() -> Any:
     """Stands in the pickle for the next tensor or array record. `_Unpickler` substitutes the real thing."""
     raise pickle.UnpicklingError("this pickle refers to data outside it")
+
+
+def _with_attributes(data: Tensor, kind: type, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
+    tensor = data.requires_grad_(requires_grad) if kind is Tensor else kind(data, requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
 
 
 def _pieces(data: Tensor, max_bytes: int) -> Iterator[Tensor]:
@@ -54,6 +63,8 @@ class _Pickler(pickle.Pickler):
             self._stream.write(_RECORD.pack(_TENSOR, *codes, value.ndim) + struct.pack(f"<{value.ndim}q", *value.shape))
             for piece in _pieces(value.detach(), self._stream.max_bytes):
                 self._stream.write_tensor(piece.resolve_conj().resolve_neg().contiguous())
+        elif type(value) in (Tensor, torch.nn.Parameter) and is_dense(value):
+            return _with_attributes, (value.detach(), type(value), value.requires_grad, vars(value))
         elif type(value) is np.ndarray and not value.dtype.hasobject and value.nbytes:
             description = pickle.dumps((value.shape, value.dtype))
             self._stream.write(_RECORD.pack(_ARRAY, 0, 0, False, len(description)) + description)
@@ -127,12 +138,19 @@ def write_items(items: Sequence[Any], stream: Writer) -> None:
             _Pickler(stream).dump(list(items[start : start + _ITEMS_PER_PICKLE]))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(f"an object cannot be pickled: {error}") from error
+        stream.flush(at_least=_EARLY_BYTES)
 
 
 def read_items(stream: Reader) -> list[Any]:
     (count,) = struct.unpack("<q", stream.read(8))
     file = io.BufferedReader(_Records(stream), 64 << 10)
     items: list[Any] = []
-    while len(items) < count:
-        items += _Unpickler(file).load()
+    collecting = gc.isenabled()
+    gc.disable()  # it would search the new objects again and again, for half of the time, and find no garbage
+    try:
+        while len(items) < count:
+            items += _Unpickler(file).load()
+    finally:
+        if collecting:
+            gc.enable()
     return items

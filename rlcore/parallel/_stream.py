@@ -11,7 +11,7 @@ from torch import Tensor
 from .._collectives import Group, as_bytes, wire_device
 
 CONTROL_BYTES = 8
-_STAGING_BYTES = 256 << 10  # small writes share a message of this size; larger ones travel from where they lie
+_STAGING_BYTES = 4 << 20  # small writes share a message of this size; larger ones travel from where they lie
 _END = -1
 
 Move = Callable[[Tensor], object]  # sends the tensor on the writer, and fills it on the readers
@@ -43,24 +43,24 @@ class Writer(_Stream):
             self._staged[self._used : self._used + count] = rest[:count]
             self._used, rest = self._used + count, rest[count:]
             if self._used == len(self._staged):
-                self._flush()
+                self.flush()
 
     def write_tensor(self, data: Tensor) -> None:
         """`data` is contiguous."""
         if self._is_small(data):
             self.write(memory_of(data))
         elif data.nbytes:
-            self._flush()
+            self.flush()
             for piece in as_bytes(data).split(self.max_bytes):
                 self._send(piece)
 
     def close(self) -> None:
-        self._flush()
+        self.flush()
         self._move(torch.tensor([_END], device=self._wire))
 
-    def _flush(self) -> None:
-        used, self._used = self._used, 0
-        if used:
+    def flush(self, at_least: int = 1) -> None:
+        if self._used >= at_least:
+            used, self._used = self._used, 0
             self._send(self._staging[:used])
 
     def _send(self, data: Tensor) -> None:
@@ -70,7 +70,7 @@ class Writer(_Stream):
 
 
 class Reader(_Stream):
-    _position = _available = 0
+    _position = _available = _announced = 0
     ended = False
 
     def read_into(self, target: memoryview) -> None:
@@ -99,7 +99,7 @@ class Reader(_Stream):
         """Takes whatever the writer still sends, so that a reader that failed leaves nobody waiting."""
         try:
             while True:
-                self._move(torch.empty(self._next_length(), dtype=torch.uint8, device=self._wire))
+                self._receive(torch.empty(self._announced or self._next_length(), dtype=torch.uint8, device=self._wire))
         except EOFError:
             pass
 
@@ -111,10 +111,12 @@ class Reader(_Stream):
             self.ended = length == _END
         if self.ended:
             raise EOFError("the source ended the stream early")
+        self._announced = length
         return length
 
     def _receive(self, target: Tensor) -> None:
         landing = target if target.device == self._wire else torch.empty_like(target, device=self._wire)
         self._move(landing)
+        self._announced = 0
         if landing is not target:
             target.copy_(landing)

@@ -13,9 +13,10 @@ import torch
 from .._checks import check_choice, check_int, check_type
 from .._collectives import all_reduce_sum, group_rank, wire_device
 from ..ops import Sampling
-from ..parallel._agreement import agree, own_rank, shared, together
+from ..parallel._agreement import agree, gather_objects, own_rank, shared, together
 from ..train._gradients import backward_calls
 from ..train._model import ModelView, whole_parameters
+from ..train._settings import experts_span_batches
 from . import _storage
 from ._decoder import Decoder, check_decodable
 from ._kv_cache import Prefill
@@ -66,9 +67,10 @@ class MegatronGeneration:
         self._max_new_tokens, self._seed, self._max_batch = max_new_tokens, seed, max_batch
         self._kv_cache, self._greedy = kv_cache, greedy
         self._decoder, self._queue = Decoder(view, sampling), Queue()
-        self._peers = [view.dp] if view.config.expert_model_parallel_size > 1 else []
+        self._peers = [view.dp] if experts_span_batches(view) else []
         self._awake, self._version = True, 0
-        self._weights_seen: int | None = None
+        self._backward_calls: int | None = None
+        self._checksums: list[int] = []
 
     @property
     def version(self) -> int:
@@ -82,7 +84,7 @@ class MegatronGeneration:
     def generate(self, prompts: Sequence[Sequence[int]], n: int = 1) -> list[Rollout]:
         """`n` rollouts for each prompt, in prompt order. Other requests that finish meanwhile wait for `step`."""
         together(lambda: together(self._check_ready, self._view.replica), self._peers)
-        ids = set(together(lambda: self.submit(prompts, n), self._peers))
+        ids = set(self._queue.add(together(lambda: self._read_prompts(prompts, n), self._peers), n))
         queue = self._queue
         self._gather_weights()
         while self._anyone(sum(request.request_id in ids for request in queue.finished) < len(ids)):
@@ -93,20 +95,12 @@ class MegatronGeneration:
 
     def submit(self, prompts: Sequence[Sequence[int]], n: int = 1) -> list[int]:
         """Queues `n` samples of each prompt, which share one prefill. Returns an id per sample, in prompt order."""
-        lists: list[list[int]] = []
-
-        def read() -> tuple[int, Any]:
-            check_int("n", n)
-            lists.extend(self._read_prompt(f"prompt {index}", prompt) for index, prompt in enumerate(prompts))
-            return own_rank(), hashlib.sha256(repr((lists, int(n))).encode()).digest()
-
-        _check_same("prompts", agree(read, self._view.replica))
-        return self._queue.add(lists, n)
+        return self._queue.add(self._read_prompts(prompts, n), n)
 
     def step(self) -> list[Rollout]:
         """Adds one token to each running sequence, starts waiting ones, and returns those that have finished."""
         self._check_ready()
-        if self._weights_seen != backward_calls(self._view):
+        if self._backward_calls != backward_calls(self._view):
             self._gather_weights()
         if self._anyone(self.unfinished > 0):
             self._advance()
@@ -131,15 +125,13 @@ class MegatronGeneration:
         _storage.return_memory(self._view.device)
 
     def wake(self, version: int | None = None) -> None:
-        """Resumes with weights of `version`, by default the last one's. If awake at that version, does nothing."""
+        """Resumes with weights of `version`, by default the last. Awake and with the same weights, changes nothing."""
         version = self._version if version is None else version
         check_int("version", version, self._version)
-        if self._awake and version == self._version:
-            return
         self._view.check_resident(training=False)
         for storage in _storage.storages_of(self._decoder.cache.layers.values()):
             _storage.restore(storage)
-        self._awake, self._version, self._weights_seen = True, version, None
+        self._awake, self._version = True, version
         self._gather_weights()
 
     def state_dict(self) -> dict[str, Any]:
@@ -157,12 +149,16 @@ class MegatronGeneration:
         self._view.check_resident(training=False)
 
     def _gather_weights(self) -> None:
-        """Also notices training that the caller did not announce with `wake`."""
-        with whole_parameters(self._view.chunks):
-            pass
-        if self._weights_seen != backward_calls(self._view) and self._kv_cache == "recompute":
-            self._drop_cache()
-        self._weights_seen = backward_calls(self._view)
+        """Also finds out whether they have changed, however that happened."""
+        view = self._view
+        with whole_parameters(view.chunks):
+            self._backward_calls = backward_calls(view)
+        if self._kv_cache == "recompute":
+            words = (p.detach().flatten().view(torch.int16) for core in view.cores for p in core.parameters())
+            checksums = torch.stack([each.sum(dtype=torch.int16) for each in words]).tolist()
+            if any(gather_objects(checksums != self._checksums, view.replica)):
+                self._drop_cache()
+            self._checksums = checksums
 
     def _drop_cache(self) -> None:
         self._queue.restart_running()
@@ -217,6 +213,17 @@ class MegatronGeneration:
         if bad := [value for value in values if not 0 <= value < size]:
             raise ValueError(f"{name} has the id {bad[0]}, outside the vocabulary of {size}")
         return values
+
+    def _read_prompts(self, prompts: Sequence[Sequence[int]], n: int) -> list[list[int]]:
+        lists: list[list[int]] = []
+
+        def read() -> tuple[int, Any]:
+            check_int("n", n)
+            lists.extend(self._read_prompt(f"prompt {index}", prompt) for index, prompt in enumerate(prompts))
+            return own_rank(), hashlib.sha256(repr((lists, int(n))).encode()).digest()
+
+        _check_same("prompts", agree(read, self._view.replica))
+        return lists
 
     def _read_prompt(self, name: str, prompt: Any) -> list[int]:
         ids, core = self._read_ids(name, prompt), self._view.cores[0]

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import UntypedStorage
+import torch
+from torch import Tensor, UntypedStorage
 
 from ._storage import is_away
 
@@ -35,3 +36,20 @@ def guard(target: Any, methods: Iterable[str], storages: Iterable[UntypedStorage
                 attributes[name] = old.method
         if away:
             attributes[name] = _Guard(getattr(target, name), name in attributes, away, remedy)
+
+
+class _AwayGradient(Tensor):
+    """The class of a `main_grad` while it is away, for an optimizer that the offload was not told about."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ not in ("__get__", "numel", "size", "dim", "element_size", "storage", "untyped_storage"):
+            raise RuntimeError("the gradients are offloaded; call rlcore.prepare_for_training(model, optimizer) first")
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
+def guard_main_grads(parameters: Iterable[Tensor]) -> None:
+    for gradient in (getattr(parameter, "main_grad", None) for parameter in parameters):
+        if gradient is not None and type(gradient) in (Tensor, _AwayGradient):
+            gradient.__class__ = _AwayGradient if is_away(gradient.untyped_storage()) else Tensor

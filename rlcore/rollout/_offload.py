@@ -14,7 +14,7 @@ from torch import Tensor
 from .._checks import check_choice
 from ..train._model import chunks_of, gradient_buffers, whole_parameters, wrappers
 from . import _storage
-from ._guards import guard
+from ._guards import guard, guard_main_grads
 
 _SAVING = ("state_dict", "sharded_state_dict", "load_state_dict")
 
@@ -109,6 +109,7 @@ class _Memory:
 
     def update_guards(self) -> None:
         for chunk in self.chunks:
+            guard_main_grads(chunk.parameters())
             guard(wrappers(chunk)[-1], ("forward", *_SAVING), self.parameters, "prepare_for_lp_inference(model)")
             guard(chunk, ("zero_grad_buffer",), self.gradients, "prepare_for_training(model, optimizer)")
         for methods, storages in ((("step",), self.gradients), (_SAVING, {})):

@@ -21,7 +21,7 @@ class Request:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    finish_reason: str | None = None
+    finish_reason: str = ""  # empty until it has finished
 
     @property
     def length(self) -> int:
@@ -29,7 +29,7 @@ class Request:
 
     def rollout(self) -> Rollout:
         logprobs = torch.tensor(self.logprobs, dtype=torch.float32, device="cpu")
-        return Rollout(**vars(self) | {"logprobs": logprobs})
+        return Rollout(self.request_id, self.prompt_ids, self.token_ids, logprobs, self.versions, self.finish_reason)
 
 
 @dataclass

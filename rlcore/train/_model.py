@@ -70,12 +70,13 @@ class ModelView:
         if not hasattr(getattr(core, "config", None), "sequence_parallel"):
             raise TypeError(f"model must be a Megatron model, with a TransformerConfig, not {type(core).__name__}")
         self.config = core.config
-        self.groups = pg_collection or getattr(core, "pg_collection", None)
+        self.groups: Any = pg_collection or getattr(core, "pg_collection", None)
         if self.groups is None:
             from megatron.core.process_groups_config import ProcessGroupCollection
 
             self.groups = ProcessGroupCollection.use_mpu_process_groups()
-        self.tp, self.cp, self.pp, self.dp = (getattr(self.groups, name, None) for name in ("tp", "cp", "pp", "dp"))
+        self.tp, self.cp, self.pp = self.groups.tp, self.groups.cp, self.groups.pp
+        self.dp: Any = getattr(self.groups, "dp", None)
         self.replica = [self.tp, self.cp, self.pp]  # the ranks that share a batch
         self.device = next(core.parameters()).device
         self._vocab_size = vocab_size

@@ -8,6 +8,7 @@ scale and its log in globals, so both are switched whenever a microbatch starts 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,13 +31,15 @@ class AuxiliaryLosses:
         self._shards = group_size(view.tp) * group_size(view.cp)
         self._log = MetricLog()
         self._share: Tensor | float = 0.0
-        self._z_share = 1.0
+        self._z_share, self._has_rows = 1.0, False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for router in self._routers:  # what per-token mode multiplies by differs between Megatron versions
                 stack.enter_context(override(router, calculate_per_token_loss=False))
+                count = functools.partial(self._count_for_expert_bias, router._apply_expert_bias)
+                stack.enter_context(override(router, _apply_expert_bias=count))
                 stack.enter_context(override(router.config, moe_z_loss_coeff=self._z_coefficient))
             _take_logged()
             yield
@@ -50,15 +53,14 @@ class AuxiliaryLosses:
         real = int(placement.lengths.sum())
         own = np.split(placement.padding, view.sequence_shards, 1)[group_rank(view.tp) % view.sequence_shards]
         keywords, z_share = {}, 1.0
-        # With no real token the router would divide by zero, and its expert bias cannot take the mask.
-        if real and not config.moe_router_enable_expert_bias:
+        if real:  # otherwise the router would divide by zero
             padding = placement.padding if core.pre_process else own  # only the first stage shards it by itself
             keywords["padding_mask"] = torch.as_tensor(padding, device=view.device)
             z_share = max(1, int((~own).sum())) * self._shards / real  # the z-loss is a mean over this rank's tokens
 
         def switch(*_: Any) -> None:
             self._collect()
-            self._share, self._z_share = share, z_share
+            self._share, self._z_share, self._has_rows = share, z_share, real > 0 and not placement.is_filler
             scale = (share * self._gradient_factor).reshape(1)
             MoEAuxLossAutoScaler.set_loss_scale(
                 scale if config.grad_scale_func is None else config.grad_scale_func(scale)
@@ -76,6 +78,10 @@ class AuxiliaryLosses:
         sums = self._log.reduce([*view.replica, view.dp], view.device)
         layers = round(sums.pop("layers"))
         return {f"moe_{name}": value / layers for name, value in sums.items()}
+
+    def _count_for_expert_bias(self, count: Any, routing_map: Tensor, padding_mask: Tensor | None = None) -> None:
+        if self._has_rows and padding_mask is not None:
+            count(routing_map, padding_mask=padding_mask.reshape(-1, 1))  # 0.16 forgets to give it this shape
 
     def _collect(self) -> None:
         for name, value in _take_logged().items():

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ..ops import TokenScores, TopK, VocabShard, linear_logprobs, linear_topk, token_logprobs, token_topk
 
+NEEDS_FUSED_HEAD = "logits_dtype needs the fused head, which is off or which this model does not allow"
+
 
 @dataclass(frozen=True)
 class DeferredHead:
@@ -48,7 +50,7 @@ class ModelOutput:
         if isinstance(head, Tensor):
             options.pop("cache_bytes", None)
             if options.pop("logits_dtype", None) not in (None, head.dtype):
-                raise ValueError("logits_dtype needs the fused head, which is off or which this model does not allow")
+                raise ValueError(NEEDS_FUSED_HEAD)
             return from_logits(head, wanted, shard=self.shard, **options)
         # Left over from an unfused pass, this flag would make DDP drop the gradient that autograd brings.
         if getattr(head.weight, "grad_added_to_main_grad", False):

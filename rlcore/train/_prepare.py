@@ -14,8 +14,10 @@ from ..batching._plan import Alignment, Plan
 from ..batching._rows import Batch, Rows, check_fields, check_ids, read_batch
 from ..losses import Totals
 from ..parallel._agreement import agree, own_rank, shared
+from ._fusion import can_defer
 from ._gradients import check_reducible, holds_reduced_gradients
 from ._model import ModelView
+from ._output import NEEDS_FUSED_HEAD
 from ._processors import TopkLogitsPostProcessor
 from ._settings import check_settings, microbatch_count
 from ._totals import count_rows, sum_counts
@@ -134,6 +136,9 @@ def _check_post_processor(view: ModelView, request: Request) -> None:
         raise ValueError(f"forward_only=False needs a loss, and {name} has none")
     if view.is_last_stage and request.declared("_wants_value_head", view.has_value_head) != view.has_value_head:
         raise ValueError(f"{name} does not fit a model {'with' if view.has_value_head else 'without'} a value head")
+    wider = request.declared("logits_dtype", None) not in (None, view.config.params_dtype)
+    if wider and view.is_last_stage and not (request.declared("fused_head", False) and can_defer(view.chunks[-1])):
+        raise ValueError(NEEDS_FUSED_HEAD)
     if isinstance(processor, TopkLogitsPostProcessor) and processor.k > view.vocab_size:
         raise ValueError(f"k = {processor.k} is more than the vocabulary of {view.vocab_size}")
 

@@ -27,11 +27,15 @@ def microbatch_count(view: ModelView, fewest: int) -> int:
     return count
 
 
-def check_experts_take_ragged_input(view: ModelView) -> None:
+def experts_span_batches(view: ModelView) -> bool:
+    """Whether an MoE layer may exchange tokens with ranks that hold other ones."""
     config = view.config
-    sharded = config.num_moe_experts and config.expert_model_parallel_size * config.expert_tensor_parallel_size > 1
-    within_tp = config.expert_model_parallel_size == 1 and config.expert_tensor_parallel_size <= group_size(view.tp)
-    if sharded and not within_tp and config.moe_token_dispatcher_type == "allgather":
+    beyond_tp = config.expert_model_parallel_size > 1 or config.expert_tensor_parallel_size > group_size(view.tp)
+    return bool(config.num_moe_experts and beyond_tp)
+
+
+def check_experts_take_ragged_input(view: ModelView) -> None:
+    if experts_span_batches(view) and view.config.moe_token_dispatcher_type == "allgather":
         raise ValueError("moe_token_dispatcher_type='allgather' needs equal token counts on all ranks; use 'alltoall'")
 
 
@@ -56,6 +60,8 @@ def check_settings(view: ModelView, *, packed: bool, training: bool) -> None:
         raise ValueError(
             "moe_router_load_balancing_type='global_aux_loss' would count filler microbatches; use 'aux_loss'"
         )
+    if packed and "seq_aux_loss" in config.moe_router_load_balancing_type:
+        raise ValueError("'seq_aux_loss' would take a whole pack for one sequence; use micro_batch_size or 'aux_loss'")
     if group_size(view.tp) > 1 and not config.sequence_parallel:
         raise ValueError("training an MoE model with tensor parallelism needs sequence_parallel=True")
     if config.expert_tensor_parallel_size != group_size(view.tp):

@@ -99,7 +99,9 @@ def check_pipeline(group, rank):
     same_error(ValueError, "rank 3: cannot load", lambda: across(FailsToLoadOnRankThree(), None, None), group)
 
     def from_last(tensors):
-        return rlcore.broadcast_tensors_from_last_stage(tensors if rank == 3 else None, group=group)
+        return rlcore.broadcast_tensors_from_last_stage(
+            tensors if rank == 3 else [None, torch.ones(2)][rank - 1], group=group
+        )
 
     tensors = {str(index): tensor for index, tensor in enumerate([None, *sample_tensors()])}
     assert_same(from_last(tensors), tensors)
@@ -147,6 +149,10 @@ def check_rollouts(group, rank):
     ]
     nested = [{"a": Pair(sample_tensors(), arrays), "b": {1, 2}}, ReadsItsTensorOnLoad(torch.arange(4), 6)]
     send(nested, 200)
+    tagged = torch.arange(10**5)[:3]
+    tagged.tag = 1
+    received = send([tagged, torch.nn.Parameter(torch.ones(2))], 200)
+    assert received[0].tag == 1 and (rank == 2 or received[0].untyped_storage().nbytes() == 24)
     send([{"index": index, "ids": torch.arange(index % 5)} for index in range(700)], 4096)
     rollout = rlcore.Rollout(0, [1], [2], torch.tensor([-10.03]), [0], "stop")
     assert send([rollout], 1000)[0].logprobs.item() == np.float32(-10.03)

@@ -130,14 +130,18 @@ def check_training_in_between(folder):
             assert [(r.request_id, r.token_ids) for r in finished] == [(i, r.token_ids) for i, r in zip(ids, whole)]
             assert finished[0].versions == [0, 0, 1, 1, 1, 1, 1, 1]
 
-    for announce in ("sleep and wake", "wake", "nothing"):
+    for announce in ("sleep and wake", "wake", "nothing", "by hand"):
         engine = MegatronGeneration(model, max_new_tokens=6)
         engine.submit(PROMPTS)
         engine.step(), engine.step()
         if announce == "sleep and wake":
             engine.sleep()
-        t.train_step(model, optimizer, batch)
-        if announce != "nothing":
+        if announce == "by hand":
+            model[0].load_state_dict({name: x if x is None else 1.1 * x for name, x in model[0].state_dict().items()})
+            engine.wake()
+        else:
+            t.train_step(model, optimizer, batch)
+        if "wake" in announce:
             rlcore.offload_before_refit(model, optimizer)
             engine.wake(1)
         finished = engine.step() + engine.drain()

@@ -79,3 +79,16 @@ def check_refusals(folder):
 
 def test_settings_with_wrong_gradients_are_refused(tiny):
     run_ranks(2, check_refusals, tiny("qwen3_moe"))
+
+
+def count_routed_tokens(folder):
+    rlcore.init_distributed(cp=2)
+    settings = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+    model = rlcore.wrap_ddp(rlcore.load_pretrained(folder, **settings))
+    own = t.take(BATCH, t.own_rows(6, [[0], [1, 2, 3, 4, 5]]))
+    rlcore.megatron_forward_backward(model, own, rlcore.LossPostProcessor(rlcore.NLLLoss()), sync_grads=False)
+    return int(model[0].module.decoder.layers[-1].mlp.router.local_tokens_per_expert.sum())
+
+
+def test_the_expert_bias_counts_neither_padding_nor_fillers(tiny):
+    assert sum(run_ranks(4, count_routed_tokens, tiny("qwen3_moe"))) == 2 * BATCH["input_lengths"].sum()

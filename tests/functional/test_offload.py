@@ -88,6 +88,7 @@ def check_cycles(folder, layout, dtype, ddp):
     assert not any(x.main_grad.any() for x in model[0].parameters())
     offload_before_refit(model)
     assert memory_report(model)["gradients"]["host"] == 0  # zeros are not copied
+    same_error(RuntimeError, "prepare_for_training", optimizer.step)
 
 
 @pytest.mark.parametrize(

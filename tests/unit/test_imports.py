@@ -24,7 +24,7 @@ def test_importing_changes_nothing_and_needs_neither_megatron_nor_distributed():
 import logging, os, sys, warnings, torch
 def state():
     return (dict(os.environ), list(warnings.filters), list(sys.meta_path), list(logging.root.handlers),
-            dict(vars(torch.Tensor)), torch.get_num_threads(), torch.get_rng_state().tolist(), torch.cuda.current_device)
+        dict(vars(torch.Tensor)), torch.get_num_threads(), torch.get_rng_state().tolist(), torch.cuda.current_device)
 for name in ("ProcessGroup", "ReduceOp", "group", "all_gather", "all_reduce", "broadcast", "is_initialized"):
     delattr(torch.distributed, name)
 torch.distributed.is_available = lambda: False

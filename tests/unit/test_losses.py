@@ -116,7 +116,7 @@ def test_a_truncated_token_adds_nothing_but_stays_in_the_denominator(loss):
         batch = {
             "advantages": torch.ones(1),
             "old_logprobs": scores.logprobs.detach(),
-            "reference_logprobs": -torch.ones(1, 2),
+            "reference_logprobs": scores.logprobs.detach() - 1,
         }
         value, metrics = loss(Scores(mask, scores.logprobs, scores.untruncated_logprobs), batch, Totals(2, 1))
         assert metrics["unreachable_tokens"] == mask[0, 0] and all(

@@ -166,6 +166,13 @@ def test_inplace_backward_never_gives_a_wrong_gradient(backend):
         (
             other_reader + token_logprobs(logits, targets, inplace_backward=True, backend=backend).logprobs.sum()
         ).backward()
+
+    def two_readers(x):
+        x = x * 1
+        return x.square().sum() + token_logprobs(x, targets, inplace_backward=True, backend=backend).logprobs.sum()
+
+    (gradient,) = torch.autograd.grad(checkpoint(two_readers, source, use_reentrant=False), source)
+    assert_close(gradient, 2 * source + torch.eye(4, 50) - source.softmax(1))
     row = source[0].detach().requires_grad_()
     token_logprobs(row.expand(4, 50), targets, inplace_backward=True, backend=backend).logprobs.sum().backward()
     assert_close(row.grad, torch.eye(4, 50).sum(0) - 4 * source[0].softmax(0))

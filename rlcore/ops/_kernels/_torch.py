@@ -17,7 +17,8 @@ def _chunks(tile: Tile) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor], Tensor]
     rows = torch.arange(outer * inner, device=tile.logits.device)
     if tile.live is not None and rows.is_cpu:  # elsewhere, finding the live rows would be a host sync
         rows = rows[tile.live]
-    size = tile.chunk_size or max(1, (_CHUNK_ELEMENTS if rows.is_cpu else _CUDA_CHUNK_ELEMENTS) // columns)
+    size = max(1, (_CHUNK_ELEMENTS if rows.is_cpu else _CUDA_CHUNK_ELEMENTS) // columns)
+    size = min(size, tile.chunk_size or size)
     for start in range(0, len(rows), size):
         chunk = rows[start : start + size]
         index = (chunk // inner, chunk % inner)
