@@ -12,7 +12,7 @@ from examples.common import make_trainable, to_batch, train_step
 from .measure import Contender, Row, compare, device
 from .truncation import MODEL
 
-NEW_TOKENS = 24
+NEW_TOKENS = 16
 STEPS = 6
 
 

@@ -118,13 +118,14 @@ def cases(tokens: int, width: int, vocab: int, rounds: int) -> list[Row]:
 def run() -> list[Row]:
     if device().type == "cuda":
         return cases(1024, 896, 151936, 11) + cases(8192, 4096, 131072, 11)
-    return cases(1024, 896, 151936, 3)
+    return cases(1024, 896, 151936, 2)
 
 
 def ten_times_the_tokens() -> list[Row]:
     def frugal(*sizes: int) -> Contender:
         return both_passes(lambda *x: ours(*x, cache_bytes=0), *make_inputs(*sizes))
 
+    vocab = 151936 if device().type == "cuda" else 151936 // 8  # sets the number of tiles, not their size
     frugal(1024, 896, 2048).run()  # BLAS sets up its buffers once per process
-    contenders = {f"rlcore, {tokens} tokens": frugal(tokens, 896, 151936) for tokens in (1024, 10240)}
-    return compare("cache_bytes=0, 896 x 151936", contenders, 1, warm=False)
+    contenders = {f"rlcore, {tokens} tokens": frugal(tokens, 896, vocab) for tokens in (1024, 10240)}
+    return compare(f"cache_bytes=0, 896 x {vocab}", contenders, 1, warm=False)

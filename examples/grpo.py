@@ -25,7 +25,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument(
         "--output", type=Path, default=Path("runs/grpo"), help="a run resumes from the checkpoint in it"
     )
-    parser.add_argument("--steps", type=int, default=10, help="optimizer steps")
+    parser.add_argument("--steps", type=int, default=8, help="optimizer steps")
     parser.add_argument("--groups", type=int, default=3, help="prompts per step and replica")
     parser.add_argument("--samples", type=int, default=6, help="rollouts per prompt")
     parser.add_argument("--max-new-tokens", type=int, default=3, help="per rollout")
@@ -39,8 +39,8 @@ def parse_flags() -> argparse.Namespace:
         "--kv-cache", choices=["recompute", "keep", "offload"], default="recompute", help="across a step"
     )
     parser.add_argument("--held-out", type=int, default=64, help="prompts for validation")
-    parser.add_argument("--validate-every", type=int, default=5, help="steps")
-    parser.add_argument("--save-every", type=int, default=5, help="steps")
+    parser.add_argument("--validate-every", type=int, default=4, help="steps")
+    parser.add_argument("--save-every", type=int, default=4, help="steps")
     args = parser.parse_args()
     if min(args.steps, args.groups, args.samples - 1, args.held_out, args.validate_every, args.save_every) < 1:
         parser.error("counts must be at least 1, and --samples at least 2")

@@ -15,12 +15,14 @@ from .._collectives import group_rank, group_size
 from .._override import override
 from ..batching import Microbatch
 from ..ops import Sampling
+from ..ops._gemm import few_rows_linear
 from ..ops._sample import sample_tokens
 from ..train._forward import run_chunk
 from ..train._model import ModelView
 from ..train._output import ModelOutput
 from ..train._settings import check_experts_take_ragged_input, check_plain_attention
 from ._kv_cache import KVCache, Pass, Prefill
+from ._rotation import Rotation
 
 
 def check_decodable(view: ModelView) -> None:
@@ -50,6 +52,11 @@ class Decoder:
     def __init__(self, view: ModelView, sampling: Sampling | None) -> None:
         self._view, self._sampling = view, sampling
         self.cache = KVCache()
+        from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+        # Without autograd or sequence parallelism, all that `_forward_impl` of these does is one product.
+        linears = (layer for layer in view.modules() if type(layer) in (ColumnParallelLinear, RowParallelLinear))
+        self._linears = [] if view.config.sequence_parallel else list(linears)
 
     def advance(
         self, running: Sequence[Sequence[int]], prefills: Sequence[Prefill], uniforms: list[float] | None
@@ -64,7 +71,7 @@ class Decoder:
             last += [len(ids) - 1] * prefill.samples
         spare = [0] * (-len(ids) % view.sequence_shards if ids else view.sequence_shards)
         flat_ids, flat_positions = torch.tensor([[ids + spare], [positions + spare]], device=device)
-        with self._cached_attention(step, flat_positions[0]):
+        with self._decoding_layers(step, flat_positions[0]):
             output = self._run_stages(Microbatch(flat_ids, flat_ids, None, flat_positions))
         if not last:
             return [], []
@@ -99,16 +106,25 @@ class Decoder:
         return output
 
     @contextlib.contextmanager
-    def _cached_attention(self, step: Pass, positions: Tensor) -> Iterator[None]:
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-            return self.cache.attend(layer, step, self._view.config.softmax_scale, query, key, value)
+    def _decoding_layers(self, step: Pass, positions: Tensor) -> Iterator[None]:
+        config = self._view.config
+
+        def attend(layer: int, rotate: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+            if rotate is not None:
+                query, key = rotate(query), rotate(key)
+            return self.cache.attend(layer, step, config.softmax_scale, query, key, value)
 
         with contextlib.ExitStack() as stack:
+            for linear in self._linears:
+                stack.enter_context(override(linear, _forward_impl=few_rows_linear))
             for core in self._view.cores:
+                rotation = None
                 if core.position_embedding_type == "rope":
                     angles = core.rotary_pos_emb.get_emb(max(1, step.longest))[positions]
-                    stack.enter_context(override(core.rotary_pos_emb, forward=lambda *_, angles=angles, **__: angles))
+                    rotation = Rotation(angles, config.rotary_interleaved, config.params_dtype)
+                    stack.enter_context(override(core.rotary_pos_emb, forward=lambda *_, **__: None))
                 for layer in core.decoder.layers:
-                    forward = functools.partial(attend, layer.layer_number)
+                    skips = config.no_rope_freq and config.no_rope_freq[layer.layer_number - 1]
+                    forward = functools.partial(attend, layer.layer_number, None if skips else rotation)
                     stack.enter_context(override(layer.self_attention.core_attention, forward=forward))
             yield

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..ops import TokenScores, TopK, VocabShard, linear_logprobs, linear_topk, token_logprobs, token_topk
+from ..ops._gemm import few_rows_linear
 
 NEEDS_FUSED_HEAD = "logits_dtype needs the fused head, which is off or which this model does not allow"
 
@@ -77,4 +77,4 @@ class ModelOutput:
         head = self._result
         if isinstance(head, Tensor):
             return head[0, positions]
-        return torch.nn.functional.linear(self._hidden[0, positions], head.weight, head.layer.bias)
+        return few_rows_linear(self._hidden[0, positions], head.weight, head.layer.bias)

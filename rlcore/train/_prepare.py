@@ -13,6 +13,7 @@ from ..batching._placement import Placement
 from ..batching._plan import Alignment, Plan
 from ..batching._rows import Batch, Rows, check_fields, check_ids, read_batch
 from ..losses import Totals
+from ..ops import Sampling
 from ..parallel._agreement import agree, own_rank, shared
 from ._fusion import can_defer
 from ._gradients import check_reducible, holds_reduced_gradients
@@ -113,16 +114,11 @@ class Job:
             "totals": request.totals,
             "broadcast_results": bool(request.broadcast_results),
         }
-        cutting |= {
-            name: request.declared(name, None) for name in ("sampling", "entropy", "k", "candidates", "fused_head")
-        }
+        for name in ("sampling", "entropy", "k", "candidates", "fused_head"):  # these shape the head's collectives
+            if isinstance(value := request.declared(name, None), Sampling | int | str | None):
+                cutting[name] = value
         replicated = max(map(group_size, view.replica)) > 1
-        return (
-            own_rank(),
-            step,
-            {name: repr(value) for name, value in cutting.items()},
-            fingerprint(rows) if replicated else {},
-        )
+        return own_rank(), step, cutting, fingerprint(rows) if replicated else {}
 
 
 def _check_post_processor(view: ModelView, request: Request) -> None:
@@ -147,5 +143,7 @@ def _check_equal(ranks: Sequence[tuple[int, Mapping[str, Any]]]) -> None:
     first_rank, first = ranks[0]
     for rank, settings in ranks[1:]:
         for name, value in settings.items():
-            if value != first[name]:
-                raise shared(ValueError(f"{name} is {first[name]} on rank {first_rank}, but {value} on rank {rank}"))
+            if value != first.get(name):
+                raise shared(
+                    ValueError(f"{name} is {first.get(name)} on rank {first_rank}, but {value} on rank {rank}")
+                )

@@ -1,5 +1,6 @@
 """The examples and the README's code, as users start them."""
 
+import glob
 import json
 import re
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 from examples.task import read_problems
 from tests.launch import ROOT, launched, torchrun
 from tests.tiny import save_tiny
+
+pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +55,7 @@ def test_grpo_learns_and_a_run_killed_in_mid_save_repeats_itself(flags, tmp_path
 
     killed = tmp_path / "killed"
     with launched(*command, killed) as job:
-        while not ((killed / "step-000003").exists() and any(killed.glob("partial/megatron/*"))):
+        while not (glob.glob(f"{killed}/step-*") and glob.glob(f"{killed}/partial/megatron/*")):
             assert job.poll() is None, job.stdout.read()
             time.sleep(0.001)
     assert "resumed" in torchrun(*command, killed)

@@ -180,3 +180,15 @@ def check_refusals(folder):
 
 def test_refusals(tiny):
     run_ranks(2, check_refusals, tiny())
+
+
+def check_rotary_variants(folder):
+    rlcore.init_distributed()
+    for settings, width in (({"rotary_interleaved": True}, 4), ({"no_rope_freq": 2}, 2)):
+        model = rlcore.load_pretrained(folder, **settings)
+        model[0].rotary_pos_emb.inv_freq = model[0].rotary_pos_emb.inv_freq[:width]  # 2 rotates half of each head
+        assert_on_policy(model, MegatronGeneration(model, max_new_tokens=4).generate(PROMPTS), None)
+
+
+def test_rotary_variants_agree_with_megatrons_own(tiny):
+    run_ranks(1, check_rotary_variants, tiny())
