@@ -66,8 +66,8 @@ def resume(folder: Path, model: list[Any], optimizer: Any, settings: dict[str, A
         chunk.load_state_dict(state[f"model{index}"])
     with torch.no_grad():
         optimizer.load_state_dict(state["optimizer"])
-    for link in optimizer.chained_optimizers:  # Megatron gives all of torch's Adam states one step counter to share
+    for link in optimizer.chained_optimizers:  # Megatron does not restore the step counters of torch's Adam
         for moments in link.optimizer.state.values():
             if "step" in moments:
-                moments["step"] = moments["step"].clone()
+                moments["step"] = torch.tensor(float(found[-1].name.removeprefix("step-")))
     return torch.load(found[-1] / f"rank-{dist.get_rank()}.pt")["loop"]

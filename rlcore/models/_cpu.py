@@ -10,6 +10,7 @@ import functools
 import importlib.machinery
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -165,4 +166,5 @@ def run_megatron_on_cpu() -> None:
     _replace_for_megatron("cuda", "megatron.", lambda tensor, *_, **__: tensor)
     _replace_for_megatron("record_stream", "megatron.", _nothing)
     _replace_for_megatron("type", "megatron.core.optimizer", _cuda_type_name)
+    warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS", module="megatron")
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)

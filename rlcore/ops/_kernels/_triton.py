@@ -14,6 +14,7 @@ from ._torch import accumulate_top as accumulate_top
 DEVICE_TYPES = ("cuda", "cpu") if triton.knobs.runtime.interpret else ("cuda",)
 BLOCK = 4096
 WARPS = 8
+MAX_REGISTERS = 128  # left to itself, the assembler spills a few to fit more programs on a multiprocessor
 
 # Triton reads annotations as types of its own, so kernel parameters carry only `tl.constexpr`.
 # ruff: noqa: ANN001, ANN202
@@ -154,7 +155,9 @@ def _launch(kernel: Any, tile: Tile, *arguments: Any, block: int = BLOCK) -> Non
     unit = transform.scale * (transform.softcap or 1.0)
     common = (logits, tile.live, inner, width, *logits.stride(), unit, transform.softcap)
     with torch.cuda.device(logits.device) if logits.is_cuda else contextlib.nullcontext():
-        kernel[(outer * inner,)](*common, *arguments, BLOCK=block, num_warps=WARPS)
+        kernel[(outer * inner,)](
+            *common, *arguments, BLOCK=block, num_warps=WARPS, maxnreg=MAX_REGISTERS, enable_fp_fusion=True
+        )
 
 
 def accumulate_stats(tile: Tile, floors: Tensor | None, entropy: bool, stats: Tensor) -> None:
