@@ -33,7 +33,8 @@ def read_problems(path: Path) -> dict[str, str]:
                 if problems.setdefault(prompt, answer) != answer:
                     raise ValueError("an earlier line has this prompt with another answer")
         except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {getattr(error, 'msg', error)}") from None
+            cause = f"not one JSON object ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
+            raise ValueError(f"{path}, line {number}: {cause}") from None
     if len(problems) < 2:
         raise ValueError(f"{path} needs at least two different prompts, since some are held out")
     return problems
