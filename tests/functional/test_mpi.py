@@ -32,7 +32,5 @@ def test_ranks_come_from_mpi(world):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_training_matches_transformers(world, tiny, family):
-    batch = t.make_batch(LENGTHS)
-    compare(
-        rlcore.wrap_ddp(rlcore.load_pretrained(tiny(family))), batch, t.expected(tiny(family), batch), max_tokens=32
-    )
+    folder, batch = world.bcast(tiny(family)), t.make_batch(LENGTHS)  # transformers saves on rank 0 only
+    compare(rlcore.wrap_ddp(rlcore.load_pretrained(folder)), batch, t.expected(folder, batch), max_tokens=32)
