@@ -44,10 +44,11 @@ def install(folder, *arguments, **environment):
 @pytest.mark.parametrize("source", os.environ.get("RLCORE_INSTALL_SOURCES", "wheel").split())
 def test_the_scoring_example_runs_on_the_native_back_end(dist, tmp_path, source):
     if source == "git":
-        url = f"git+{ROOT.as_uri()}"
+        python = install(tmp_path, f"git+{ROOT.as_uri()}", "transformers")
     else:
-        url = next(dist.glob({"wheel": "*.whl", "sdist": "*.tar.gz"}[source])).as_uri()
-    python = install(tmp_path, f"rlcore[hf] @ {url}")
+        python = install(
+            tmp_path, f"rlcore[hf] @ {next(dist.glob('*.whl' if source == 'wheel' else '*.tar.gz')).as_uri()}"
+        )
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     assert "back end: native" in torchrun("examples/score.py", "--pp", 2, "--steps", 1, python=python, cwd=tmp_path)
     shutil.rmtree(tmp_path / "venv")
@@ -86,4 +87,4 @@ print(rlcore.default_backend("cpu"))
         capture_output=True,
         text=True,
     )
-    assert (result.stdout, result.stderr.count("slower 'torch' back end")) == ("torch\n", 1), result.stderr
+    assert (result.stdout, result.stderr.count("UserWarning: rlcore is using")) == ("torch\n", 1), result.stderr
