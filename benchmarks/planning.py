@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlcore.batching._plan import Alignment, Plan, round_up
+from rlcore.batching import Alignment, Planner, round_up
 
 from .measure import Contender, Row, compare
 
@@ -11,7 +11,7 @@ ALIGNMENT, BUDGET = Alignment.of(cp=2, local_multiple=2), 16384
 
 def plan(lengths: np.ndarray, replicas: int) -> list[np.ndarray]:
     """Every replica's microbatches, at the count that they would agree on."""
-    plans = [Plan(lengths[rank::replicas], ALIGNMENT, max_tokens=BUDGET) for rank in range(replicas)]
+    plans = [Planner(lengths[rank::replicas], ALIGNMENT, max_tokens=BUDGET) for rank in range(replicas)]
     count = max(each.fewest for each in plans)
     return [members * replicas + rank for rank, each in enumerate(plans) for members in each.cut(count)]
 

@@ -16,7 +16,8 @@ _EXPORTS = {
         ValueLossPostProcessor ValuesPostProcessor count_totals megatron_forward_backward model_forward""",
     "rollout": """Generation MegatronGeneration ReplayBuffer Rollout check_colocated memory_report offload_after_refit
         offload_before_refit prepare_for_lp_inference prepare_for_training""",
-    "models": "ValueHead export_weights init_distributed layer_spec load_pretrained save_pretrained wrap_ddp",
+    "models": """ValueHead export_weights init_distributed layer_spec load_pretrained run_megatron_on_cpu
+        save_pretrained wrap_ddp""",
     "compat": "",
 }
 _PACKAGE_OF = {name: package for package, names in _EXPORTS.items() for name in names.split()}

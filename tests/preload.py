@@ -6,7 +6,7 @@ import pytest  # noqa: F401
 import transformers.models.auto.configuration_auto
 import transformers.models.llama.configuration_llama  # noqa: F401
 
-from rlcore.models._quiet import import_megatron
+from rlcore._megatron import import_megatron
 
 import_megatron()
 gc.freeze()

@@ -72,9 +72,8 @@ class GpuRules(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, caller = kwargs or {}, sys._getframe(1)
         module = caller.f_globals["__name__"]
-        if (
-            func in self.FACTORIES and module.startswith("rlcore") and module != "rlcore.models._cpu"
-        ):  # Megatron's calls pass through it
+        ours = module.startswith("rlcore") and module != "rlcore._megatron._cpu"  # Megatron's calls pass through it
+        if func in self.FACTORIES and ours:
             assert kwargs.get("device") is not None, f"{caller.f_code.co_filename}:{caller.f_lineno} names no device"
         return func(*args, **kwargs)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,13 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_AT_ONCE = 1 << 22
 _MIXER = -7046029254386353131  # 2^64 over the golden ratio
 
-Fingerprint = dict[str, tuple[tuple[int, ...], np.ndarray]]
+
+class FieldPrint(NamedTuple):
+    shape: tuple[int, ...]
+    row_checksums: np.ndarray
+
+
+Fingerprint = dict[str, FieldPrint]
 
 
 def _row_checksums(value: Tensor) -> np.ndarray:
@@ -34,21 +41,24 @@ def fingerprint(rows: Rows) -> Fingerprint:
     for name, value in rows.fields.items():
         if name in ("token_mask", "sample_mask"):
             value = value.bool()
-        is_tensor = isinstance(value, Tensor)
-        prints[name] = (tuple(value.shape), _row_checksums(value)) if is_tensor else ((len(value),), np.zeros(0))
+        if isinstance(value, Tensor):
+            prints[name] = FieldPrint(tuple(value.shape), _row_checksums(value))
+        else:
+            prints[name] = FieldPrint((len(value),), np.zeros(0))
     return prints
 
 
-def first_difference(prints: Sequence[tuple[int, Fingerprint]]) -> str | None:
-    """Says where the first rank that differs from the first of `prints` does so."""
-    first_rank, first = prints[0]
-    for rank, other in prints[1:]:
+def first_difference(prints_by_rank: Mapping[int, Fingerprint]) -> str | None:
+    """Says where the first rank that differs from the first of all does so."""
+    (first_rank, first), *others = prints_by_rank.items()
+    for rank, other in others:
         ranks = f"ranks {first_rank} and {rank} hold one model replica, but their batches differ"
         if names := first.keys() ^ other.keys():
             return f"{ranks}: only one has field {min(names)!r}"
-        for name, (shape, sums) in first.items():
-            if shape != other[name][0] or len(sums) != len(other[name][1]):
-                return f"{ranks}: field {name!r} is {list(shape)} and {list(other[name][0])}"
-            if len(differing := np.flatnonzero(sums != other[name][1])):
+        for name, ours in first.items():
+            theirs = other[name]
+            if ours.shape != theirs.shape or len(ours.row_checksums) != len(theirs.row_checksums):
+                return f"{ranks}: field {name!r} is {list(ours.shape)} and {list(theirs.shape)}"
+            if len(differing := np.flatnonzero(ours.row_checksums != theirs.row_checksums)):
                 return f"{ranks} in field {name!r}, row {differing[0]}"
     return None

@@ -18,12 +18,14 @@ from .._checks import check_int
 class Alignment:
     sequence: int = 1  # every packed sequence is a multiple of this
     total: int = 1  # and so is a pack, or the width of a padded microbatch; a multiple of `sequence`
+    width: int = 1  # a padded microbatch is widened further to a multiple of this, outside the token budget
 
     @staticmethod
-    def of(cp: int, local_multiple: int) -> Alignment:
+    def of(cp: int, local_multiple: int, width_multiple: int = 1) -> Alignment:
         """`local_multiple` must divide the tokens that each context-parallel rank holds."""
         sequence = 2 * cp if cp > 1 else 1
-        return Alignment(sequence, math.lcm(sequence, cp * local_multiple))
+        total = math.lcm(sequence, cp * local_multiple)
+        return Alignment(sequence, total, math.lcm(total, width_multiple))
 
     def padded_lengths(self, lengths: np.ndarray) -> np.ndarray:
         return round_up(np.maximum(lengths, 1), self.sequence)
@@ -33,7 +35,7 @@ def round_up(value: np.ndarray, multiple: int) -> np.ndarray:
     return -(-value // multiple) * multiple
 
 
-class Plan:
+class Planner:
     """Knows the fewest microbatches that the rows need, and cuts them into any count from that up."""
 
     def __init__(
@@ -88,8 +90,7 @@ class Plan:
         if self._capacity is not None:
             bins = self._balance(count, self._capacity) or self._split(count)
         bins = bins + [[]] * (count - len(bins))
-        within = np.arange(self._group)
-        return [(np.array(sorted(members), np.int64)[:, None] * self._group + within).ravel() for members in bins]
+        return [_rows_of(members, self._group) for members in bins]
 
     def _best_fit(self, capacity: int) -> list[list[int]]:
         bins: list[list[int]] = []
@@ -136,4 +137,9 @@ def similar_lengths(lengths: np.ndarray, rows_per_group: int) -> list[np.ndarray
             sets.append([])
             tokens = longest[member]
         sets[-1].append(member)
-    return [(np.sort(members)[:, None] * rows_per_group + np.arange(rows_per_group)).ravel() for members in sets]
+    return [_rows_of(members, rows_per_group) for members in sets]
+
+
+def _rows_of(groups: list[int], rows_per_group: int) -> np.ndarray:
+    first_rows = np.array(sorted(groups), np.int64) * rows_per_group
+    return (first_rows[:, None] + np.arange(rows_per_group)).ravel()

@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._collectives import Group, group_rank, group_size
+from .._distributed import Group, gather_sequences, group_rank, group_size, megatron_group, zigzag_positions
 from ..ops import Sampling, VocabShard, token_logprobs, token_topk
 from ..parallel import broadcast_object_across_pp
-from ..parallel._context import gather_sequences, zigzag_positions
-from ..parallel._groups import megatron_group
 
 __all__ = [
     "broadcast_obj_from_pp_rank",
@@ -74,9 +72,8 @@ def from_parallel_logits_to_logprobs_packed_sequences(
     total, lengths = int(edges[-1]), np.diff(edges)
     expected = total // size if target_is_pre_rolled else total
     if logits.shape[1] * size < total or target.shape[-1] < expected:
-        raise ValueError(
-            f"cu_seqlens_padded ends at {total}, past logits {list(logits.shape)} or target {list(target.shape)}"
-        )
+        shapes = f"logits {list(logits.shape)} or target {list(target.shape)}"
+        raise ValueError(f"cu_seqlens_padded ends at {total}, past {shapes}")
     layout = zigzag_positions(lengths, size)
     index = edges[:-1, None] + np.arange(unpacked_seqlen - 1)
     wanted = index < edges[1:, None] - 1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_int
-from .._collectives import Group, all_reduce_sum, group_size, wire_device
+from .._distributed import Group, all_reduce_sum, group_size, wire_device
 
 
 def _prepare(values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, torch.dtype]:
@@ -60,9 +60,8 @@ def gae(
     if not (0 <= gamma <= 1 and 0 <= lam <= 1):
         raise ValueError(f"gamma and lam must be in [0, 1], not {gamma} and {lam}")
     if values.ndim != 2 or rewards.shape not in (values.shape, values.shape[:1]):
-        raise ValueError(
-            f"values must be [B, S] and rewards that or [B], not {list(values.shape)} and {list(rewards.shape)}"
-        )
+        shapes = f"{list(values.shape)} and {list(rewards.shape)}"
+        raise ValueError(f"values must be [B, S] and rewards that or [B], not {shapes}")
     values, live, dtype = _prepare(values, mask)
     if rewards.ndim == 1:
         rewards = torch.where(live.cumsum(1) == live.sum(1, keepdim=True), rewards[:, None], 0)

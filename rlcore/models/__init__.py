@@ -1,5 +1,6 @@
 """Optional start-up help: process groups, Hugging Face weights, and layers that need no Transformer Engine."""
 
+from .._megatron import run_megatron_on_cpu
 from ._export import export_weights, save_pretrained
 from ._launch import init_distributed
 from ._layers import ValueHead
@@ -12,6 +13,7 @@ __all__ = [
     "init_distributed",
     "layer_spec",
     "load_pretrained",
+    "run_megatron_on_cpu",
     "save_pretrained",
     "wrap_ddp",
 ]

@@ -30,10 +30,10 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
     config: Any = AutoConfig.for_model(**stored)  # fills in each family's defaults and renames old keys
     rope = config.rope_parameters
     window = getattr(config, "use_sliding_window", False) and getattr(config, "sliding_window", None)
+    layer_types = getattr(config, "layer_types", None) or ()
+    slides = "sliding_attention" in layer_types or (window and family == "qwen3_moe")
     unsupported = {
-        "sliding-window attention (use_sliding_window)": "sliding_attention"
-        in (getattr(config, "layer_types", None) or ())
-        or (window and family == "qwen3_moe"),
+        "sliding-window attention (use_sliding_window)": slides,
         "quantization_config": stored.get("quantization_config"),
         f"hidden_act={config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
         f"rope_type={rope['rope_type']!r}": rope["rope_type"] not in ("default", "llama3", "linear"),
@@ -74,15 +74,15 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
 
 
 def _expert_settings(config: Any) -> dict[str, Any]:
-    layers = range(config.num_hidden_layers)
+    def is_sparse(layer: int) -> bool:
+        return layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
+
     return {
         "num_moe_experts": config.num_experts,
         "moe_ffn_hidden_size": config.moe_intermediate_size,
         "moe_router_topk": config.num_experts_per_tok,
         "moe_router_pre_softmax": not config.norm_topk_prob,
-        "moe_layer_freq": [
-            int(i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0) for i in layers
-        ],
+        "moe_layer_freq": [int(is_sparse(layer)) for layer in range(config.num_hidden_layers)],
         # As in transformers, the auxiliary loss is off unless the config asks for the router's logits.
         "moe_aux_loss_coeff": config.router_aux_loss_coef if config.output_router_logits else 0.0,
         "moe_router_dtype": "fp32",

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from .._collectives import group_rank, group_size
-from ..parallel._context import gather_sequences, zigzag_positions
-from ..train._settings import check_plain_attention
+from .._attention import without_cudnn
+from .._distributed import gather_sequences, group_rank, group_size, zigzag_positions
+from .._megatron import check_plain_attention
 
 
 class CausalAttention(nn.Module):
@@ -50,7 +50,7 @@ class CausalAttention(nn.Module):
 
         pieces = []
         queries = query.split([length // size for length in lengths])
-        with self._dropout_generator():
+        with self._dropout_generator(), without_cudnn(query.device):
             for own, keys, values in zip(queries, key.split(lengths), value.split(lengths)):
                 if size == 1:
                     pieces.append(self._attend(own, keys, values))
@@ -95,7 +95,7 @@ class CausalAttention(nn.Module):
 def _read_pack(params: Any, cp_size: int, device: torch.device) -> tuple[list[int], Tensor]:
     """The padded lengths and the CP layout, kept on `params` so that only the first layer waits for the device."""
     edges = params.cu_seqlens_q if params.cu_seqlens_q_padded is None else params.cu_seqlens_q_padded
-    if getattr(params, "_rlcore_pack", (None,))[0] is not edges:
+    if getattr(params, "rlcore_pack", (None,))[0] is not edges:
         lengths = [length for length in edges.diff().tolist() if length]
-        params._rlcore_pack = edges, lengths, torch.as_tensor(zigzag_positions(lengths, cp_size), device=device)
-    return params._rlcore_pack[1:]
+        params.rlcore_pack = edges, lengths, torch.as_tensor(zigzag_positions(lengths, cp_size), device=device)
+    return params.rlcore_pack[1:]

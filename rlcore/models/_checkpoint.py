@@ -7,7 +7,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -46,6 +49,15 @@ class Checkpoint:
             except SafetensorError as error:
                 raise ValueError(f"{self.folder / file} is damaged: {error}") from error
             self._files |= dict.fromkeys(handle.keys(), handle)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """As transformers' "auto": what the config says, or else what the weights are. float32 unless 16-bit."""
+        stated = self.config.get("dtype") or self.config.get("torch_dtype")
+        if stated is not None:
+            return getattr(torch, stated) if stated in ("bfloat16", "float16") else torch.float32
+        stored = (handle.get_slice(name).get_dtype() for name, handle in self._files.items())
+        return _DTYPES.get(next(stored, ""), torch.float32)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

@@ -14,10 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checks import check_int
-from .._collectives import all_gather, group_rank, group_size
+from .._distributed import all_gather, gather_objects, gather_or_raise, group_rank, group_size, run_or_raise
+from .._megatron import ModelView, gather_parameters
 from ..parallel import broadcast_tensor
-from ..parallel._agreement import agree, gather_objects, together
-from ..train._model import ModelView, whole_parameters
 from ._naming import Piece, expert_name, local_pieces
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "*.jinja", "generation_config.json")
@@ -35,21 +34,20 @@ def export_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
         tied = view.cores[0].share_embeddings_and_output_weights
         return [piece for piece in local_pieces(view) if not (tied and piece.name == "lm_head.weight")]
 
-    pieces = together(list_pieces, [*view.replica, view.dp])
-    with whole_parameters(view.chunks):
-        pass
+    pieces = run_or_raise(list_pieces, view.all_ranks)
+    gather_parameters(view.chunks)
     experts = range(group_size(view.groups.ep))
-    own = [
-        (expert_name(piece, view, rank), piece, rank)
+    sources = {
+        expert_name(piece, view, ep_rank): (piece, ep_rank)
         for piece in pieces
-        for rank in ([0] if piece.expert is None else experts)
-    ]
-    stages = gather_objects([name for name, _, _ in own], [view.pp])
+        for ep_rank in ([0] if piece.expert is None else experts)
+    }
+    stages = gather_objects(list(sources), [view.pp])
 
     def stream() -> Iterator[tuple[str, Tensor]]:
         for stage, names in enumerate(stages):
-            for index, name in enumerate(names):
-                whole = _assemble(view, *own[index][1:]) if stage == group_rank(view.pp) else None
+            for name in names:
+                whole = _assemble(view, *sources[name]) if stage == group_rank(view.pp) else None
                 yield name, broadcast_tensor(whole, dist.get_global_rank(view.pp, stage), view.pp)
 
     return stream()
@@ -70,14 +68,14 @@ def save_pretrained(model: Any, path: str | os.PathLike[str], *, max_shard_bytes
     the new weights are on disk.
     """
     view = ModelView(model)
-    groups = [*view.replica, view.dp]
+    groups = view.all_ranks
 
     def check() -> None:
         check_int("max_shard_bytes", max_shard_bytes)
-        if not hasattr(view.cores[0], "_rlcore_source"):
+        if not hasattr(view.cores[0], "rlcore_source"):
             raise ValueError("save_pretrained needs a model from load_pretrained; for another, use export_weights")
 
-    agree(check, groups)
+    gather_or_raise(check, groups)
     weights = export_weights(model)
 
     def write() -> None:
@@ -88,7 +86,7 @@ def save_pretrained(model: Any, path: str | os.PathLike[str], *, max_shard_bytes
             for _ in weights:  # a writer that failed still takes part in the collectives
                 pass
 
-    agree(write, groups)
+    gather_or_raise(write, groups)
 
 
 def _write_folder(folder: Path, weights: Iterator[tuple[str, Tensor]], view: ModelView, max_shard_bytes: int) -> None:
@@ -106,24 +104,20 @@ def _write_folder(folder: Path, weights: Iterator[tuple[str, Tensor]], view: Mod
     index = {"metadata": {"total_size": total}, "weight_map": files}
     (staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    source, config = view.cores[0]._rlcore_source
+    source, config = view.cores[0].rlcore_source
     config = {name: value for name, value in config.items() if name != "torch_dtype"}
     config["dtype"] = str(view.config.params_dtype).removeprefix("torch.")
     if "score.weight" in files:
-        config["architectures"] = [
-            name.replace("CausalLM", "TokenClassification") for name in config.get("architectures") or ()
-        ]
+        classes = config.get("architectures") or ()
+        config["architectures"] = [name.replace("CausalLM", "TokenClassification") for name in classes]
         config |= {"id2label": {"0": "value"}, "label2id": {"value": 0}}
     (staging / "config.json").write_text(json.dumps(config, indent=2))
     for file in (file for pattern in _TOKENIZER_FILES for file in source.glob(pattern) if file.is_file()):
         shutil.copyfile(file, staging / file.name)
 
     # The index goes first and returns last, so a folder caught halfway fails to load instead of mixing two models.
-    for old in [
-        folder / "model.safetensors.index.json",
-        folder / "model.safetensors",
-        *folder.glob("model-*.safetensors"),
-    ]:
+    old_weights = [folder / "model.safetensors", *folder.glob("model-*.safetensors")]
+    for old in [folder / "model.safetensors.index.json", *old_weights]:
         old.unlink(missing_ok=True)
     for file in sorted(staging.iterdir(), key=lambda file: file.name.endswith("index.json")):
         file.replace(folder / file.name)

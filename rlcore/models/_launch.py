@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from .._checks import check_int, check_positive
-from ._cpu import run_megatron_on_cpu
-from ._quiet import ignore_warnings_about_megatron, import_megatron
+from .._megatron import ignore_warnings_about_megatron, import_megatron, in_cpu_mode, run_megatron_on_cpu
 
 # The variables for rank, world size and local rank. Slurm comes last: the others may run inside its allocation.
 _LAUNCHERS = (
@@ -61,7 +61,8 @@ def init_distributed(
 
     if parallel_state.model_parallel_is_initialized():
         raise RuntimeError("Megatron's process groups are already set up; call init_distributed once")
-    on_cuda = torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+    on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+    on_cuda = torch.cuda.is_available() and not (on_gloo or in_cpu_mode())
     if not on_cuda:
         run_megatron_on_cpu()
     if not dist.is_initialized():
@@ -92,12 +93,16 @@ def _launcher_ranks() -> tuple[int, int, int]:
 def _join(rank: int, world: int, backend: str, timeout: timedelta) -> None:
     if world > 1 and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise RuntimeError("set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port on it")
-    if (
-        backend == "gloo"
-        and (world == 1 or os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost"))
-        and os.path.exists("/sys/class/net/lo")
-    ):
+    one_machine = world == 1 or os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost")
+    if backend == "gloo" and one_machine and os.path.exists("/sys/class/net/lo"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # a one-machine job need not listen on the network
     store = dist.HashStore() if world == 1 else None
     dist.init_process_group(backend, rank=rank, world_size=world, timeout=timeout, store=store)
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    """After an uncaught error, NCCL's shutdown would wait for the other ranks, and the launcher would see no death."""
+    crashed = hasattr(sys, "last_value")
+    if dist.is_initialized() and not crashed:
+        dist.destroy_process_group()

@@ -7,50 +7,50 @@ from typing import Any
 
 import torch
 
+from .. import _megatron
 from .._checks import check_choice
-from .._collectives import group_rank, own_device
-from ..parallel._agreement import together
-from ..parallel._groups import megatron_group, or_world
-from ..train._model import ModelView, chunks_of, wrappers
+from .._distributed import group_rank, megatron_group, or_world, own_device, run_or_raise
+from .._megatron import ModelView, chunks_of, on_cuda, quiet_fallbacks, unwrap
 from ._architecture import Architecture, check_divisible, read_architecture
 from ._checkpoint import Checkpoint
 from ._layers import ValueHead
 from ._naming import expert_name, local_pieces
-from ._quiet import quiet_fallbacks
-from ._spec import layer_spec, on_cuda
+from ._spec import layer_spec
 
 
 def load_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | str = torch.float32,
     head: str = "lm",
     **config_overrides: Any,
 ) -> list[Any]:
     """`AutoModelForCausalLM.from_pretrained`, as this rank's Megatron chunks. Every rank must call it.
 
     Reads Llama, Qwen2, Qwen3 and Qwen3-MoE from safetensors, in a folder or on the hub. `head="value"` puts a
-    `ValueHead` in place of the output layer. `config_overrides` go to Megatron's `TransformerConfig`.
+    `ValueHead` in place of the output layer. `dtype="auto"` takes the checkpoint's own; on a GPU, 16 bits bring the
+    tensor cores and Transformer Engine. `config_overrides` go to Megatron's `TransformerConfig`.
     """
     if megatron_group("data") is None:
         raise RuntimeError("load_pretrained needs Megatron's process groups; call rlcore.init_distributed() first")
 
     def read() -> tuple[Checkpoint, Architecture, Any]:
-        check_choice("dtype", dtype, (torch.float32, torch.bfloat16, torch.float16))
+        check_choice("dtype", dtype, (torch.float32, torch.bfloat16, torch.float16, "auto"))
         check_choice("head", head, ("lm", "value"))
         checkpoint = Checkpoint(name_or_path)
         architecture = read_architecture(checkpoint.config)
-        return checkpoint, architecture, _make_config(architecture, dtype, config_overrides)
+        chosen = dtype if isinstance(dtype, torch.dtype) else checkpoint.dtype
+        return checkpoint, architecture, _make_config(architecture, chosen, config_overrides)
 
     world = [or_world(None)]
-    checkpoint, architecture, config = together(read, world)
+    checkpoint, architecture, config = run_or_raise(read, world)
     stages = config.virtual_pipeline_model_parallel_size
     with quiet_fallbacks():
         chunks = [_build(architecture, config, head, stage) for stage in (range(stages) if stages else [None])]
-    together(lambda: _copy_weights(checkpoint, ModelView(chunks), architecture.tied), world)
+    run_or_raise(lambda: _copy_weights(checkpoint, ModelView(chunks), architecture.tied), world)
     for chunk in chunks:
-        chunk._rlcore_source = checkpoint.folder, checkpoint.config
-    if dtype == torch.float32:
+        chunk.rlcore_source = checkpoint.folder, checkpoint.config
+    if not (config.bf16 or config.fp16):
         return chunks
     from megatron.core.transformer.module import Float16Module
 
@@ -67,7 +67,7 @@ def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
     ModelView(chunks).check_resident(training=False)
     ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
     return [
-        DistributedDataParallel(wrappers(chunk)[-1].config, ddp_config, chunk, disable_bucketing=index > 0)
+        DistributedDataParallel(unwrap(chunk).config, ddp_config, chunk, disable_bucketing=index > 0)
         for index, chunk in enumerate(chunks)
     ]
 
@@ -92,7 +92,7 @@ def _make_config(architecture: Architecture, dtype: torch.dtype, overrides: dict
         "use_cpu_initialization": not on_cuda(),
         "perform_initialization": False,
     }
-    settings |= overrides
+    settings |= _megatron.fusion_settings(settings | overrides) | overrides
     settings["sequence_parallel"] = settings["sequence_parallel"] and tp > 1
     check_divisible(settings)
     with quiet_fallbacks():
@@ -120,24 +120,12 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
     if head == "value" and model.post_process:
         model.output_layer = ValueHead(config, model.pg_collection.tp)
     device = own_device("cuda" if on_cuda() else "cpu")
-    model.rotary_pos_emb.inv_freq = architecture.inverse_frequencies.to(device)
-    _mark_sharding(model.to(device))
+    model.to(device)
+    _megatron.set_rotary_frequencies(model, architecture.inverse_frequencies.to(device))
+    _megatron.mark_sharded_parameters(model)
+    _megatron.mark_grouped_experts(model)
+    _megatron.reduce_experts_over_tp(model)
     return model
-
-
-def _mark_sharding(model: Any) -> None:
-    """Megatron marks sharded parameters only while it draws random weights, and the gradient norm needs the marks."""
-    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-
-    config = model.config
-    for name, module in model.named_modules():
-        for parameter in module.parameters(recurse=False):
-            if isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding):
-                dim = int(isinstance(module, RowParallelLinear))
-                if dim < parameter.ndim:
-                    vars(parameter).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1)
-            if ".experts." in name and config.expert_tensor_parallel_size != config.tensor_model_parallel_size:
-                parameter.allreduce = False  # reduce over the experts' own data-parallel group, which here spans TP
 
 
 def _copy_weights(checkpoint: Checkpoint, view: ModelView, tied: bool) -> None:
@@ -146,7 +134,8 @@ def _copy_weights(checkpoint: Checkpoint, view: ModelView, tied: bool) -> None:
         if name.startswith("score.") and name not in checkpoint:
             continue
         size, whole = piece.shape[piece.dim], piece.whole_shape
-        start, stop = (min(size * (group_rank(piece.group) + edge), whole[piece.dim]) for edge in (0, 1))
+        start = min(size * group_rank(piece.group), whole[piece.dim])
+        stop = min(start + size, whole[piece.dim])
         stored = checkpoint.read(name, whole, piece.dim, start, stop)
         if stop - start < size:  # the vocabulary's padding
             piece.view.zero_()[: stop - start] = stored

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._collectives import Group, group_rank, group_size
-from ..train._model import ModelView
+from .._distributed import Group, group_rank, group_size
+from .._megatron import ModelView
 
 _REPLICATED = {
     "input_layernorm.weight": "input_layernorm.weight",
@@ -21,7 +21,10 @@ _REPLICATED = {
     "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
     "mlp.router.weight": "mlp.gate.weight",
 }
-_MLP = re.compile(r"mlp\.(?:experts\.(?:local_experts\.(\d+)\.)?)?linear_fc([12])\.weight(\d*)")
+_MLP = re.compile(
+    r"mlp\.(?:experts\.(?:local_experts\.(?P<sequential_expert>\d+)\.)?)?"
+    r"linear_fc(?P<layer>[12])\.weight(?P<grouped_expert>\d*)"
+)
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,9 @@ def local_pieces(view: ModelView) -> Iterator[Piece]:
     for core in view.cores:
         for name, parameter in core.named_parameters():
             value = parameter.detach()
-            if layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
-                prefix = f"model.layers.{core.decoder.layers[int(layer[1])].layer_number - 1}."
-                yield from _layer_pieces(prefix, layer[2], value, view)
+            if layer := re.fullmatch(r"decoder\.layers\.(?P<index>\d+)\.(?P<rest>.+)", name):
+                number = core.decoder.layers[int(layer["index"])].layer_number - 1
+                yield from _layer_pieces(f"model.layers.{number}.", layer["rest"], value, view)
             elif name == "embedding.word_embeddings.weight":
                 yield _piece("model.embed_tokens.weight", value, view.tp, unpadded=view.vocab_size)
             elif name == "decoder.final_layernorm.weight":
@@ -86,11 +89,11 @@ def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView) -> Ite
             shape = (part.shape[0] * part.shape[1], *part.shape[2:])
             yield Piece(f"{prefix}self_attn.{letter}_proj.{name.rpartition('.')[2]}", part, shape, view.tp)
     elif mlp := _MLP.fullmatch(name):
-        expert = int(mlp[1] or mlp[3]) if mlp[1] or mlp[3] else None
-        prefix, group = (
-            (prefix + "mlp.", view.tp) if expert is None else (prefix + "mlp.experts.{}.", view.groups.expt_tp)
-        )
-        if mlp[2] == "2":
+        index = mlp["sequential_expert"] or mlp["grouped_expert"]
+        expert = int(index) if index else None
+        prefix += "mlp." if expert is None else "mlp.experts.{}."
+        group = view.tp if expert is None else view.groups.expt_tp
+        if mlp["layer"] == "2":
             yield _piece(prefix + "down_proj.weight", value, group, dim=1, expert=expert)
         else:
             for half, part in zip(("gate", "up"), value.chunk(2)):

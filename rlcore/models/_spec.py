@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
+from .._megatron import define_router_gemm, quiet_fallbacks, uses_transformer_engine
 from ._attention import CausalAttention
 from ._layers import Norm
-from ._quiet import quiet_fallbacks
-
-
-def on_cuda() -> bool:
-    return torch.distributed.get_backend() != "gloo" and torch.cuda.is_available()
 
 
 def layer_spec(config: Any, vp_stage: int | None = None) -> Any:
@@ -21,12 +15,11 @@ def layer_spec(config: Any, vp_stage: int | None = None) -> Any:
     For a 16-bit model on CUDA, it has Transformer Engine's layers if that is installed. Otherwise it has rlcore's
     attention and norm: Transformer Engine's fused attention takes no float32.
     """
+    use_te = uses_transformer_engine(config.params_dtype)
     with quiet_fallbacks():
         from megatron.core.models.gpt import gpt_layer_specs
-        from megatron.core.transformer.moe import moe_utils
 
-        vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets it when Transformer Engine is missing
-        use_te = on_cuda() and gpt_layer_specs.HAVE_TE and config.params_dtype != torch.float32
+        define_router_gemm()
         block = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_te, config.normalization, vp_stage=vp_stage)
     if not use_te:
         block.layer_norm = Norm

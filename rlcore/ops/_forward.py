@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._collectives import all_gather, group_size
+from .._distributed import all_gather, group_size
 from ._kernels import _ordering
 from ._problem import Problem
 from ._source import Source

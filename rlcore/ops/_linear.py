@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._collectives import all_reduce_sum
+from .._distributed import all_reduce_sum
 from .._memory import empty_large
 from ._backward import GradientPlan, plan_gradient
 from ._forward import Summary, outputs, summarize

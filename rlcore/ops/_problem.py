@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from .._checks import check_int, check_positive, check_type
-from .._collectives import Group, group_rank, group_size
+from .._distributed import Group, group_rank, group_size
 from . import _kernels
 from ._types import Sampling, VocabShard
 

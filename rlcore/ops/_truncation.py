@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._collectives import all_reduce_sum, group_size
+from .._distributed import all_reduce_sum, group_size
 from ._kernels import _ordering
 from ._problem import Problem
 from ._source import Source

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .._checks import check_int, check_positive
-from .._collectives import Group
+from .._distributed import Group
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checks import check_type
-from .._collectives import Group
-from ._agreement import agree
-from ._groups import or_pipeline
+from .._distributed import Group, gather_or_raise, or_pipeline
 from ._rollouts import broadcast_items
 
 
@@ -21,7 +19,7 @@ def broadcast_object_across_pp(obj: Any, *, group: Group = None, allow_replicas:
     With `allow_replicas`, several stages may hold it, and all get the first one's.
     """
     group = or_pipeline(group)
-    claims = agree(lambda: (obj is not None, bool(allow_replicas)), [group])
+    claims = gather_or_raise(lambda: (obj is not None, bool(allow_replicas)), [group])
     ranks = dist.get_process_group_ranks(group)
     owners = [rank for rank, (owns, _) in zip(ranks, claims) if owns]
     if not owners:
@@ -46,8 +44,9 @@ def broadcast_tensors_from_last_stage(
             for name, tensor in tensors.items():
                 check_type(f"tensors[{name!r}]", tensor, Tensor, optional=True)
 
-    agree(check, [group])
-    return dict(broadcast_items(list(tensors.items()) if dist.get_rank() == last and tensors else [], last, group))
+    gather_or_raise(check, [group])
+    items = list(tensors.items()) if dist.get_rank() == last and tensors else []
+    return dict(broadcast_items(items, last, group))
 
 
 def broadcast_loss_metrics_from_last_stage(metrics: Any, *, group: Group = None) -> Any:

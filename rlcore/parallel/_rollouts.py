@@ -9,9 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .._checks import check_int
-from .._collectives import Group
-from ._agreement import agree, together
-from ._groups import or_world
+from .._distributed import Group, gather_or_raise, or_world, run_or_raise
 from ._serial import read_items, write_items
 from ._stream import CONTROL_BYTES, Move, Reader, Writer
 
@@ -89,7 +87,7 @@ def _agree_on_transfer(check_data: Callable[[], None], src_rank: int, group: Gro
             check_data()
         return src_rank, max_bytes
 
-    sources, budgets = zip(*agree(check, [group]))
+    sources, budgets = zip(*gather_or_raise(check, [group]))
     if len(set(sources)) > 1:
         raise ValueError(f"ranks {ranks} disagree on src_rank: {list(sources)}")
     return int(min(budgets))
@@ -109,7 +107,7 @@ def _send(links: Sequence[tuple[Sequence[Any], Move]], group: Group, max_bytes: 
         if failure is not None:
             raise failure
 
-    agree(send, [group])
+    gather_or_raise(send, [group])
 
 
 def _receive(move: Move, group: Group, max_bytes: int) -> list[Any]:
@@ -124,4 +122,4 @@ def _receive(move: Move, group: Group, max_bytes: int) -> list[Any]:
         finally:
             stream.close()
 
-    return together(receive, [group])
+    return run_or_raise(receive, [group])

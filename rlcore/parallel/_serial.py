@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._collectives import own_device
+from .._distributed import own_device
 from .._memory import empty_large
 from ._stream import Reader, Writer
 from ._tensor import DEVICE_TYPES, DTYPES, is_dense

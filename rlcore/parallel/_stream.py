@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._collectives import Group, as_bytes, wire_device
+from .._distributed import Group, as_bytes, wire_device
 
 CONTROL_BYTES = 8
 _STAGING_BYTES = 4 << 20  # small writes share a message of this size; larger ones travel from where they lie
@@ -99,7 +99,8 @@ class Reader(_Stream):
         """Takes whatever the writer still sends, so that a reader that failed leaves nobody waiting."""
         try:
             while True:
-                self._receive(torch.empty(self._announced or self._next_length(), dtype=torch.uint8, device=self._wire))
+                length = self._announced or self._next_length()
+                self._receive(torch.empty(length, dtype=torch.uint8, device=self._wire))
         except EOFError:
             pass
 

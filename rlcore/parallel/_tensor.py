@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._collectives import Group, all_gather, as_bytes, own_device, wire_device
-from ._groups import or_world
+from .._distributed import Group, all_gather, as_bytes, or_world, own_device, wire_device
 
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 DEVICE_TYPES = ("cpu", "cuda", "xpu")
@@ -45,18 +44,18 @@ def broadcast_tensor(tensor: Tensor | None, src_rank: int, group: Group = None) 
     ranks = dist.get_process_group_ranks(group)
     source = _check(_exchange(_describe(tensor, src_rank), group), ranks)
     sending = dist.get_rank() == src_rank
+    device = own_device(DEVICE_TYPES[source.device_type])
     if tensor is None:
-        tensor = torch.empty(
-            source.shape, dtype=DTYPES[source.dtype], device=own_device(DEVICE_TYPES[source.device_type])
-        )
+        tensor = torch.empty(source.shape, dtype=DTYPES[source.dtype], device=device)
     if tensor.numel() == 0 or len(ranks) == 1:
         return tensor
     # Chosen by the source's device type, so that in a group with two back ends all ranks use the same.
-    wire = wire_device(group, own_device(DEVICE_TYPES[source.device_type]))
+    wire = wire_device(group, device)
     direct = tensor.device == wire and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    data = (
-        as_bytes(tensor).to(wire) if sending or direct else torch.empty(tensor.nbytes, dtype=torch.uint8, device=wire)
-    )
+    if sending or direct:
+        data = as_bytes(tensor).to(wire)
+    else:
+        data = torch.empty(tensor.nbytes, dtype=torch.uint8, device=wire)
     dist.broadcast(data, int(src_rank), group)
     if not sending and not direct:
         tensor.detach().copy_(data.view(tensor.dtype).view(tensor.shape))
@@ -78,9 +77,13 @@ def _describe(tensor: object, src_rank: object) -> _Header:
 
 
 def _exchange(header: _Header, group: Group) -> list[_Header]:
-    fields = [*header[:4], *header.shape, *[-1] * (_MAX_DIMENSIONS - len(header.shape))]
-    rows = all_gather([torch.tensor(fields, device=wire_device(group))], group)[0].tolist()
-    return [_Header._make([*row[:4], tuple(size for size in row[4:] if size >= 0)]) for row in rows]
+    unused = [-1] * (_MAX_DIMENSIONS - len(header.shape))
+    numbers = [header.state, header.source, header.dtype, header.device_type, *header.shape, *unused]
+    (rows,) = all_gather([torch.tensor(numbers, device=wire_device(group))], group)
+    return [
+        _Header(state, source, dtype, device_type, tuple(size for size in shape if size >= 0))
+        for state, source, dtype, device_type, *shape in rows.tolist()
+    ]
 
 
 def _check(headers: list[_Header], ranks: list[int]) -> _Header:

@@ -10,15 +10,21 @@ from typing import Any
 
 import torch
 
+from .. import _storage
 from .._checks import check_choice, check_int, check_type
-from .._collectives import all_reduce_sum, group_rank, wire_device
+from .._distributed import (
+    all_reduce_sum,
+    gather_objects,
+    gather_or_raise,
+    group_rank,
+    own_rank,
+    run_or_raise,
+    same_on_all_ranks,
+    wire_device,
+)
+from .._megatron import ModelView, backward_calls, check_decodable, experts_span_batches, gather_parameters, scoring
 from ..ops import Sampling
-from ..parallel._agreement import agree, gather_objects, own_rank, shared, together
-from ..train._gradients import backward_calls
-from ..train._model import ModelView, whole_parameters
-from ..train._settings import experts_span_batches
-from . import _storage
-from ._decoder import Decoder, check_decodable
+from ._decoder import Decoder, LastToken
 from ._kv_cache import Prefill
 from ._requests import Queue, Request
 from ._types import STATE_FORMAT, Rollout, check_format
@@ -63,7 +69,7 @@ class MegatronGeneration:
             self._stop_ids = frozenset(self._read_ids("stop_token_ids", stop_token_ids))
             return sampling, max_new_tokens, self._stop_ids, seed, kv_cache, greedy, max_batch
 
-        _check_same("settings", agree(lambda: (own_rank(), check()), view.replica))
+        _check_same("settings", gather_or_raise(lambda: (own_rank(), check()), view.replica))
         self._max_new_tokens, self._seed, self._max_batch = max_new_tokens, seed, max_batch
         self._kv_cache, self._greedy = kv_cache, greedy
         self._decoder, self._queue = Decoder(view, sampling), Queue()
@@ -83,8 +89,8 @@ class MegatronGeneration:
 
     def generate(self, prompts: Sequence[Sequence[int]], n: int = 1) -> list[Rollout]:
         """`n` rollouts for each prompt, in prompt order. Other requests that finish meanwhile wait for `step`."""
-        together(lambda: together(self._check_ready, self._view.replica), self._peers)
-        ids = set(self._queue.add(together(lambda: self._read_prompts(prompts, n), self._peers), n))
+        run_or_raise(lambda: run_or_raise(self._check_ready, self._view.replica), self._peers)
+        ids = set(self._queue.add(run_or_raise(lambda: self._read_prompts(prompts, n), self._peers), n))
         queue = self._queue
         self._gather_weights()
         while self._anyone(sum(request.request_id in ids for request in queue.finished) < len(ids)):
@@ -151,8 +157,8 @@ class MegatronGeneration:
     def _gather_weights(self) -> None:
         """Also finds out whether they have changed, however that happened."""
         view = self._view
-        with whole_parameters(view.chunks):
-            self._backward_calls = backward_calls(view)
+        gather_parameters(view.chunks)
+        self._backward_calls = backward_calls(view)
         if self._kv_cache == "recompute":
             words = (p.detach().flatten().view(torch.int16) for core in view.cores for p in core.parameters())
             checksums = torch.stack([each.sum(dtype=torch.int16) for each in words]).tolist()
@@ -172,13 +178,13 @@ class MegatronGeneration:
 
     def _advance(self) -> None:
         queue = self._queue
-        running = [(request.token_ids[-1], request.length - 1) for request in queue.running]
+        running = [LastToken(request.token_ids[-1], request.length - 1) for request in queue.running]
         groups = queue.admit(self._max_batch)
         prefills = [Prefill(group[0].prompt_ids + group[0].token_ids, len(group)) for group in groups]
         queue.running += [request for group in groups for request in group]
         uniforms = None if self._greedy else list(map(self._uniform, queue.running))
         try:
-            with self._view.scoring(gather=False):
+            with scoring(self._view, gather=False):
                 tokens, logprobs = self._decoder.advance(running, prefills, uniforms)
         except BaseException:
             self._drop_cache()  # half written, but no request is lost
@@ -222,22 +228,22 @@ class MegatronGeneration:
             lists.extend(self._read_prompt(f"prompt {index}", prompt) for index, prompt in enumerate(prompts))
             return own_rank(), hashlib.sha256(repr((lists, int(n))).encode()).digest()
 
-        _check_same("prompts", agree(read, self._view.replica))
+        _check_same("prompts", gather_or_raise(read, self._view.replica))
         return lists
 
     def _read_prompt(self, name: str, prompt: Any) -> list[int]:
         ids, core = self._read_ids(name, prompt), self._view.cores[0]
         if not ids:
             raise ValueError(f"{name} is empty")
-        if (
-            core.position_embedding_type == "learned_absolute"
-            and len(ids) + self._max_new_tokens > core.max_sequence_length
-        ):
+        has_limit = core.position_embedding_type == "learned_absolute"
+        if has_limit and len(ids) + self._max_new_tokens > core.max_sequence_length:
             raise ValueError(f"{name} and max_new_tokens exceed the model's {core.max_sequence_length} positions")
         return ids
 
 
 def _check_same(what: str, values: list[tuple[int, Any]]) -> None:
-    for rank, value in values:
-        if value != values[0][1]:
-            raise shared(ValueError(f"ranks {values[0][0]} and {rank} hold one model replica, but their {what} differ"))
+    (first_rank, first), *others = values
+    for rank, value in others:
+        if value != first:
+            message = f"ranks {first_rank} and {rank} hold one model replica, but their {what} differ"
+            raise same_on_all_ranks(ValueError(message))

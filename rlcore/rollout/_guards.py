@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ._storage import is_away
+from .._storage import is_away
 
 
 @dataclass

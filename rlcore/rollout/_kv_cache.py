@@ -46,18 +46,16 @@ class KVCache:
             cache[:, step.rows, :, step.positions] = new[:start]
             keys, values = cache[:, :start, :, : step.width]
             grouped = query[:start].unflatten(1, (key.shape[2], -1))  # a head's queries stand in for a query length
-            output[:start] = scaled_dot_product_attention(grouped, keys, values, step.visible, scale=scale).flatten(
-                1, 2
-            )
+            attended = scaled_dot_product_attention(grouped, keys, values, step.visible, scale=scale)
+            output[:start] = attended.flatten(1, 2)
         for prefill in step.prefills:
             end = start + len(prefill.tokens)
             own = new[start:end].permute(1, 2, 0, 3)[:, None]
             cache[:, slot : slot + prefill.samples, :, : end - start] = own
             keys, values = own.repeat_interleave(query.shape[1] // key.shape[2], 2)
             queries = query[start:end].transpose(0, 1)[None]
-            output[start:end] = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale)[
-                0
-            ].transpose(0, 1)
+            (attended,) = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale)
+            output[start:end] = attended.transpose(0, 1)
             start, slot = end, slot + prefill.samples
         return output.flatten(1)[:, None]
 

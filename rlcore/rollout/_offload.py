@@ -5,15 +5,14 @@ Under `overlap_param_gather`, those that need whole parameters are data-parallel
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _storage
 from .._checks import check_choice
-from ..train._model import chunks_of, gradient_buffers, whole_parameters, wrappers
-from . import _storage
+from .._megatron import chunks_of, ddp_setting, gather_parameters, gradient_buffers, torch_optimizers, unwrap
 from ._guards import guard, guard_main_grads
 
 _SAVING = ("state_dict", "sharded_state_dict", "load_state_dict")
@@ -38,7 +37,7 @@ def prepare_for_lp_inference(model: Any) -> None:
     for storage in memory.parameters:
         _storage.restore(storage)
     memory.update_guards()
-    memory.gather_parameters()
+    gather_parameters(memory.chunks)
 
 
 def prepare_for_training(model: Any, optimizer: Any = None) -> None:
@@ -55,9 +54,14 @@ def memory_report(model: Any, optimizer: Any = None) -> dict[str, dict[str, int]
     Each has "device", "host", and "reserved" for host copies that hold nothing now but are kept for the next offload.
     """
     memory, report = _Memory(model, optimizer), {}
-    for kind in ("parameters", "gradients", "optimizer"):
-        sizes = [(storage.nbytes(), *_storage.host_bytes(storage)) for storage in getattr(memory, kind)]
-        report[kind] = dict(zip(("device", "host", "reserved"), map(sum, zip((0, 0, 0), *sizes))))
+    kinds = {"parameters": memory.parameters, "gradients": memory.gradients, "optimizer": memory.optimizer}
+    for kind, storages in kinds.items():
+        on_host = list(map(_storage.host_bytes, storages))
+        report[kind] = {
+            "device": sum(storage.nbytes() for storage in storages),
+            "host": sum(size.used for size in on_host),
+            "reserved": sum(size.reserved for size in on_host),
+        }
     return report
 
 
@@ -72,7 +76,7 @@ class _Memory:
         gradients = [buffer.grad_data for chunk in self.chunks for buffer in gradient_buffers(chunk)]
         gradients += [getattr(weight, name, None) for weight in weights for name in ("grad", "main_grad")]
         masters, states = [], []
-        for inner in _torch_optimizers(optimizer):
+        for inner in torch_optimizers(optimizer):
             masters += [parameter for group in inner.param_groups for parameter in group["params"]]
             states += [value for state in inner.state.values() for value in state.values() if isinstance(value, Tensor)]
         gradients += [master.grad for master in masters if master.is_leaf]
@@ -82,21 +86,18 @@ class _Memory:
         self.optimizer = self._claim(masters + states)
 
     def _claim(self, tensors: list[Any]) -> dict[torch.UntypedStorage, torch.dtype]:
-        found = _storage.storages_of(
-            tensor for tensor in tensors if tensor is not None and tensor.device == self.device
-        )
+        on_device = [tensor for tensor in tensors if tensor is not None and tensor.device == self.device]
+        found = _storage.storages_of(on_device)
         claimed = {storage: dtype for storage, dtype in found.items() if storage not in self._seen}
         self._seen.update(claimed)
         return claimed
 
-    def gather_parameters(self) -> None:
-        with whole_parameters(self.chunks):
-            pass
-
     def offload(self, grads: str, *, parameters: bool) -> None:
         check_choice("grads", grads, ("keep", "discard"))
+        if any(ddp_setting(chunk, "nccl_ub") for chunk in self.chunks):
+            raise ValueError("nccl_ub registers DDP's buffers with NCCL, and they would come back unregistered")
         if not any(map(_storage.is_away, self.parameters)):
-            self.gather_parameters()  # also waits for a gather that is still writing to them
+            gather_parameters(self.chunks)
         for storage, dtype in self.gradients.items():
             keep = grads == "keep" and (_storage.is_away(storage) or not _storage.all_zero(storage, dtype))
             _storage.release(storage, keep=keep)
@@ -110,20 +111,8 @@ class _Memory:
     def update_guards(self) -> None:
         for chunk in self.chunks:
             guard_main_grads(chunk.parameters())
-            guard(wrappers(chunk)[-1], ("forward", *_SAVING), self.parameters, "prepare_for_lp_inference(model)")
+            guard(unwrap(chunk), ("forward", *_SAVING), self.parameters, "prepare_for_lp_inference(model)")
             guard(chunk, ("zero_grad_buffer",), self.gradients, "prepare_for_training(model, optimizer)")
         for methods, storages in ((("step",), self.gradients), (_SAVING, {})):
             needed = storages | self.parameters | self.optimizer
             guard(self._optimizer, methods, needed, "prepare_for_training(model, optimizer)")
-
-
-def _torch_optimizers(optimizer: Any) -> Iterator[Any]:
-    if hasattr(optimizer, "chained_optimizers"):
-        for link in optimizer.chained_optimizers:
-            yield from _torch_optimizers(link)
-    elif hasattr(optimizer, "optimizer"):
-        yield from _torch_optimizers(optimizer.optimizer)
-    elif hasattr(optimizer, "param_groups"):
-        yield optimizer
-    elif optimizer is not None:
-        raise TypeError(f"optimizer must be Megatron's or torch's, not {type(optimizer).__name__}")

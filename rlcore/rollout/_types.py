@@ -39,13 +39,11 @@ class Generation(Protocol):
 def check_colocated(engine: object) -> None:
     """Raises unless `engine` can take turns with training on the same devices."""
     name = type(engine).__name__
-    missing = [
-        method for method in vars(Generation) if method[0] != "_" and not callable(getattr(engine, method, None))
-    ]
+    methods = [method for method in vars(Generation) if not method.startswith("_")]
+    missing = [method for method in methods if not callable(getattr(engine, method, None))]
     if {"sleep", "wake"} & {*missing} or not getattr(engine, "can_share_devices", True):
-        raise TypeError(
-            f"{name} cannot share devices with training, which takes sleep and wake; give it its own devices"
-        )
+        reason = "which takes sleep and wake; give it its own devices"
+        raise TypeError(f"{name} cannot share devices with training, {reason}")
     if missing:
         raise TypeError(f"{name} is not a Generation: it lacks {', '.join(missing)}")
 

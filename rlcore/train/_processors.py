@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .._checks import check_choice, check_int, check_type
 from ..batching import Microbatch
-from ..losses import Scores, Totals
-from ..losses._contract import LossFn, Metrics
+from ..losses import LossFn, Metrics, Scores, Totals
 from ..ops import Sampling
 from ._output import ModelOutput
+from ._traits import read_loss
 
 
 class PostProcessor(Protocol):
@@ -33,7 +33,7 @@ class _LanguageHead:
     cache_bytes: int = 2 << 30
     logits_dtype: torch.dtype | None = None
 
-    _wants_value_head: ClassVar[bool] = False
+    _needs_value_head: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_type("sampling", self.sampling, Sampling, optional=True)
@@ -51,15 +51,15 @@ class _Loss:
 
     @property
     def required_fields(self) -> Any:
-        return getattr(self.loss_fn, "required_fields", ())
+        return read_loss(self.loss_fn).required_fields
 
     @property
     def optional_fields(self) -> Any:
-        return getattr(self.loss_fn, "optional_fields", {})
+        return read_loss(self.loss_fn).optional_fields
 
     @property
     def rows_per_group(self) -> int:
-        return getattr(self.loss_fn, "rows_per_group", 1)
+        return read_loss(self.loss_fn).rows_per_group
 
     def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
         return self.loss_fn(Scores(**outputs), batch, totals)
@@ -113,8 +113,9 @@ class LossPostProcessor(_Loss, _LanguageHead):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_loss()
-        self.entropy = self.entropy or bool(getattr(self.loss_fn, "entropy", False))
-        self.candidates = self.candidates or getattr(self.loss_fn, "candidates", None)
+        declared = read_loss(self.loss_fn)
+        self.entropy = self.entropy or declared.entropy
+        self.candidates = self.candidates or declared.candidates
         check_type("candidates", self.candidates, str, optional=True)
 
     @property
@@ -135,7 +136,7 @@ class LossPostProcessor(_Loss, _LanguageHead):
 class ValuesPostProcessor:
     """Gives "values", each the value before its token, from a model with a value head."""
 
-    _wants_value_head: ClassVar[bool] = True
+    _needs_value_head: ClassVar[bool] = True
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
         if output.logits.shape[-1] != 1:

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from .._collectives import Group
-from ..batching._rows import Batch, Rows, read_batch
+from .._distributed import Group, gather_or_raise, megatron_group, run_or_raise
+from ..batching import Batch, Rows, read_batch
 from ..losses import Totals
-from ..parallel._agreement import agree, together
-from ..parallel._groups import megatron_group
+
+
+class Counts(NamedTuple):
+    """As `Totals`, but for a part of the batch, and so maybe 0."""
+
+    tokens: int
+    sequences: int
 
 
 def count_totals(batches: Batch | Iterable[Batch], *, group: Group = None) -> Totals:
@@ -22,18 +28,19 @@ def count_totals(batches: Batch | Iterable[Batch], *, group: Group = None) -> To
     else:
         replica = []
 
-    def count() -> list[tuple[int, int]]:
+    def count() -> list[Counts]:
         parts = [batches] if hasattr(batches, "keys") else batches
         return [count_rows(read_batch(part)) for part in parts]  # type: ignore[arg-type]
 
-    counts = agree(lambda: together(count, replica), [group])
-    return sum_counts(pair for rank_counts in counts for pair in rank_counts)
+    by_replica = gather_or_raise(lambda: run_or_raise(count, replica), [group])
+    return sum_counts(counts for parts in by_replica for counts in parts)
 
 
-def count_rows(rows: Rows) -> tuple[int, int]:
-    return int(rows.mask.sum()), int(rows.mask.any(1).sum())
+def count_rows(rows: Rows) -> Counts:
+    return Counts(tokens=int(rows.mask.sum()), sequences=int(rows.mask.any(1).sum()))
 
 
-def sum_counts(counts: Iterable[tuple[int, int]]) -> Totals:
-    tokens, sequences = map(sum, zip((0, 0), *counts))
+def sum_counts(counts: Iterable[Counts]) -> Totals:
+    parts = list(counts)
+    tokens, sequences = sum(part.tokens for part in parts), sum(part.sequences for part in parts)
     return Totals(max(1, tokens), max(1, sequences))

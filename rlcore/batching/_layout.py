@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._collectives import Group, group_rank, group_size
-from ..parallel._context import gather_sequences, zigzag_positions
+from .._distributed import Group, gather_sequences, group_rank, group_size, zigzag_positions
 from ._microbatch import Microbatch
 from ._plan import Alignment, round_up
 from ._rows import Rows
 
 
-class Placement:
+class MicrobatchLayout:
     """With no `members`, a filler: one short sequence of zeros with nothing to score."""
 
     def __init__(
@@ -27,9 +26,11 @@ class Placement:
         self.lengths = np.ones(1, np.int64) if self.is_filler else rows.lengths[members]
         spans = alignment.padded_lengths(self.lengths)
         if packed:
+            if spans.max() == 1:  # as in a filler; cuDNN's backward refuses that
+                spans[-1] = 2
             spans[-1] += -spans.sum() % alignment.total
         else:
-            spans[:] = round_up(spans.max(), alignment.total)
+            spans[:] = round_up(spans.max(), alignment.width)
         self._spans, self._starts = spans, np.cumsum(spans) - spans
         self._positions = zigzag_positions(spans if packed else spans[:1], group_size(cp_group))
 
@@ -68,19 +69,16 @@ class Placement:
             return self.rows.take(name, self.members, self.rows.width, self.device)
         if len(self.rows):
             return self.rows.take(name, np.zeros(1, np.int64), self.rows.width, self.device)
-        return (
-            torch.zeros(1, *value.shape[1:], dtype=value.dtype, device=self.device)
-            if isinstance(value, Tensor)
-            else None
-        )
+        if not isinstance(value, Tensor):
+            return None
+        return torch.zeros(1, *value.shape[1:], dtype=value.dtype, device=self.device)
 
     def gather(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """From this rank's [b, s, ...] to all of the microbatch's tokens, flat. One collective under CP."""
         for name, value in outputs.items():
             if not isinstance(value, Tensor) or value.shape[:2] != self._column.shape:
-                raise ValueError(
-                    f"the post-processor's output {name!r} must be a tensor {[*self._column.shape, '...']}"
-                )
+                shape = [*self._column.shape, "..."]
+                raise ValueError(f"the post-processor's output {name!r} must be a tensor {shape}")
         positions = torch.as_tensor(self._positions, device=self.device)
         whole = gather_sequences(list(outputs.values()), positions, self.cp_group)
         return {name: value.flatten(0, 1) for name, value in zip(outputs, whole)}
@@ -88,9 +86,8 @@ class Placement:
     def unpack(self, flat: dict[str, Tensor], which: np.ndarray) -> tuple[dict[str, Tensor], Tensor]:
         """Some of the members as [b, s, ...] where entry t is about token t, zero where not scored, and their mask."""
         width = max(1, int(self.lengths[which].max()))
-        mask = self.rows.mask[torch.as_tensor(self.members[which], device=self.rows.mask.device), :width].to(
-            self.device
-        )
+        members = torch.as_tensor(self.members[which], device=self.rows.mask.device)
+        mask = self.rows.mask[members, :width].to(self.device)
         index = self._starts[which, None] + np.clip(np.arange(width) - 1, 0, self._spans[which, None] - 1)
         return {name: _pick(value, (index,), mask) for name, value in flat.items()}, mask
 

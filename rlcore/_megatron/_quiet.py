@@ -4,13 +4,16 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 
+from ._versions import installed_version
+
+_FALLBACK_NOTES = r"(?is).*(apex|transformer.?engine|absl|falling back|not installed|deprecated)"
+_DEPRECATED_COLLECTIVES = r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
+
 
 @contextlib.contextmanager
 def quiet_fallbacks() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", r"(?is).*(apex|transformer.?engine|absl|falling back|not installed|deprecated)"
-        )
+        warnings.filterwarnings("ignore", _FALLBACK_NOTES)
         yield
 
 
@@ -18,11 +21,10 @@ def import_megatron() -> None:
     with quiet_fallbacks():
         import megatron.core.models.gpt.gpt_layer_specs
         import megatron.core.optimizer  # noqa: F401
+    installed_version()  # for its warning
 
 
 def ignore_warnings_about_megatron() -> None:
     """For the rest of the process: torch's complaints about calls that only Megatron can change."""
     warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf", module="megatron")
-    warnings.filterwarnings(
-        "ignore", r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
-    )
+    warnings.filterwarnings("ignore", _DEPRECATED_COLLECTIVES)

@@ -1,30 +1,11 @@
-"""Megatron settings that would hang or give wrong gradients: corrected for one call, or refused by name."""
+"""Megatron settings that would hang or give wrong gradients, refused by name."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from .._collectives import group_size
-from ._model import ModelView
-
-
-def schedule_settings(view: ModelView) -> dict[str, Any]:
-    settings = {"variable_seq_lengths": True, "overlap_p2p_comm": False}
-    if len(view.chunks) > 1:
-        # With two stages the next and the previous rank are the same, and batched sends swap activations and gradients.
-        settings |= {"batch_p2p_comm": False, "overlap_p2p_comm": True, "overlap_p2p_comm_warmup_flush": False}
-    return settings
-
-
-def microbatch_count(view: ModelView, fewest: int) -> int:
-    """The first count from `fewest` up that the schedule accepts."""
-    if len(view.chunks) == 1:
-        return max(1, fewest)
-    group = view.config.microbatch_group_size_per_vp_stage
-    count = max(group, fewest)
-    while 0 < count % group < group_size(view.pp):
-        count += 1
-    return count
+from .._distributed import group_size
+from ._view import ModelView
 
 
 def experts_span_batches(view: ModelView) -> bool:
@@ -49,17 +30,19 @@ def check_settings(view: ModelView, *, packed: bool, training: bool) -> None:
     for name in ("mtp_num_layers", "overlap_moe_expert_parallel_comm", "hybrid_context_parallel"):
         if getattr(config, name, None):
             raise ValueError(f"rlcore does not support Megatron's {name}; turn it off")
-    if packed and any(type(module).__name__ == "DotProductAttention" for module in view.modules()):
-        raise ValueError(
-            "max_tokens packs rows, which DotProductAttention cannot take; build with rlcore.layer_spec or TE"
-        )
+    if packed and view.has_module("DotProductAttention"):
+        remedy = "build with rlcore.layer_spec or TE"
+        raise ValueError(f"max_tokens packs rows, which DotProductAttention cannot take; {remedy}")
     check_experts_take_ragged_input(view)
-    if not (training and config.num_moe_experts):
-        return
+    if training and config.num_moe_experts:
+        _check_expert_training(view, packed)
+
+
+def _check_expert_training(view: ModelView, packed: bool) -> None:
+    config = view.config
     if "global_aux_loss" in config.moe_router_load_balancing_type:
-        raise ValueError(
-            "moe_router_load_balancing_type='global_aux_loss' would count filler microbatches; use 'aux_loss'"
-        )
+        setting = "moe_router_load_balancing_type='global_aux_loss'"
+        raise ValueError(f"{setting} would count filler microbatches; use 'aux_loss'")
     if packed and "seq_aux_loss" in config.moe_router_load_balancing_type:
         raise ValueError("'seq_aux_loss' would take a whole pack for one sequence; use micro_batch_size or 'aux_loss'")
     if group_size(view.tp) > 1 and not config.sequence_parallel:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._checks import check_int
-from .._collectives import group_size
+from .._distributed import group_size
+from .._storage import is_offloaded
+from ._versions import installed_version
 
 
 def wrappers(chunk: Any) -> list[Any]:
@@ -21,6 +21,10 @@ def wrappers(chunk: Any) -> list[Any]:
     return layers
 
 
+def unwrap(chunk: Any) -> Any:
+    return wrappers(chunk)[-1]
+
+
 def chunks_of(model: Any) -> list[Any]:
     chunks = list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model]
     if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
@@ -28,47 +32,16 @@ def chunks_of(model: Any) -> list[Any]:
     return chunks
 
 
-def is_offloaded(tensor: Tensor) -> bool:
-    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
-
-
-def gradient_buffers(chunk: Any) -> list[Any]:
-    """The flat buffers of Megatron's DDP. On any other module, `buffers` is a method."""
-    return [*chunk.buffers, *chunk.expert_parallel_buffers] if hasattr(chunk, "expert_parallel_buffers") else []
-
-
-@contextlib.contextmanager
-def whole_parameters(chunks: list[Any], *, gather: bool = True) -> Iterator[None]:
-    """Under `overlap_param_gather`, an optimizer step leaves each rank with only its shard of the new weights.
-
-    This gathers them (a data-parallel collective) and keeps DDP's hooks quiet meanwhile. Afterwards the weights count
-    as not gathered, since Megatron would otherwise miss a step that comes before the next backward.
-    """
-    overlapped = [
-        chunk for chunk in chunks if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False)
-    ]
-    groups = [group for chunk in overlapped for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups]
-    for group in groups:
-        if group.param_gather_handle is not None:  # only waits, for a gather that may predate the step
-            group.start_param_sync(force_sync=True)
-        if gather:
-            with torch.no_grad():
-                group.start_param_sync(force_sync=True)
-        group.param_gather_dispatched = True
-    try:
-        yield
-    finally:
-        for group in groups:
-            group.param_gather_dispatched = False
-
-
 class ModelView:
+    """`chunks` are this rank's virtual-pipeline stages as the caller wrapped them, and `cores` the bare models."""
+
     def __init__(self, model: Any, pg_collection: Any = None, vocab_size: int | None = None) -> None:
         self.chunks = chunks_of(model)
-        self.cores = [wrappers(chunk)[-1] for chunk in self.chunks]
+        self.cores = list(map(unwrap, self.chunks))
         core = self.cores[0]
         if not hasattr(getattr(core, "config", None), "sequence_parallel"):
             raise TypeError(f"model must be a Megatron model, with a TransformerConfig, not {type(core).__name__}")
+        installed_version()  # for its warning
         self.config = core.config
         self.groups: Any = pg_collection or getattr(core, "pg_collection", None)
         if self.groups is None:
@@ -78,6 +51,7 @@ class ModelView:
         self.tp, self.cp, self.pp = self.groups.tp, self.groups.cp, self.groups.pp
         self.dp: Any = getattr(self.groups, "dp", None)
         self.replica = [self.tp, self.cp, self.pp]  # the ranks that share a batch
+        self.all_ranks = [*self.replica, self.dp]
         self.device = next(core.parameters()).device
         self._vocab_size = vocab_size
 
@@ -86,7 +60,9 @@ class ModelView:
         """Without Megatron's padding, if the model or the caller tells."""
         core = self.cores[0]
         padded = getattr(core, "vocab_size", None)
-        size = self._vocab_size if self._vocab_size is not None else getattr(core, "unpadded_vocab_size", padded)
+        size = self._vocab_size
+        if size is None:
+            size = getattr(core, "unpadded_vocab_size", padded)
         if size is None:
             raise ValueError("the model has no vocab_size; pass vocab_size=")
         check_int("vocab_size", size)
@@ -100,6 +76,7 @@ class ModelView:
 
     @property
     def sequence_shards(self) -> int:
+        """Into how many parts sequence parallelism cuts the tokens."""
         return group_size(self.tp) if self.config.sequence_parallel else 1
 
     @property
@@ -112,22 +89,12 @@ class ModelView:
         for chunk in self.chunks:
             yield from chunk.modules()
 
+    def has_module(self, class_name: str) -> bool:
+        return any(type(module).__name__ == class_name for module in self.modules())
+
     def check_resident(self, *, training: bool) -> None:
         for parameter in (parameter for core in self.cores for parameter in core.parameters()):
             gradient = getattr(parameter, "main_grad", parameter.grad) if training else None
             if is_offloaded(parameter) or (gradient is not None and is_offloaded(gradient)):
                 call = "prepare_for_training(model, optimizer)" if training else "prepare_for_lp_inference(model)"
                 raise RuntimeError(f"the model is offloaded; call rlcore.{call} first")
-
-    @contextlib.contextmanager
-    def scoring(self, *, gather: bool = True) -> Iterator[None]:
-        """No dropout, no autograd and the newest weights. Each module gets its own mode back."""
-        training = [module for module in self.modules() if module.training]
-        try:
-            for module in training:
-                vars(module)["training"] = False
-            with torch.no_grad(), whole_parameters(self.chunks, gather=gather):
-                yield
-        finally:
-            for module in training:
-                vars(module)["training"] = True

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._collectives import Group, all_gather, all_reduce_sum, group_rank, group_size
+from ._collectives import Group, all_gather, all_reduce_sum, group_rank, group_size
 
 
 def zigzag_positions(lengths: Sequence[int] | np.ndarray, size: int) -> np.ndarray:
@@ -20,8 +20,10 @@ def zigzag_positions(lengths: Sequence[int] | np.ndarray, size: int) -> np.ndarr
         return positions[None]
     if (sizes % (2 * size)).any():
         raise ValueError(f"with context parallelism of {size}, every padded length must be a multiple of {2 * size}")
-    chunks = np.repeat(np.tile(np.arange(2 * size), len(sizes)), np.repeat(sizes // (2 * size), 2 * size))
-    return np.argsort(np.minimum(chunks, 2 * size - 1 - chunks), kind="stable").reshape(size, len(positions) // size)
+    chunk_lengths = np.repeat(sizes // (2 * size), 2 * size)
+    chunk_of_token = np.repeat(np.tile(np.arange(2 * size), len(sizes)), chunk_lengths)
+    rank_of_token = np.minimum(chunk_of_token, 2 * size - 1 - chunk_of_token)
+    return np.argsort(rank_of_token, kind="stable").reshape(size, len(positions) // size)
 
 
 def gather_sequences(
@@ -38,19 +40,23 @@ def gather_sequences(
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, positions: Tensor, group: Group, dim: int, sum_grads: bool, *tensors: Tensor) -> Any:
-        ctx.own, ctx.group, ctx.dim, ctx.sum_grads = positions[group_rank(group)], group, dim, sum_grads
+        ctx.own_positions = positions[group_rank(group)]
+        ctx.group, ctx.dim, ctx.sum_grads = group, dim, sum_grads
         ctx.set_materialize_grads(sum_grads)
         order = positions.flatten().argsort()
-        whole = [x.movedim(0, dim).flatten(dim, dim + 1).index_select(dim, order) for x in all_gather(tensors, group)]
+        rank_by_rank = [x.movedim(0, dim).flatten(dim, dim + 1) for x in all_gather(tensors, group)]
+        whole = [x.index_select(dim, order) for x in rank_by_rank]
         ctx.mark_non_differentiable(*(out for out, x in zip(whole, tensors) if not x.requires_grad))
         return tuple(whole)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        def own_slice(grad: Tensor) -> Tensor:
+        def own_slice(grad: Tensor | None, needed: bool) -> Tensor | None:
+            if grad is None or not needed:
+                return None
             if ctx.sum_grads:
                 grad = all_reduce_sum(grad.clone(memory_format=torch.contiguous_format), ctx.group)
-            return grad.index_select(ctx.dim, ctx.own)
+            return grad.index_select(ctx.dim, ctx.own_positions)
 
-        needed = ctx.needs_input_grad[4:]
-        return None, None, None, None, *(own_slice(g) if g is not None and n else None for g, n in zip(grads, needed))
+        of_tensors = map(own_slice, grads, ctx.needs_input_grad[-len(grads) :])
+        return None, None, None, None, *of_tensors

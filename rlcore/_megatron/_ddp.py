@@ -1,4 +1,4 @@
-"""When gradients are reduced, and how they add up over calls."""
+"""Megatron's DDP: when gradients are reduced, how they add up over calls, and when the weights are whole."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from .._collectives import group_size
-from ._model import ModelView, gradient_buffers
+import torch
+from torch import nn
+
+from .._distributed import group_size
+from ._versions import patch
+from ._view import ModelView
 
 _reduced: weakref.WeakSet[Any] = weakref.WeakSet()  # chunks whose last backward ended in a reduction
 _backward_calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -17,6 +21,61 @@ _backward_calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary
 def backward_calls(view: ModelView) -> int:
     """Grows whenever the weights may be about to change."""
     return _backward_calls.get(view.cores[0], 0)
+
+
+def gradient_buffers(chunk: Any) -> list[Any]:
+    """The flat buffers of Megatron's DDP. On any other module, `buffers` is a method."""
+    if not hasattr(chunk, "expert_parallel_buffers"):
+        return []
+    return [*chunk.buffers, *chunk.expert_parallel_buffers]
+
+
+def ddp_setting(chunk: Any, name: str) -> bool:
+    """False for a chunk that is not wrapped."""
+    return bool(getattr(getattr(chunk, "ddp_config", None), name, False))
+
+
+def torch_optimizers(optimizer: Any) -> Iterator[Any]:
+    """The torch optimizers inside one of Megatron's, or a torch optimizer itself."""
+    if hasattr(optimizer, "chained_optimizers"):
+        for link in optimizer.chained_optimizers:
+            yield from torch_optimizers(link)
+    elif hasattr(optimizer, "optimizer"):
+        yield from torch_optimizers(optimizer.optimizer)
+    elif hasattr(optimizer, "param_groups"):
+        yield optimizer
+    elif optimizer is not None:
+        raise TypeError(f"optimizer must be Megatron's or torch's, not {type(optimizer).__name__}")
+
+
+@patch
+@contextlib.contextmanager
+def whole_parameters(chunks: list[Any], *, gather: bool = True) -> Iterator[None]:
+    """Under `overlap_param_gather`, an optimizer step leaves each rank with only its shard of the new weights.
+
+    This gathers them (a data-parallel collective) and keeps DDP's hooks quiet meanwhile. Afterwards the weights count
+    as not gathered, since Megatron would otherwise miss a step that comes before the next backward.
+    """
+    overlapped = [chunk for chunk in chunks if ddp_setting(chunk, "overlap_param_gather")]
+    groups = [group for chunk in overlapped for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups]
+    for group in groups:
+        if group.param_gather_handle is not None:  # only waits, for a gather that may predate the step
+            group.start_param_sync(force_sync=True)
+        if gather:
+            with torch.no_grad():
+                group.start_param_sync(force_sync=True)
+        group.param_gather_dispatched = True
+    try:
+        yield
+    finally:
+        for group in groups:
+            group.param_gather_dispatched = False
+
+
+def gather_parameters(chunks: list[Any]) -> None:
+    """Makes the weights whole, and waits for any gather that is still writing to them."""
+    with whole_parameters(chunks):
+        pass
 
 
 def _is_wrapped(view: ModelView) -> bool:
@@ -48,9 +107,16 @@ def check_reducible(view: ModelView, sync_grads: bool, holds_reduced: bool) -> N
         or (group_size(view.tp) > 1 and (config.sequence_parallel or config.qk_layernorm))
     )
     if needs_reduction and not _is_wrapped(view):
-        raise ValueError(
-            "on this layout gradients need a reduction; wrap the model with rlcore.wrap_ddp or Megatron's DDP"
-        )
+        remedy = "wrap the model with rlcore.wrap_ddp or Megatron's DDP"
+        raise ValueError(f"on this layout gradients need a reduction; {remedy}")
+
+
+@patch
+def drop_aliased_grads(parameters: list[nn.Parameter]) -> None:
+    """Megatron's float32 optimizer leaves `grad` pointing at `main_grad`, which DDP would then add to itself."""
+    for parameter in parameters:
+        if parameter.grad is parameter.main_grad:  # type: ignore[attr-defined]
+            parameter.grad = None
 
 
 @contextlib.contextmanager
@@ -67,9 +133,7 @@ def accumulating(view: ModelView, sync_grads: bool, holds_reduced: bool) -> Iter
 
     finalize = view.config.finalize_model_grads_func or finalize_model_grads
     parameters = [p for chunk in view.chunks for p in chunk.parameters() if hasattr(p, "main_grad")]
-    for parameter in parameters:
-        if parameter.grad is parameter.main_grad:  # left by a float32 optimizer; DDP would add it to itself
-            parameter.grad = None
+    drop_aliased_grads(parameters)
     earlier = [parameter.main_grad.clone() for parameter in parameters] if holds_reduced else []
     for chunk in view.chunks:
         if chunk in _reduced:

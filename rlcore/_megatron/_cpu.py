@@ -17,20 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._quiet import ignore_warnings_about_megatron, import_megatron
+from ._versions import patch
+
 _CPU = torch.device("cpu")
 _FACTORIES = (
-    "arange",
-    "as_tensor",
-    "empty",
-    "empty_like",
-    "full",
-    "ones",
-    "ones_like",
-    "rand",
-    "randn",
-    "tensor",
-    "zeros",
-    "zeros_like",
+    *("arange", "as_tensor", "empty", "full", "ones", "rand", "randn", "tensor", "zeros"),
+    *("empty_like", "ones_like", "zeros_like"),
 )
 
 
@@ -75,9 +68,10 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _all_to_all_single(
     output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
 ) -> Any:
-    sizes: list[Any] = [
-        None if sizes is None else [int(size) for size in sizes] for sizes in (output_split_sizes, input_split_sizes)
-    ]
+    def as_ints(sizes: Any) -> Any:  # Megatron passes arrays, which gloo refuses
+        return None if sizes is None else [int(size) for size in sizes]
+
+    sizes = as_ints(output_split_sizes), as_ints(input_split_sizes)
     return torch.distributed.all_to_all_single(output, input, *sizes, **kwargs)
 
 
@@ -111,10 +105,10 @@ def _make_torch() -> _Proxy:
 def _adapt(module: types.ModuleType, proxy: _Proxy) -> None:
     if vars(module).get("torch") is torch:
         module.torch = proxy  # type: ignore[attr-defined]
-    classes = [
-        value for value in vars(module).values() if isinstance(value, type) and value.__module__ == module.__name__
-    ]
-    for owner in (module, *classes):  # Megatron's fusions are torch.compile, which would recompile for each length
+    classes = [value for value in vars(module).values() if isinstance(value, type)]
+    own_classes = [kind for kind in classes if kind.__module__ == module.__name__]
+    # Megatron's fusions are torch.compile, which would recompile for each length.
+    for owner in (module, *own_classes):
         for name, value in list(vars(owner).items()):
             if isinstance(value, types.FunctionType) and hasattr(value, "get_compiler_config"):
                 setattr(owner, name, value._torchdynamo_orig_callable)  # type: ignore[attr-defined]
@@ -154,8 +148,25 @@ def _cuda_type_name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
+def in_cpu_mode() -> bool:
+    return any(isinstance(finder, _AdaptLaterImports) for finder in sys.meta_path)
+
+
+def on_cuda() -> bool:
+    """Whether Megatron runs on GPUs in this process."""
+    return not in_cpu_mode() and torch.distributed.get_backend() != "gloo" and torch.cuda.is_available()
+
+
+@patch
 @functools.cache
 def run_megatron_on_cpu() -> None:
+    """Lets Megatron, which names "cuda" throughout, run on the CPU and gloo for the rest of the process.
+
+    `init_distributed` does this by itself where there is no GPU. A framework that sets up Megatron's process groups on
+    its own calls it first. Calling it again does nothing.
+    """
+    import_megatron()
+    ignore_warnings_about_megatron()
     from megatron.core.tensor_parallel import random
 
     proxy = _make_torch()

@@ -4,7 +4,7 @@ import sys
 
 import torch.distributed as dist
 
-from .._collectives import Group
+from ._collectives import Group
 
 
 def or_world(group: Group) -> Group:

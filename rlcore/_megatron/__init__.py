@@ -1,0 +1,36 @@
+"""All that reaches inside Megatron: patches, private attributes and version differences. Private to rlcore.
+
+Each patch is a function marked `@patch` or `@patch_before`, with its reason in its docstring. Megatron itself is
+imported by the first call that needs it.
+"""
+
+from ._building import mark_sharded_parameters, reduce_experts_over_tp, set_rotary_frequencies
+from ._cpu import in_cpu_mode, on_cuda, run_megatron_on_cpu
+from ._ddp import (
+    accumulating,
+    backward_calls,
+    check_reducible,
+    ddp_setting,
+    gather_parameters,
+    gradient_buffers,
+    gradient_factor,
+    holds_reduced_gradients,
+    torch_optimizers,
+)
+from ._decoding import check_decodable, few_rows_products, plain_linears, replace_attention
+from ._forward import LastStageOutput, run_chunk, scoring
+from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient
+from ._moe import (
+    define_router_gemm,
+    reshape_expert_bias_mask,
+    routers,
+    set_auxiliary_loss_scale,
+    skip_fillers_in_expert_bias,
+    take_auxiliary_losses,
+    unscale_auxiliary_losses,
+)
+from ._quiet import ignore_warnings_about_megatron, import_megatron, quiet_fallbacks
+from ._schedule import microbatch_count, run_schedule
+from ._settings import check_plain_attention, check_settings, experts_span_batches
+from ._transformer_engine import fusion_settings, mark_grouped_experts, uses_transformer_engine
+from ._view import ModelView, chunks_of, unwrap

@@ -1,0 +1,46 @@
+"""When a model gets Transformer Engine's layers, and what goes with them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ._cpu import on_cuda
+from ._quiet import quiet_fallbacks
+from ._versions import patch
+
+
+def uses_transformer_engine(dtype: torch.dtype) -> bool:
+    """Its fused attention takes no float32."""
+    if dtype == torch.float32 or not on_cuda():
+        return False
+    with quiet_fallbacks():
+        from megatron.core.extensions import transformer_engine
+
+    return bool(transformer_engine.HAVE_TE)
+
+
+def fusion_settings(settings: dict[str, Any]) -> dict[str, bool]:
+    """Megatron's fusions for a model with these `TransformerConfig` settings. All are off by default.
+
+    Unfused, packed RoPE waits for the device several times a layer, and the experts run in a Python loop.
+    """
+    if not uses_transformer_engine(settings["params_dtype"]):
+        return {}
+    has_experts = bool(settings.get("num_moe_experts"))
+    return {
+        # The fused kernel for packs ignores `rotary_interleaved`.
+        "apply_rope_fusion": not settings.get("rotary_interleaved"),
+        "bias_activation_fusion": not settings.get("use_te_activation_func"),
+        "moe_grouped_gemm": has_experts,
+        "moe_permute_fusion": has_experts,
+    }
+
+
+@patch
+def mark_grouped_experts(model: Any) -> None:
+    """Grouped expert weights lack `tensor_model_parallel`, so under TP the gradient norm takes them for copies."""
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:
+            parameter.tensor_model_parallel = True

@@ -1,0 +1,68 @@
+"""The optional members of a loss and of a post-processor, read once. docs/losses.md describes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..ops import Sampling
+
+
+@dataclass(frozen=True)
+class LossTraits:
+    required_fields: Collection[str]  # names, or a mapping from each to its shapes
+    optional_fields: Mapping[str, str]
+    rows_per_group: int
+    entropy: bool
+    candidates: str | None
+
+
+@dataclass(frozen=True)
+class ProcessorTraits(LossTraits):
+    name: str
+    loss: Callable[..., Any] | None
+    fused_head: bool
+    target_fields: Collection[str]
+    needs_value_head: bool | None  # None: either head will do
+    logits_dtype: torch.dtype | None
+    sampling: Sampling | None
+    k: int | None
+
+
+def read_loss(loss: Any) -> LossTraits:
+    return LossTraits(**_read_fields(loss), entropy=bool(getattr(loss, "entropy", False)))
+
+
+def read_processor(processor: Any) -> ProcessorTraits:
+    if isinstance(processor, type) or not hasattr(processor, "token_outputs"):
+        wanted = "an object with token_outputs, such as LossPostProcessor(...)"
+        raise TypeError(f"post_processor must be {wanted}, not {processor!r}")
+    return ProcessorTraits(
+        **_read_fields(processor),
+        entropy=bool(_if_instance(getattr(processor, "entropy", False), int)),
+        name=type(processor).__name__,
+        loss=getattr(processor, "loss", None),
+        fused_head=bool(getattr(processor, "fused_head", False)),
+        target_fields=getattr(processor, "target_fields", ()),
+        needs_value_head=getattr(processor, "_needs_value_head", None),
+        logits_dtype=getattr(processor, "logits_dtype", None),
+        sampling=_if_instance(getattr(processor, "sampling", None), Sampling),
+        k=_if_instance(getattr(processor, "k", None), int),
+    )
+
+
+def _read_fields(owner: Any) -> dict[str, Any]:
+    return {
+        "required_fields": getattr(owner, "required_fields", ()),
+        "optional_fields": getattr(owner, "optional_fields", {}),
+        "rows_per_group": getattr(owner, "rows_per_group", 1),
+        "candidates": getattr(owner, "candidates", None),
+    }
+
+
+def _if_instance(value: Any, kind: Any) -> Any:
+    """A user's own class may use these names for something else."""
+    return value if isinstance(value, kind) else None
