@@ -1,4 +1,14 @@
-"""The primitives that a back end supplies. Each makes one pass over a tile and knows nothing of sharding."""
+"""The primitives that a back end supplies. Each makes one pass over a tile and knows nothing of sharding.
+
+The ops use these words for one row of logits, in Python, Triton and C++ alike:
+
+    x                 a raw logit, as the model gave it
+    z                 a scaled logit: x after soft cap and temperature
+    shifted           z - max z, which is never positive
+    sum_exp           the sum of exp(shifted), so that lse = max z + log(sum_exp)
+    sum_exp_shifted   the sum of exp(shifted) * shifted, from which the entropy follows
+    threshold         the lowest raw logit that top-k and top-p keep
+"""
 
 from __future__ import annotations
 
@@ -6,58 +16,109 @@ import functools
 import importlib
 import warnings
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
-MASS_UNIT = 2.0**40  # histogram masses are integers, so their sums do not depend on order or sharding
+# Histograms sum exp(shifted) in fixed point, so that neither order nor sharding changes a sum.
+FIXED_POINT_ONE = 2.0**40
+HISTOGRAM_BINS = 256
 
 
 @dataclass(frozen=True)
 class Transform:
-    """z = scale * softcap * tanh(x / softcap), for a raw logit x."""
+    """z = scale * softcap * tanh(x / softcap), or scale * x without a soft cap."""
 
-    scale: float
+    scale: float  # 1 / temperature
     softcap: float | None
 
     def __call__(self, logits: Tensor) -> Tensor:
-        capped = logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
-        return capped if self.scale == 1 else capped * self.scale
+        if self.softcap is not None:
+            logits = self.softcap * torch.tanh(logits / self.softcap)
+        return logits if self.scale == 1 else logits * self.scale
 
 
 @dataclass(frozen=True)
 class Tile:
-    logits: Tensor  # [outer, inner, columns] with any strides; its rows are the flattened first two dimensions
-    live: Tensor | None  # bool [rows]; other rows are never read
+    """Some rows and columns of this rank's logits."""
+
+    logits: Tensor  # [outer, inner, columns] with any strides; outer * inner rows
+    mask: Tensor | None  # bool [rows]; where it is false, the row may hold anything
     transform: Transform
     chunk_size: int | None  # the most rows in a temporary
 
 
-class Kernels(Protocol):
-    """Below, gap = z - z(max) and weight = exp(gap). Per-row tensors are contiguous, and `accumulate_*` update theirs
-    in place, so that a row may arrive in several tiles."""
+class RowStats(NamedTuple):
+    """The state of an online softmax. Kernels take it packed in this order, as float64 [rows, 3]."""
 
-    def accumulate_stats(self, tile: Tile, floors: Tensor | None, entropy: bool, stats: Tensor) -> None:
-        """float64 stats [rows, 3]: max x, sum of weight, sum of weight * gap (if `entropy`); sums over x >= floor."""
+    max_logit: Tensor  # raw
+    sum_exp: Tensor
+    sum_exp_shifted: Tensor
+
+
+class Coefficients(NamedTuple):
+    """The gradient of a row away from its targets, as _backward.py derives it:
+
+        exp(shifted) * (softmax + [x >= threshold] * (kept + entropy * shifted)) * d(soft cap)/dx
+
+    Kernels take them packed in this order, as float32 [rows, 5].
+    """
+
+    max_logit: Tensor  # raw
+    threshold: Tensor
+    softmax: Tensor
+    kept: Tensor
+    entropy: Tensor
+
+
+class Kernels(Protocol):
+    """A back end, which is a module of this package.
+
+    Per-row tensors are contiguous. `accumulate_*` update their last argument in place, so that a
+    row may arrive in several tiles.
+    """
+
+    NAME: str
+    DEVICE_TYPES: tuple[str, ...] | None  # None for any
+
+    def accumulate_stats(self, tile: Tile, thresholds: Tensor | None, entropy: bool, stats: Tensor) -> None:
+        """Updates packed `RowStats`. The sums cover x >= threshold; only `entropy` needs the second."""
 
     def write_gradient(
-        self, tile: Tile, out: Tensor, slopes: Tensor, plain: bool, columns: Tensor, values: Tensor
+        self,
+        tile: Tile,
+        out: Tensor,
+        coefficients: Tensor,
+        softmax_only: bool,
+        target_columns: Tensor,
+        target_grads: Tensor,
     ) -> None:
-        """out = weight * (everywhere + [x >= floor] * (kept + kept_per_gap * gap)) * d(soft cap)/dx, 0 if not live.
+        """Writes the gradient that packed `Coefficients` describe, and 0 in masked rows.
 
-        float32 slopes [rows, 5] holds max, floor, everywhere, kept, kept_per_gap; `plain` promises the last two are 0.
-        Then values [rows, K] overwrite columns [rows, K], where those lie in the tile. `out` may be the tile's logits.
+        `softmax_only` promises that `kept` and `entropy` are 0. Then `target_grads` [rows, K]
+        overwrite `target_columns` [rows, K], where those lie in the tile. `out` has contiguous
+        rows, and may be the tile's logits.
         """
 
     def accumulate_top(self, tile: Tile, first_id: int, keys: Tensor) -> None:
         """Keeps the k largest `_ordering.pack` keys in keys [rows, k], in no particular order."""
 
     def accumulate_histogram(
-        self, tile: Tile, maxes: Tensor | None, lows: Tensor, highs: Tensor, shift: int, negligible: float, bins: Tensor
+        self,
+        tile: Tile,
+        max_logits: Tensor | None,
+        lows: Tensor,
+        highs: Tensor,
+        bit_shift: int,
+        negligible: float,
+        bins: Tensor,
     ) -> None:
-        """For low <= x <= high, adds weight * MASS_UNIT (1 without `maxes`) to int64 bins [rows, 256] at
-        `_ordering.digit(x, shift)`. Weights under `negligible` may go to bin 0 instead."""
+        """For low <= x <= high, adds to int64 bins [rows, 256] at `_ordering.digit(x, bit_shift)`.
+
+        It adds exp(shifted) * FIXED_POINT_ONE, or 1 without `max_logits`. An exp(shifted) under
+        `negligible` may go to bin 0 instead.
+        """
 
 
 def _load(name: str) -> Kernels:
@@ -70,7 +131,8 @@ def _default(device_type: str) -> Kernels:
     try:
         return _load(name)
     except ImportError as error:
-        warnings.warn(f"rlcore is using its slower 'torch' back end, not {name!r}: {error}", stacklevel=1)
+        message = f"rlcore is using its slower 'torch' back end, not {name!r}: {error}"
+        warnings.warn(message, stacklevel=1)
         return _load("torch")
 
 
@@ -80,11 +142,11 @@ def choose(backend: str | None, device: torch.device) -> Kernels:
     if backend not in ("triton", "native", "torch"):
         raise ValueError(f"backend must be 'triton', 'native', 'torch' or None, not {backend!r}")
     kernels = _load(backend)
-    if backend != "torch" and device.type not in kernels.DEVICE_TYPES:  # type: ignore[attr-defined]
+    if kernels.DEVICE_TYPES is not None and device.type not in kernels.DEVICE_TYPES:
         raise ValueError(f"the {backend!r} back end cannot run on {device}")
     return kernels
 
 
 def default_backend(device: torch.device | str) -> str:
     """The name of the back end that the ops use on `device`: "triton", "native" or "torch"."""
-    return _default(torch.device(device).type).__name__.rpartition("_")[2]  # type: ignore[attr-defined]
+    return _default(torch.device(device).type).NAME

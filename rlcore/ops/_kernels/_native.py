@@ -1,4 +1,7 @@
-"""The primitives in C++, for CPUs. The libraries have a plain C interface, so they do not depend on torch's version."""
+"""The primitives in C++, for CPUs.
+
+The libraries have a plain C interface, so they do not depend on torch's version.
+"""
 
 import ctypes
 import importlib.util
@@ -8,18 +11,21 @@ from torch import Tensor
 
 from . import Tile
 
+NAME = "native"
 DEVICE_TYPES = ("cpu",)
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 class _CTile(ctypes.Structure):
+    """`Tile` in csrc/kernels.cpp."""
+
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("shape", ctypes.c_int64 * 3),
         ("strides", ctypes.c_int64 * 3),
         ("format", ctypes.c_int64),
         ("threads", ctypes.c_int64),
-        ("live", ctypes.c_void_p),
+        ("mask", ctypes.c_void_p),
         ("scale", ctypes.c_double),
         ("softcap", ctypes.c_double),
     )
@@ -30,7 +36,8 @@ def _open(variant: str) -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL(spec.origin) if spec else None
     except OSError as error:
-        raise ImportError(f"the native kernel does not load ({error}); reinstall rlcore on this machine") from error
+        message = f"the native kernel does not load ({error}); reinstall rlcore on this machine"
+        raise ImportError(message) from error
 
 
 def _best_library() -> ctypes.CDLL:
@@ -38,36 +45,57 @@ def _best_library() -> ctypes.CDLL:
     if portable is None:
         raise ImportError("the native kernel was not built; reinstall rlcore where there is a C++17 compiler")
     level = portable.cpu_level()
-    return (level >= 2 and _open("avx512")) or (level >= 1 and _open("avx2")) or portable
+    for variant, needed_level in (("avx512", 2), ("avx2", 1)):
+        if level >= needed_level and (library := _open(variant)) is not None:
+            return library
+    return portable
 
 
 _library = _best_library()
 
 
 def _describe(tile: Tile, data: Tensor) -> _CTile:
-    live = None if tile.live is None else tile.live.data_ptr()
-    layout = (data.data_ptr(), tuple(data.shape), data.stride(), _FORMATS[data.dtype])
-    return _CTile(*layout, torch.get_num_threads(), live, tile.transform.scale, tile.transform.softcap or 0)
+    """`data` is the tile's logits, or their gradient."""
+    return _CTile(
+        data=data.data_ptr(),
+        shape=tuple(data.shape),
+        strides=data.stride(),
+        format=_FORMATS[data.dtype],
+        threads=torch.get_num_threads(),
+        mask=None if tile.mask is None else tile.mask.data_ptr(),
+        scale=tile.transform.scale,
+        softcap=tile.transform.softcap or 0,
+    )
+
+
+def _to_c(argument: Tensor | _CTile | int | None) -> object:
+    if isinstance(argument, Tensor):
+        assert argument.is_contiguous()
+        return ctypes.c_void_p(argument.data_ptr())
+    if isinstance(argument, _CTile):
+        return ctypes.byref(argument)
+    return None if argument is None else ctypes.c_int64(argument)
 
 
 def _call(name: str, tile: Tile, *arguments: Tensor | _CTile | int | None) -> None:
-    def convert(argument: Tensor | _CTile | int | None) -> object:
-        if isinstance(argument, Tensor):
-            assert argument.is_contiguous()
-            return ctypes.c_void_p(argument.data_ptr())
-        if isinstance(argument, _CTile):
-            return ctypes.byref(argument)
-        return None if argument is None else ctypes.c_int64(argument)
-
-    getattr(_library, name)(*map(convert, (_describe(tile, tile.logits), *arguments)))
+    function = getattr(_library, name)
+    function(_to_c(_describe(tile, tile.logits)), *map(_to_c, arguments))
 
 
-def accumulate_stats(tile: Tile, floors: Tensor | None, entropy: bool, stats: Tensor) -> None:
-    _call("accumulate_stats", tile, floors, entropy, stats)
+def accumulate_stats(tile: Tile, thresholds: Tensor | None, entropy: bool, stats: Tensor) -> None:
+    _call("accumulate_stats", tile, thresholds, entropy, stats)
 
 
-def write_gradient(tile: Tile, out: Tensor, slopes: Tensor, plain: bool, columns: Tensor, values: Tensor) -> None:
-    _call("write_gradient", tile, _describe(tile, out), slopes, plain, columns.shape[1], columns, values)
+def write_gradient(
+    tile: Tile,
+    out: Tensor,
+    coefficients: Tensor,
+    softmax_only: bool,
+    target_columns: Tensor,
+    target_grads: Tensor,
+) -> None:
+    targets = (target_columns.shape[1], target_columns, target_grads)
+    _call("write_gradient", tile, _describe(tile, out), coefficients, softmax_only, *targets)
 
 
 def accumulate_top(tile: Tile, first_id: int, keys: Tensor) -> None:
@@ -75,6 +103,13 @@ def accumulate_top(tile: Tile, first_id: int, keys: Tensor) -> None:
 
 
 def accumulate_histogram(
-    tile: Tile, maxes: Tensor | None, lows: Tensor, highs: Tensor, shift: int, negligible: float, bins: Tensor
+    tile: Tile,
+    max_logits: Tensor | None,
+    lows: Tensor,
+    highs: Tensor,
+    bit_shift: int,
+    negligible: float,
+    bins: Tensor,
 ) -> None:
-    _call("accumulate_histogram", tile, maxes, lows, highs, shift, bins)
+    # `negligible` saves atomics, and here each row belongs to one thread.
+    _call("accumulate_histogram", tile, max_logits, lows, highs, bit_shift, bins)

@@ -5,25 +5,30 @@ import math
 import torch
 from torch import Tensor
 
-NO_KEY = -(2**63)
+NO_KEY = -(2**63)  # sorts below every key
 _ID_MASK = 2**32 - 1
 
 
 def _flip_negatives(words: Tensor) -> Tensor:
+    """Float bits sort like integers, but backwards among the negatives. This is its own inverse."""
     return words ^ ((words >> 31) & 0x7FFFFFFF)
 
 
 def encode(logits: Tensor) -> Tensor:
     """int64 values in the range of int32."""
-    return _flip_negatives((logits.float() + 0.0).masked_fill_(logits.isnan(), math.nan).view(torch.int32)).long()
+    values = logits.float() + 0.0  # a copy, in which -0.0 has become 0.0
+    values.masked_fill_(logits.isnan(), math.nan)  # a NaN with its sign bit set would sort last
+    values = _flip_negatives(values.view(torch.int32))
+    return values.long()
 
 
 def decode(ordered: Tensor) -> Tensor:
     return _flip_negatives(ordered.int()).view(torch.float32)
 
 
-def digit(logits: Tensor, shift: int) -> Tensor:
-    return ((encode(logits) + 2**31) >> shift) & 255
+def digit(logits: Tensor, bit_shift: int) -> Tensor:
+    """One byte of the code, made unsigned so that higher digits mean higher logits."""
+    return ((encode(logits) + 2**31) >> bit_shift) & 255
 
 
 def pack(logits: Tensor, ids: Tensor) -> Tensor:
@@ -32,4 +37,5 @@ def pack(logits: Tensor, ids: Tensor) -> Tensor:
 
 
 def unpack(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits and ids."""
     return decode(keys >> 32), _ID_MASK - (keys & _ID_MASK)

@@ -5,81 +5,115 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from . import MASS_UNIT, Tile, _ordering
+from . import FIXED_POINT_ONE, Coefficients, RowStats, Tile, _ordering
 
-_CHUNK_ELEMENTS = 1 << 20
-_CUDA_CHUNK_ELEMENTS = 1 << 24
+NAME = "torch"
+DEVICE_TYPES = None
+_CPU_CHUNK_ELEMENTS = 1 << 20
+_GPU_CHUNK_ELEMENTS = 1 << 24
 
 
 def _chunks(tile: Tile) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor], Tensor]]:
     """Yields flat row numbers, the same as an index into the tile, and those rows in float32."""
     outer, inner, columns = tile.logits.shape
-    rows = torch.arange(outer * inner, device=tile.logits.device)
-    if tile.live is not None and rows.is_cpu:  # elsewhere, finding the live rows would be a host sync
-        rows = rows[tile.live]
-    size = max(1, (_CHUNK_ELEMENTS if rows.is_cpu else _CUDA_CHUNK_ELEMENTS) // columns)
+    all_rows = torch.arange(outer * inner, device=tile.logits.device)
+    if tile.mask is not None and all_rows.is_cpu:  # elsewhere, dropping rows would be a host sync
+        all_rows = all_rows[tile.mask]
+    elements = _CPU_CHUNK_ELEMENTS if all_rows.is_cpu else _GPU_CHUNK_ELEMENTS
+    size = max(1, elements // columns)
     size = min(size, tile.chunk_size or size)
-    for start in range(0, len(rows), size):
-        chunk = rows[start : start + size]
-        index = (chunk // inner, chunk % inner)
+    for start in range(0, len(all_rows), size):
+        rows = all_rows[start : start + size]
+        index = (rows // inner, rows % inner)
         logits = tile.logits[index].float()
-        yield chunk, index, logits if tile.live is None else logits.masked_fill_(~tile.live[chunk, None], 0)
+        if tile.mask is not None:
+            logits.masked_fill_(~tile.mask[rows, None], 0)
+        yield rows, index, logits
 
 
-def _gaps(tile: Tile, logits: Tensor, maxes: Tensor) -> Tensor:
-    """z - z(max), kept finite so that a weight of 0 times its gap is 0."""
+def _shifted(tile: Tile, logits: Tensor, max_logits: Tensor) -> Tensor:
+    """z - max z, kept finite so that exp(shifted) * shifted is 0 at a logit of -inf."""
     scale, softcap = tile.transform.scale, tile.transform.softcap
     if softcap is None:
-        gaps = logits - maxes.masked_fill(maxes.isneginf(), 0)[:, None]
+        # While a row is all -inf, subtracting its max would give NaN.
+        shifted = logits - max_logits.masked_fill(max_logits.isneginf(), 0)[:, None]
     else:
-        gaps, scale = torch.tanh(logits / softcap) - torch.tanh(maxes / softcap)[:, None], scale * softcap
-    return gaps.mul_(scale).clamp_(min=-200)
+        shifted = torch.tanh(logits / softcap) - torch.tanh(max_logits / softcap)[:, None]
+        scale *= softcap
+    return shifted.mul_(scale).clamp_(min=-200)
 
 
-def accumulate_stats(tile: Tile, floors: Tensor | None, entropy: bool, stats: Tensor) -> None:
+def accumulate_stats(tile: Tile, thresholds: Tensor | None, entropy: bool, stats: Tensor) -> None:
     for rows, _, logits in _chunks(tile):
-        old_max, mass, moment = stats[rows].unbind(1)
-        new_max = torch.maximum(old_max, logits.amax(1))
-        shift = (tile.transform(old_max) - tile.transform(new_max)).masked_fill(mass == 0, 0)
-        mass, moment = mass * shift.exp(), (moment + shift * mass) * shift.exp()
-        gaps = _gaps(tile, logits, new_max.float())
-        weights = gaps.exp()
-        if floors is not None:
-            weights.masked_fill_(logits < floors[rows, None], 0)
+        # 1. Move the sums so far to the new max.
+        old = RowStats(*stats[rows].unbind(1))
+        max_logit = torch.maximum(old.max_logit, logits.amax(1))
+        shift = tile.transform(old.max_logit) - tile.transform(max_logit)
+        shift = shift.masked_fill(old.sum_exp == 0, 0)
+        sum_exp = old.sum_exp * shift.exp()
+        sum_exp_shifted = (old.sum_exp_shifted + shift * old.sum_exp) * shift.exp()
+
+        # 2. Add this tile's terms.
+        shifted = _shifted(tile, logits, max_logit.float())
+        exps = shifted.exp()
+        if thresholds is not None:
+            exps.masked_fill_(logits < thresholds[rows, None], 0)
         if entropy:
-            moment += gaps.mul_(weights).sum(1)
-        stats[rows] = torch.stack([new_max, mass + weights.sum(1), moment], 1)
+            sum_exp_shifted += shifted.mul_(exps).sum(1)
+        stats[rows] = torch.stack(RowStats(max_logit, sum_exp + exps.sum(1), sum_exp_shifted), 1)
 
 
-def write_gradient(tile: Tile, out: Tensor, slopes: Tensor, plain: bool, columns: Tensor, values: Tensor) -> None:
-    width = tile.logits.shape[2]
+def write_gradient(
+    tile: Tile,
+    out: Tensor,
+    coefficients: Tensor,
+    softmax_only: bool,
+    target_columns: Tensor,
+    target_grads: Tensor,
+) -> None:
+    width, softcap = tile.logits.shape[2], tile.transform.softcap
     for rows, index, logits in _chunks(tile):
-        maxes, floor, slope, kept, kept_per_gap = slopes[rows, :, None].unbind(1)
-        gaps = _gaps(tile, logits, maxes[:, 0])
-        if not plain:
-            slope = slope + (kept + kept_per_gap * gaps).masked_fill_(logits < floor, 0)
-        if tile.transform.softcap is not None:
-            slope = slope * (1 - torch.tanh(logits / tile.transform.softcap).square())
-        gradient = logits.new_empty(len(rows), width + 1)  # the spare column takes picks from outside the tile
-        torch.mul(gaps.exp_(), slope, out=gradient[:, :width])
-        picks = columns[rows]
-        gradient.scatter_(1, picks.masked_fill((picks < 0) | (picks > width), width), values[rows])
+        row = Coefficients(*coefficients[rows, :, None].unbind(1))
+        shifted = _shifted(tile, logits, row.max_logit[:, 0])
+        factor = row.softmax
+        if not softmax_only:
+            factor = row.kept + row.entropy * shifted
+            factor = row.softmax + factor.masked_fill_(logits < row.threshold, 0)
+        if softcap is not None:
+            factor = factor * (1 - torch.tanh(logits / softcap).square())
+
+        # A spare column takes the targets outside the tile: filtering them would be a host sync.
+        gradient = logits.new_empty(len(rows), width + 1)
+        torch.mul(shifted.exp_(), factor, out=gradient[:, :width])
+        columns = target_columns[rows]
+        columns = columns.masked_fill((columns < 0) | (columns > width), width)
+        gradient.scatter_(1, columns, target_grads[rows])
         out[index] = gradient[:, :width].to(out.dtype)
-    if tile.live is not None:
-        out.masked_fill_(~tile.live.view(*out.shape[:2], 1), 0)
+    if tile.mask is not None:
+        out.masked_fill_(~tile.mask.view(*out.shape[:2], 1), 0)
 
 
 def accumulate_top(tile: Tile, first_id: int, keys: Tensor) -> None:
+    k = keys.shape[1]
     ids = torch.arange(first_id, first_id + tile.logits.shape[2], device=keys.device)
     for rows, _, logits in _chunks(tile):
-        keys[rows] = torch.cat([keys[rows], _ordering.pack(logits, ids)], 1).topk(keys.shape[1], sorted=False).values
+        candidates = torch.cat([keys[rows], _ordering.pack(logits, ids)], 1)
+        keys[rows] = candidates.topk(k, sorted=False).values
+        del candidates  # or it would sit beside the next chunk's
 
 
 def accumulate_histogram(
-    tile: Tile, maxes: Tensor | None, lows: Tensor, highs: Tensor, shift: int, negligible: float, bins: Tensor
+    tile: Tile,
+    max_logits: Tensor | None,
+    lows: Tensor,
+    highs: Tensor,
+    bit_shift: int,
+    negligible: float,
+    bins: Tensor,
 ) -> None:
     for rows, _, logits in _chunks(tile):
-        weights = (logits >= lows[rows, None]) & (logits <= highs[rows, None])
-        if maxes is not None:
-            weights = (_gaps(tile, logits, maxes[rows]).exp_() * weights * MASS_UNIT).nan_to_num_(0, 0, 0)
-        bins[rows] = bins[rows].scatter_add_(1, _ordering.digit(logits, shift), weights.long())
+        amounts = (logits >= lows[rows, None]) & (logits <= highs[rows, None])
+        if max_logits is not None:
+            amounts = _shifted(tile, logits, max_logits[rows]).exp_() * amounts * FIXED_POINT_ONE
+            amounts.nan_to_num_(0, 0, 0)  # NaN has no integer
+        bins[rows] = bins[rows].scatter_add_(1, _ordering.digit(logits, bit_shift), amounts.long())

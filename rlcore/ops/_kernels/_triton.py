@@ -1,4 +1,4 @@
-"""The primitives in Triton, one program per row. Selection has no kernel of its own and uses torch's top-k."""
+"""The primitives in Triton, one program per row. Selection has no kernel and uses torch's top-k."""
 
 import contextlib
 from typing import Any
@@ -11,17 +11,20 @@ from torch import Tensor
 from . import Tile
 from ._torch import accumulate_top as accumulate_top
 
+NAME = "triton"
 DEVICE_TYPES = ("cuda", "cpu") if triton.knobs.runtime.interpret else ("cuda",)
 BLOCK = 4096
 WARPS = 8
-MAX_REGISTERS = 128  # left to itself, the assembler spills a few to fit more programs on a multiprocessor
+# Left to itself, the assembler spills a few registers to fit more programs on a multiprocessor.
+MAX_REGISTERS = 128
 
 # Triton reads annotations as types of its own, so kernel parameters carry only `tl.constexpr`.
 # ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-# `inner` follows the token count, and specialising on it would recompile. Strides stay specialised for wide loads.
-_kernel = triton.jit(do_not_specialize=["inner"], do_not_specialize_on_alignment=["live"])
+# `inner` follows the token count, and specialising on it would recompile.
+# Strides stay specialised, for wide loads.
+_kernel = triton.jit(do_not_specialize=["inner"], do_not_specialize_on_alignment=["mask"])
 
 
 @triton.jit
@@ -30,22 +33,24 @@ def _row_start(base, row, inner, outer_stride, inner_stride):
 
 
 @triton.jit
-def _is_live(live, row):
-    if live is None:
-        return row >= 0
+def _is_scored(mask, row):
+    if mask is None:
+        return row >= 0  # always true, with the type of the other branch
     else:
-        return tl.load(live + row) != 0
+        return tl.load(mask + row) != 0
 
 
 @triton.jit
-def _squash(x, softcap):
-    """tanh(x / softcap), or x. The series keeps the relative precision of small arguments."""
+def _cap(x, softcap):
+    """tanh(x / softcap), or x. Times the kernels' `scale`, that is the scaled logit."""
     if softcap is None:
         return x
     else:
         u = x / softcap
+        # The series keeps the relative precision of small arguments.
         s = tl.minimum(u * u, 1.0)
-        series = ((-5.704933962e-03 * s + 2.063904187e-02) * s - 5.373970187e-02) * s + 1.333144205e-01
+        series = (-5.704933962e-03 * s + 2.063904187e-02) * s - 5.373970187e-02
+        series = series * s + 1.333144205e-01
         series = (series * s - 3.333328194e-01) * s * u + u
         decay = tl.exp(-2 * tl.abs(u))
         size = 1 - 2 * decay / (1 + decay)
@@ -53,122 +58,169 @@ def _squash(x, softcap):
 
 
 @triton.jit
-def _gap(squashed, peak, unit):
-    gap = (squashed - tl.where(peak == -float("inf"), 0.0, peak)) * unit
-    return tl.where(gap < -200.0, -200.0, gap)  # finite, and still NaN for NaN
+def _shifted(capped, capped_max, scale):
+    """z - max z, kept finite so that exp(shifted) * shifted is 0 at -inf. NaN stays NaN."""
+    # While a row is all -inf, subtracting its max would give NaN.
+    shifted = (capped - tl.where(capped_max == -float("inf"), 0.0, capped_max)) * scale
+    return tl.where(shifted < -200.0, -200.0, shifted)
 
 
 @_kernel
 def _stats_kernel(
-    logits, live, inner, width, outer_stride, inner_stride, column_stride, unit, softcap,
-    floors, stats, ENTROPY: tl.constexpr, BLOCK: tl.constexpr,
+    logits, mask, inner, width, outer_stride, inner_stride, column_stride, scale, softcap,
+    thresholds, stats, ENTROPY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    if _is_live(live, row):
+    if _is_scored(mask, row):
         logits = _row_start(logits, row, inner, outer_stride, inner_stride)
-        top = tl.load(stats + 3 * row).to(tl.float32)
-        mass = tl.load(stats + 3 * row + 1)
-        moment = tl.load(stats + 3 * row + 2)
+        # The fields of `RowStats`.
+        max_logit = tl.load(stats + 3 * row).to(tl.float32)
+        sum_exp = tl.load(stats + 3 * row + 1)
+        sum_exp_shifted = tl.load(stats + 3 * row + 2)
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            x = tl.load(logits + columns.to(tl.int64) * column_stride, columns < width, -float("inf")).to(tl.float32)
-            new_top = tl.maximum(top, tl.max(x))
-            peak = _squash(new_top, softcap)
-            shift = _gap(_squash(top, softcap), peak, unit)
-            decay = tl.exp(shift).to(tl.float64)
-            gap = _gap(_squash(x, softcap), peak, unit)
-            weight = tl.where(columns < width, tl.exp(gap), 0.0)
-            if floors is not None:
-                weight = tl.where(x < tl.load(floors + row), 0.0, weight)
+            addresses = logits + columns.to(tl.int64) * column_stride
+            x = tl.load(addresses, columns < width, -float("inf")).to(tl.float32)
+
+            # 1. Find the new max, and how far it moves the sums so far.
+            new_max = tl.maximum(max_logit, tl.max(x))
+            capped_max = _cap(new_max, softcap)
+            shift = _shifted(_cap(max_logit, softcap), capped_max, scale)
+            rescale = tl.exp(shift).to(tl.float64)
+
+            # 2. Add this block's terms.
+            shifted = _shifted(_cap(x, softcap), capped_max, scale)
+            exps = tl.where(columns < width, tl.exp(shifted), 0.0)
+            if thresholds is not None:
+                exps = tl.where(x < tl.load(thresholds + row), 0.0, exps)
             if ENTROPY:
-                moment = (moment + shift.to(tl.float64) * mass) * decay + tl.sum(weight * gap).to(tl.float64)
-            mass = mass * decay + tl.sum(weight).to(tl.float64)
-            top = new_top
+                moved = (sum_exp_shifted + shift.to(tl.float64) * sum_exp) * rescale
+                sum_exp_shifted = moved + tl.sum(exps * shifted).to(tl.float64)
+            sum_exp = sum_exp * rescale + tl.sum(exps).to(tl.float64)
+            max_logit = new_max
         tl.debug_barrier()  # every warp has read the old statistics
-        tl.store(stats + 3 * row, top.to(tl.float64))
-        tl.store(stats + 3 * row + 1, mass)
-        tl.store(stats + 3 * row + 2, moment)
+        tl.store(stats + 3 * row, max_logit.to(tl.float64))
+        tl.store(stats + 3 * row + 1, sum_exp)
+        tl.store(stats + 3 * row + 2, sum_exp_shifted)
 
 
 @_kernel
 def _gradient_kernel(
-    logits, live, inner, width, outer_stride, inner_stride, column_stride, unit, softcap,
-    out, out_outer_stride, out_inner_stride, slopes, picks, pick_columns, pick_values,
-    PLAIN: tl.constexpr, BLOCK: tl.constexpr,
+    logits, mask, inner, width, outer_stride, inner_stride, column_stride, scale, softcap,
+    out, out_outer_stride, out_inner_stride, coefficients, num_targets, target_columns, target_grads,
+    SOFTMAX_ONLY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    readable = tl.where(_is_live(live, row), width, 0)
+    readable = tl.where(_is_scored(mask, row), width, 0)  # a masked row is only written, with zeros
     logits = _row_start(logits, row, inner, outer_stride, inner_stride)
     out = _row_start(out, row, inner, out_outer_stride, out_inner_stride)
-    slopes += 5 * row
-    peak = _squash(tl.load(slopes), softcap)
-    floor, everywhere = tl.load(slopes + 1), tl.load(slopes + 2)
-    kept, kept_per_gap = tl.load(slopes + 3), tl.load(slopes + 4)
+    # The fields of `Coefficients`.
+    coefficients += 5 * row
+    capped_max = _cap(tl.load(coefficients), softcap)
+    threshold = tl.load(coefficients + 1)
+    softmax = tl.load(coefficients + 2)
+    kept = tl.load(coefficients + 3)
+    entropy = tl.load(coefficients + 4)
+
+    # 1. Write every column as if it were no target.
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        x = tl.load(logits + columns.to(tl.int64) * column_stride, columns < readable, 0.0).to(tl.float32)
-        squashed = _squash(x, softcap)
-        gap = _gap(squashed, peak, unit)
-        slope = everywhere if PLAIN else everywhere + tl.where(x < floor, 0.0, kept + kept_per_gap * gap)
-        gradient = tl.exp(gap) * slope
+        addresses = logits + columns.to(tl.int64) * column_stride
+        x = tl.load(addresses, columns < readable, 0.0).to(tl.float32)
+        capped = _cap(x, softcap)
+        shifted = _shifted(capped, capped_max, scale)
+        factor = softmax if SOFTMAX_ONLY else softmax + tl.where(x < threshold, 0.0, kept + entropy * shifted)
+        gradient = tl.exp(shifted) * factor
         if softcap is not None:
-            gradient *= 1 - squashed * squashed
-        tl.store(out + columns, tl.where(columns < readable, gradient, 0.0).to(out.dtype.element_ty), columns < width)
-    tl.debug_barrier()  # the picks overwrite what other warps stored
-    for first in range(0, picks, 128):
+            gradient *= 1 - capped * capped
+        gradient = tl.where(columns < readable, gradient, 0.0)
+        tl.store(out + columns, gradient.to(out.dtype.element_ty), columns < width)
+
+    # 2. Overwrite the targets, once the other warps have stored theirs.
+    tl.debug_barrier()
+    for first in range(0, num_targets, 128):
         slots = first + tl.arange(0, 128)
-        column = tl.load(pick_columns + row * picks + slots, slots < picks, -1)
-        value = tl.load(pick_values + row * picks + slots, slots < picks, 0.0)
+        column = tl.load(target_columns + row * num_targets + slots, slots < num_targets, -1)
+        value = tl.load(target_grads + row * num_targets + slots, slots < num_targets, 0.0)
         tl.store(out + column, value.to(out.dtype.element_ty), (column >= 0) & (column < readable))
 
 
 @_kernel
 def _histogram_kernel(
-    logits, live, inner, width, outer_stride, inner_stride, column_stride, unit, softcap,
-    maxes, lows, highs, shift, negligible, bins, BLOCK: tl.constexpr,
+    logits, mask, inner, width, outer_stride, inner_stride, column_stride, scale, softcap,
+    max_logits, lows, highs, bit_shift, negligible, bins, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    if _is_live(live, row):
+    if _is_scored(mask, row):
         logits = _row_start(logits, row, inner, outer_stride, inner_stride)
         low, high = tl.load(lows + row), tl.load(highs + row)
-        lumped = tl.zeros([BLOCK], tl.int64)  # most of a real vocabulary, which so needs no atomics
+        # Most of a real vocabulary is negligible. Summed here, it needs no atomics.
+        negligible_sums = tl.zeros([BLOCK], tl.int64)
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            x = tl.load(logits + columns.to(tl.int64) * column_stride, columns < width, 0.0).to(tl.float32)
+            addresses = logits + columns.to(tl.int64) * column_stride
+            x = tl.load(addresses, columns < width, 0.0).to(tl.float32)
             inside = (columns < width) & (x >= low) & (x <= high)
-            if maxes is None:
-                mass = tl.full([BLOCK], 1, tl.int64)
+            if max_logits is None:
+                amounts = tl.full([BLOCK], 1, tl.int64)
             else:
-                weight = tl.exp(_gap(_squash(x, softcap), _squash(tl.load(maxes + row), softcap), unit))
-                mass = (tl.where(weight <= 2.0, weight, 0.0) * 1099511627776.0).to(tl.int64)  # MASS_UNIT
-                lumped += tl.where(inside & (weight < negligible), mass, 0)
-                inside &= weight >= negligible
+                capped = _cap(x, softcap)
+                capped_max = _cap(tl.load(max_logits + row), softcap)
+                exps = tl.exp(_shifted(capped, capped_max, scale))
+                finite = tl.where(exps <= 2.0, exps, 0.0)  # NaN has no integer
+                amounts = (finite * 1099511627776.0).to(tl.int64)  # FIXED_POINT_ONE
+                negligible_sums += tl.where(inside & (exps < negligible), amounts, 0)
+                inside &= exps >= negligible
+            # As `_ordering.digit`.
             words = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
-            digits = ((words ^ ((words >> 31) | -2147483648)) >> shift) & 255
-            tl.atomic_add(bins + 256 * row + digits, mass, inside, sem="relaxed")
-        tl.atomic_add(bins + 256 * row, tl.sum(lumped), sem="relaxed")
+            digits = ((words ^ ((words >> 31) | -2147483648)) >> bit_shift) & 255
+            tl.atomic_add(bins + 256 * row + digits, amounts, inside, sem="relaxed")
+        tl.atomic_add(bins + 256 * row, tl.sum(negligible_sums), sem="relaxed")
 
 
 def _launch(kernel: Any, tile: Tile, *arguments: Any, block: int = BLOCK) -> None:
+    """Passes the first line of each kernel's parameters, which describes the tile, then `arguments`."""
     logits, transform = tile.logits, tile.transform
     outer, inner, width = logits.shape
-    unit = transform.scale * (transform.softcap or 1.0)
-    common = (logits, tile.live, inner, width, *logits.stride(), unit, transform.softcap)
+    scale = transform.scale * (transform.softcap or 1.0)
+    common = (logits, tile.mask, inner, width, *logits.stride(), scale, transform.softcap)
+    # Triton launches on the current device, whichever one holds the tensors.
     with torch.cuda.device(logits.device) if logits.is_cuda else contextlib.nullcontext():
         kernel[(outer * inner,)](
-            *common, *arguments, BLOCK=block, num_warps=WARPS, maxnreg=MAX_REGISTERS, enable_fp_fusion=True
+            *common,
+            *arguments,
+            BLOCK=block,
+            num_warps=WARPS,
+            maxnreg=MAX_REGISTERS,
+            enable_fp_fusion=True,
         )
 
 
-def accumulate_stats(tile: Tile, floors: Tensor | None, entropy: bool, stats: Tensor) -> None:
-    _launch(_stats_kernel, tile, floors, stats, entropy)
+def accumulate_stats(tile: Tile, thresholds: Tensor | None, entropy: bool, stats: Tensor) -> None:
+    _launch(_stats_kernel, tile, thresholds, stats, entropy)
 
 
-def write_gradient(tile: Tile, out: Tensor, slopes: Tensor, plain: bool, columns: Tensor, values: Tensor) -> None:
-    _launch(_gradient_kernel, tile, out, *out.stride()[:2], slopes, columns.shape[1], columns, values, plain)
+def write_gradient(
+    tile: Tile,
+    out: Tensor,
+    coefficients: Tensor,
+    softmax_only: bool,
+    target_columns: Tensor,
+    target_grads: Tensor,
+) -> None:
+    outer_stride, inner_stride, _ = out.stride()
+    targets = (target_columns.shape[1], target_columns, target_grads)
+    _launch(_gradient_kernel, tile, out, outer_stride, inner_stride, coefficients, *targets, softmax_only)
 
 
 def accumulate_histogram(
-    tile: Tile, maxes: Tensor | None, lows: Tensor, highs: Tensor, shift: int, negligible: float, bins: Tensor
+    tile: Tile,
+    max_logits: Tensor | None,
+    lows: Tensor,
+    highs: Tensor,
+    bit_shift: int,
+    negligible: float,
+    bins: Tensor,
 ) -> None:
-    _launch(_histogram_kernel, tile, maxes, lows, highs, shift, negligible, bins, block=BLOCK // 4)
+    arguments = (max_logits, lows, highs, bit_shift, negligible, bins)
+    _launch(_histogram_kernel, tile, *arguments, block=BLOCK // 4)

@@ -11,12 +11,13 @@ struct Tile {
   void* data;
   int64_t outer, inner, columns, outer_stride, inner_stride, column_stride;
   int64_t format, threads;
-  const bool* live;
+  const bool* mask;
   double scale, softcap;
 };
 
 namespace {
 
+// Turns a run-time flag into a template argument, so that inner loops do not test it.
 template <class Body>
 void with_flag(bool flag, Body body) {
   flag ? body(std::true_type{}) : body(std::false_type{});
@@ -24,7 +25,8 @@ void with_flag(bool flag, Body body) {
 
 template <class Raw>
 Raw* row_address(const Tile& tile, int64_t row) {
-  return static_cast<Raw*>(tile.data) + row / tile.inner * tile.outer_stride + row % tile.inner * tile.inner_stride;
+  const int64_t outer = row / tile.inner, inner = row % tile.inner;
+  return static_cast<Raw*>(tile.data) + outer * tile.outer_stride + inner * tile.inner_stride;
 }
 
 template <class Work>
@@ -40,7 +42,7 @@ void run_on_threads(int threads, Work work) {
 #endif
 }
 
-// Calls body(format, capped, row, logits), with contiguous logits, or null for a row that is not live.
+// Calls body(format, capped, row, logits), with contiguous logits, or null for a masked row.
 template <class Body>
 void for_each_row(const Tile& tile, Body body) {
   const int64_t rows = tile.outer * tile.inner, batch = 1 + 32768 / (tile.columns + 1);
@@ -51,7 +53,7 @@ void for_each_row(const Tile& tile, Body body) {
       std::vector<Raw> gathered(tile.column_stride == 1 ? 0 : tile.columns);
       for (int64_t first; (first = next.fetch_add(batch)) < rows;) {
         for (int64_t row = first; row < std::min(rows, first + batch); row++) {
-          const Raw* logits = !tile.live || tile.live[row] ? row_address<Raw>(tile, row) : nullptr;
+          const Raw* logits = !tile.mask || tile.mask[row] ? row_address<Raw>(tile, row) : nullptr;
           if (logits && tile.column_stride != 1) {
             for (int64_t i = 0; i < tile.columns; i++) gathered[i] = logits[i * tile.column_stride];
             logits = gathered.data();
@@ -62,7 +64,9 @@ void for_each_row(const Tile& tile, Body body) {
     });
   };
   with_flag(tile.softcap != 0, [&](auto capped) {
-    tile.format == 0 ? run(Float32{}, capped) : tile.format == 1 ? run(BFloat16{}, capped) : run(Float16{}, capped);
+    if (tile.format == 0) run(Float32{}, capped);  // numbered as `_FORMATS` in _native.py
+    else if (tile.format == 1) run(BFloat16{}, capped);
+    else run(Float16{}, capped);
   });
 }
 
@@ -81,19 +85,21 @@ int cpu_level() {
 #endif
 }
 
-void accumulate_stats(const Tile* tile, const float* floors, int64_t entropy, double* stats) {
-  with_flag(!floors && !entropy, [&](auto plain) {
+void accumulate_stats(const Tile* tile, const float* thresholds, int64_t entropy, RowStats* stats) {
+  with_flag(!thresholds && !entropy, [&](auto softmax_only) {
     for_each_row(*tile, [&](auto format, auto capped, int64_t row, auto* logits) {
       if (!logits) return;
-      row_stats<decltype(format), decltype(capped)::value, decltype(plain)::value>(
-          logits, tile->columns, {tile->scale, tile->softcap}, floors ? floors[row] : -INFINITY, stats + 3 * row);
+      const float threshold = thresholds ? thresholds[row] : -INFINITY;
+      row_stats<decltype(format), decltype(capped)::value, decltype(softmax_only)::value>(
+          logits, tile->columns, {tile->scale, tile->softcap}, threshold, stats[row]);
     });
   });
 }
 
-void write_gradient(const Tile* tile, const Tile* out, const Slopes* slopes, int64_t is_plain, int64_t picks,
-                    const int64_t* columns, const float* values) {
-  with_flag(is_plain, [&](auto plain) {
+void write_gradient(const Tile* tile, const Tile* out, const Coefficients* coefficients,
+                    int64_t is_softmax_only, int64_t num_targets, const int64_t* target_columns,
+                    const float* target_grads) {
+  with_flag(is_softmax_only, [&](auto softmax_only) {
     for_each_row(*tile, [&](auto format, auto capped, int64_t row, auto* logits) {
       using Format = decltype(format);
       auto* gradient = row_address<typename Format::Raw>(*out, row);
@@ -101,30 +107,34 @@ void write_gradient(const Tile* tile, const Tile* out, const Slopes* slopes, int
         std::fill_n(gradient, tile->columns, 0);
         return;
       }
-      Slopes own = slopes[row];
-      for (float* slope : {&own.everywhere, &own.kept, &own.kept_per_gap})
-        if (*slope != *slope) *slope = NAN;  // rounding to bf16 would carry a full payload into the sign
-      row_gradient<Format, decltype(capped)::value, decltype(plain)::value>(logits, gradient, tile->columns,
-                                                                            {tile->scale, tile->softcap}, own);
-      for (int64_t i = row * picks; i < (row + 1) * picks; i++)
-        if (columns[i] >= 0 && columns[i] < tile->columns) gradient[columns[i]] = Format::encode(values[i]);
+      // Rounding to bf16 would carry a NaN's full payload into the sign, so use the usual NaN.
+      Coefficients own = coefficients[row];
+      for (float* value : {&own.softmax, &own.kept, &own.entropy})
+        if (*value != *value) *value = NAN;
+      row_gradient<Format, decltype(capped)::value, decltype(softmax_only)::value>(
+          logits, gradient, tile->columns, {tile->scale, tile->softcap}, own);
+      for (int64_t i = row * num_targets; i < (row + 1) * num_targets; i++) {
+        const int64_t column = target_columns[i];
+        if (column >= 0 && column < tile->columns) gradient[column] = Format::encode(target_grads[i]);
+      }
     });
   });
 }
 
 void accumulate_top(const Tile* tile, int64_t first_id, int64_t k, int64_t* keys) {
   for_each_row(*tile, [&](auto format, auto, int64_t row, auto* logits) {
-    if (logits) row_select<decltype(format)>(logits, tile->columns, first_id, k, keys + row * k);
+    if (logits) row_top<decltype(format)>(logits, tile->columns, first_id, k, keys + row * k);
   });
 }
 
-void accumulate_histogram(const Tile* tile, const float* maxes, const float* lows, const float* highs, int64_t shift,
-                          int64_t* bins) {
+void accumulate_histogram(const Tile* tile, const float* max_logits, const float* lows,
+                          const float* highs, int64_t bit_shift, int64_t* bins) {
   for_each_row(*tile, [&](auto format, auto capped, int64_t row, auto* logits) {
     if (!logits) return;
-    row_histogram<decltype(format), decltype(capped)::value>(logits, tile->columns, {tile->scale, tile->softcap},
-                                                             maxes ? maxes + row : nullptr, lows[row], highs[row],
-                                                             shift, bins + 256 * row);
+    const float* max_logit = max_logits ? max_logits + row : nullptr;
+    row_histogram<decltype(format), decltype(capped)::value>(
+        logits, tile->columns, {tile->scale, tile->softcap}, max_logit, lows[row], highs[row],
+        bit_shift, bins + 256 * row);
   });
 }
 

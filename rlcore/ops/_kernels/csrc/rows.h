@@ -1,4 +1,5 @@
-// The four primitives, on one contiguous row of logits. _kernels/__init__.py states what each computes.
+// The four primitives, on one contiguous row of logits.
+// _kernels/__init__.py states what each computes, and defines the words.
 #pragma once
 #include <algorithm>
 #include <functional>
@@ -15,24 +16,27 @@ struct Transform {
   double scaled(double x) const { return scale * (softcap ? softcap * std::tanh(x / softcap) : x); }
 };
 
-// Turns raw logits into exp(z - max z).
+// Turns raw logits into exp(shifted) in three steps, since the callers need each step's result.
+// DEGREE is that of the polynomial for exp2.
 template <bool CAPPED, int DEGREE>
-struct Weigher {
-  Floats peak, factor, lowest;
+struct ShiftedExp {
+  Floats capped_max, exp2_scale, lowest;
   float softcap;
-  double unit;  // z - max z = unit * gap
+  double scale;  // shifted = scale * difference; folding it into exp2 saves a product per logit
 
-  Weigher(Transform transform, float max) : softcap(transform.softcap) {
-    unit = CAPPED ? transform.scale * transform.softcap : transform.scale;
-    peak = CAPPED ? tanh_over(splat(max), softcap) : splat(max == -INFINITY ? 0 : max);
-    factor = splat(float(unit * LOG2_E));
-    lowest = -127 / factor;
+  ShiftedExp(Transform transform, float max_logit) : softcap(transform.softcap) {
+    scale = CAPPED ? transform.scale * transform.softcap : transform.scale;
+    // While a row is all -inf, subtracting its max would give NaN.
+    capped_max = CAPPED ? tanh_over(splat(max_logit), softcap)
+                        : splat(max_logit == -INFINITY ? 0 : max_logit);
+    exp2_scale = splat(float(scale * LOG2_E));
+    lowest = -127 / exp2_scale;  // finite, with an exp of exactly 0
   }
-  INLINE Floats squash(Floats x) const { return CAPPED ? tanh_over(x, softcap) : x; }
-  INLINE Floats gap(Floats squashed) const { return at_least(lowest, squashed - peak); }
-  INLINE Floats weight(Floats gap) const {
-    Exp2 e = split_exp2<DEGREE>(gap, factor);
-    return (e.fraction * e.slope + 1) * e.power;
+  INLINE Floats cap(Floats x) const { return CAPPED ? tanh_over(x, softcap) : x; }
+  INLINE Floats subtract_max(Floats capped) const { return at_least(lowest, capped - capped_max); }
+  INLINE Floats exp(Floats difference) const {
+    Exp2 e = split_exp2<DEGREE>(difference, exp2_scale);
+    return (e.fraction * e.polynomial + 1) * e.power;
   }
 };
 
@@ -44,18 +48,22 @@ INLINE Floats load_few(const typename Format::Raw* at, int64_t count) {
   return x;
 }
 
-template <class Raw, class Pick>
-INLINE Raw extreme(const Raw* x, int64_t count, Pick pick) {
+// The largest or the smallest of `count` integers, as `choose` says.
+template <class Raw, class Choose>
+INLINE Raw extreme(const Raw* x, int64_t count, Choose choose) {
   typedef Raw Raws __attribute__((vector_size(sizeof(Words))));
   constexpr int WIDTH = sizeof(Raws) / sizeof(Raw);
   Raws a = x[0] + Raws{}, b = a;
   int64_t i = 0;
-  for (; i + 2 * WIDTH <= count; i += 2 * WIDTH) a = pick(a, read<Raws>(x + i)), b = pick(b, read<Raws>(x + i + WIDTH));
+  for (; i + 2 * WIDTH <= count; i += 2 * WIDTH) {
+    a = choose(a, read<Raws>(x + i));
+    b = choose(b, read<Raws>(x + i + WIDTH));
+  }
   Raw lanes[WIDTH], best = x[0];
-  a = pick(a, b);
+  a = choose(a, b);
   std::memcpy(lanes, &a, sizeof a);
-  for (Raw lane : lanes) best = pick(best, lane);
-  for (i = count - count % (2 * WIDTH); i < count; i++) best = pick(best, x[i]);
+  for (Raw lane : lanes) best = choose(best, lane);
+  for (i = count - count % (2 * WIDTH); i < count; i++) best = choose(best, x[i]);
   return best;
 }
 
@@ -68,72 +76,95 @@ INLINE float block_max(const typename Format::Raw* x, int64_t count) {
   return Format::decode(best);
 }
 
-// PLAIN leaves out the floor and the moment, which plain logprobs do not need.
-template <class Format, bool CAPPED, bool PLAIN>
-void row_stats(const typename Format::Raw* row, int64_t columns, Transform transform, float floor, double* stats) {
-  constexpr int DEGREE = PLAIN && !CAPPED ? 5 : 6;
-  double max = stats[0], mass = stats[1], moment = stats[2];
-  Weigher<CAPPED, DEGREE> weigher(transform, max);
+struct RowStats {
+  double max_logit, sum_exp, sum_exp_shifted;
+};
+
+// An online softmax. SOFTMAX_ONLY leaves out the threshold and sum_exp_shifted.
+template <class Format, bool CAPPED, bool SOFTMAX_ONLY>
+void row_stats(const typename Format::Raw* row, int64_t columns, Transform transform,
+               float threshold, RowStats& stats) {
+  constexpr int DEGREE = SOFTMAX_ONLY && !CAPPED ? 5 : 6;
+  double max_logit = stats.max_logit, sum_exp = stats.sum_exp;
+  double sum_exp_shifted = stats.sum_exp_shifted;
+  ShiftedExp<CAPPED, DEGREE> steps(transform, max_logit);
   for (int64_t start = 0; start < columns; start += BLOCK) {
     const auto* x = row + start;
     int64_t count = std::min(BLOCK, columns - start), i = 0;
-    if (float top = block_max<Format>(x, count); top > max) {
-      if (mass != 0) {
-        double shift = transform.scaled(max) - transform.scaled(top), decay = std::exp(shift);
-        moment = (moment + shift * mass) * decay;
-        mass *= decay;
+
+    // 1. If this block raises the max, move the sums so far to the new one.
+    if (float new_max = block_max<Format>(x, count); new_max > max_logit) {
+      if (sum_exp != 0) {
+        double shift = transform.scaled(max_logit) - transform.scaled(new_max);
+        double rescale = std::exp(shift);
+        sum_exp_shifted = (sum_exp_shifted + shift * sum_exp) * rescale;
+        sum_exp *= rescale;
       }
-      max = top;
-      weigher = {transform, top};
+      max_logit = new_max;
+      steps = {transform, new_max};
     }
-    auto add = [&](Floats logits, Floats& masses, Floats& moments) __attribute__((always_inline)) {
-      Floats gap = weigher.gap(weigher.squash(logits)), weight = weigher.weight(gap);
-      if (!PLAIN) {
-        weight = logits < floor ? Floats{} : weight;
-        moments += weight * gap;
+
+    // 2. Add whole vectors. Float32 sums stay short: beside a term of 1, a long one would lose
+    // the small terms.
+    auto add = [&](Floats logits, Floats& sums, Floats& products) __attribute__((always_inline)) {
+      Floats difference = steps.subtract_max(steps.cap(logits)), exps = steps.exp(difference);
+      if (!SOFTMAX_ONLY) {
+        exps = logits < threshold ? Floats{} : exps;
+        products += exps * difference;
       }
-      masses += weight;
+      sums += exps;
     };
-    // Short float32 sums: beside a weight of 1, a long one would lose the small weights.
-    Doubles block_mass = {}, block_moment = {};
+    Doubles block_sums = {}, block_products = {};
     while (i + 2 * STEP <= count) {
-      Pair masses = {}, moments = {};
+      Pair sums = {}, products = {};
       for (int64_t end = std::min(count, i + 32 * STEP); i + 2 * STEP <= end; i += 2 * STEP) {
         prefetch<2 * STEP>(x + i, BLOCK);
         Pair first = Format::load(x + i), second = Format::load(x + i + STEP);
-        add(first.a, masses.a, moments.a);
-        add(first.b, masses.b, moments.b);
-        add(second.a, masses.a, moments.a);
-        add(second.b, masses.b, moments.b);
+        add(first.a, sums.a, products.a);
+        add(first.b, sums.b, products.b);
+        add(second.a, sums.a, products.a);
+        add(second.b, sums.b, products.b);
       }
-      add_widened(block_mass, masses.a + masses.b);
-      if (!PLAIN) add_widened(block_moment, moments.a + moments.b);
+      add_widened(block_sums, sums.a + sums.b);
+      if (!SOFTMAX_ONLY) add_widened(block_products, products.a + products.b);
     }
-    for (int j = 0; j < LANES / 2; j++) mass += block_mass[j], moment += weigher.unit * block_moment[j];
+    for (int j = 0; j < LANES / 2; j++) {
+      sum_exp += block_sums[j];
+      sum_exp_shifted += steps.scale * block_products[j];
+    }
+
+    // 3. Add the columns that are left over.
     for (; i < count; i += LANES) {
-      Floats masses = {}, moments = {};
-      add(load_few<Format>(x + i, count - i), masses, moments);
-      for (int j = 0; j < LANES && i + j < count; j++) mass += masses[j], moment += weigher.unit * moments[j];
+      Floats sums = {}, products = {};
+      add(load_few<Format>(x + i, count - i), sums, products);
+      for (int j = 0; j < LANES && i + j < count; j++) {
+        sum_exp += sums[j];
+        sum_exp_shifted += steps.scale * products[j];
+      }
     }
   }
-  stats[0] = max, stats[1] = mass, stats[2] = moment;
+  stats = {max_logit, sum_exp, sum_exp_shifted};
 }
 
-struct Slopes {
-  float max, floor, everywhere, kept, kept_per_gap;
+struct Coefficients {
+  float max_logit, threshold, softmax, kept, entropy;
 };
 
-// PLAIN needs only slopes.everywhere. `out` may be `row`.
-template <class Format, bool CAPPED, bool PLAIN>
-void row_gradient(const typename Format::Raw* row, typename Format::Raw* out, int64_t columns, Transform transform,
-                  Slopes slopes) {
-  const Weigher<CAPPED, sizeof *row == 2 && PLAIN && !CAPPED ? 4 : 6> weigher(transform, slopes.max);
-  const float per_gap = slopes.kept_per_gap * weigher.unit;
+// SOFTMAX_ONLY leaves out the terms of the kept set. `out` may be `row`.
+template <class Format, bool CAPPED, bool SOFTMAX_ONLY>
+void row_gradient(const typename Format::Raw* row, typename Format::Raw* out, int64_t columns,
+                  Transform transform, Coefficients coefficients) {
+  // Rounding the result to 16 bits hides the error of the short polynomial.
+  constexpr int DEGREE = sizeof *row == 2 && SOFTMAX_ONLY && !CAPPED ? 4 : 6;
+  const ShiftedExp<CAPPED, DEGREE> steps(transform, coefficients.max_logit);
+  const float entropy = coefficients.entropy * steps.scale;
   auto gradient = [&](Floats logits) __attribute__((always_inline)) {
-    Floats squashed = weigher.squash(logits), gap = weigher.gap(squashed), slope = splat(slopes.everywhere);
-    if (!PLAIN) slope += logits < slopes.floor ? Floats{} : slopes.kept + per_gap * gap;
-    if (CAPPED) slope *= 1 - squashed * squashed;
-    return weigher.weight(gap) * slope;
+    Floats capped = steps.cap(logits), difference = steps.subtract_max(capped);
+    Floats factor = splat(coefficients.softmax);
+    if (!SOFTMAX_ONLY)
+      factor += logits < coefficients.threshold ? Floats{} : coefficients.kept + entropy * difference;
+    if (CAPPED) factor *= 1 - capped * capped;
+    return steps.exp(difference) * factor;
   };
   int64_t i = 0;
   for (; i + 2 * STEP <= columns; i += 2 * STEP) {
@@ -156,8 +187,10 @@ INLINE int32_t ordered(float value) {
   return word ^ (word >> 31 & 0x7fffffff);
 }
 
+// Keeps the k best keys in a heap. Most spans cannot beat the worst of them, and are skipped.
 template <class Format>
-void row_select(const typename Format::Raw* row, int64_t columns, int64_t first_id, int64_t k, int64_t* keys) {
+void row_top(const typename Format::Raw* row, int64_t columns, int64_t first_id, int64_t k,
+             int64_t* keys) {
   constexpr int64_t SPAN = 128;
   const std::greater<int64_t> worst_first;
   std::make_heap(keys, keys + k, worst_first);
@@ -165,7 +198,8 @@ void row_select(const typename Format::Raw* row, int64_t columns, int64_t first_
     int64_t count = std::min(SPAN, columns - start);
     if (ordered(block_max<Format>(row + start, count)) < keys[0] >> 32) continue;
     for (int64_t i = start; i < start + count; i++) {
-      int64_t key = ordered(Format::decode(row[i])) * (int64_t(1) << 32) + (0xffffffff - (first_id + i));
+      int64_t high_word = ordered(Format::decode(row[i])) * (int64_t(1) << 32);
+      int64_t key = high_word + (0xffffffff - (first_id + i));  // as `_ordering.pack`
       if (key <= keys[0]) continue;
       std::pop_heap(keys, keys + k, worst_first);
       keys[k - 1] = key;
@@ -174,23 +208,26 @@ void row_select(const typename Format::Raw* row, int64_t columns, int64_t first_
   }
 }
 
-// Without `max`, every logit weighs 1.
+// Without `max_logit`, every logit counts 1.
 template <class Format, bool CAPPED>
-void row_histogram(const typename Format::Raw* row, int64_t columns, Transform transform, const float* max, float low,
-                   float high, int shift, int64_t* bins) {
-  const Weigher<CAPPED, 6> weigher(transform, max ? *max : 0);
-  int64_t partial[4][256] = {};  // neighbours often share a bin, and would wait for each other's stores
+void row_histogram(const typename Format::Raw* row, int64_t columns, Transform transform,
+                   const float* max_logit, float low, float high, int bit_shift, int64_t* bins) {
+  constexpr float FIXED_POINT_ONE = 0x1p40f;
+  const ShiftedExp<CAPPED, 6> steps(transform, max_logit ? *max_logit : 0);
+  // Four histograms: neighbours often share a bin, and would wait for each other's stores.
+  int64_t partial[4][256] = {};
   auto add = [&](Floats logits, int lanes) {
     auto inside = (logits >= low) & (logits <= high);
     uint64_t halves[LANES / 2], any = 0;
     std::memcpy(halves, &inside, sizeof halves);
     for (uint64_t half : halves) any |= half;
     if (!any) return;
-    Floats weights = max ? weigher.weight(weigher.gap(weigher.squash(logits))) * 0x1p40f : splat(1);
-    weights = inside & (weights <= 0x1p41f) ? weights : Floats{};
+    Floats amounts =
+        max_logit ? steps.exp(steps.subtract_max(steps.cap(logits))) * FIXED_POINT_ONE : splat(1);
+    amounts = inside & (amounts <= 2 * FIXED_POINT_ONE) ? amounts : Floats{};  // NaN adds nothing
     Words words = bits<Words>(logits + 0.f);
-    Words digits = (words ^ ((0 - (words >> 31)) | 0x80000000)) >> shift & 255;
-    for (int j = 0; j < lanes; j++) partial[j & 3][digits[j]] += int64_t(weights[j]);
+    Words digits = (words ^ ((0 - (words >> 31)) | 0x80000000)) >> bit_shift & 255;
+    for (int j = 0; j < lanes; j++) partial[j & 3][digits[j]] += int64_t(amounts[j]);
   };
   int64_t i = 0;
   for (; i + STEP <= columns; i += STEP) {
@@ -198,8 +235,10 @@ void row_histogram(const typename Format::Raw* row, int64_t columns, Transform t
     add(logits.a, LANES);
     add(logits.b, LANES);
   }
-  for (; i < columns; i += LANES) add(load_few<Format>(row + i, columns - i), std::min<int64_t>(LANES, columns - i));
-  for (int bin = 0; bin < 256; bin++) bins[bin] += partial[0][bin] + partial[1][bin] + partial[2][bin] + partial[3][bin];
+  for (; i < columns; i += LANES)
+    add(load_few<Format>(row + i, columns - i), std::min<int64_t>(LANES, columns - i));
+  for (int bin = 0; bin < 256; bin++)
+    bins[bin] += partial[0][bin] + partial[1][bin] + partial[2][bin] + partial[3][bin];
 }
 
 }  // namespace

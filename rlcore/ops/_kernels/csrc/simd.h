@@ -90,7 +90,9 @@ struct Float32 {
 struct BFloat16 {
   using Raw = int16_t;
   static INLINE float decode(Raw raw) { return bits<float>(uint32_t(uint16_t(raw)) << 16); }
-  static INLINE Raw encode(float value) { return value != value ? 0x7fc0 : Raw((bits<uint32_t>(value) + 0x8000) >> 16); }
+  static INLINE Raw encode(float value) {
+    return value != value ? 0x7fc0 : Raw((bits<uint32_t>(value) + 0x8000) >> 16);
+  }
   static INLINE Pair load(const Raw* at) {
     Words words = read<Words>(at);
     return {bits<Floats>(words << 16), bits<Floats>(words & 0xffff0000)};
@@ -106,7 +108,8 @@ struct Float16 {
   static INLINE float decode(Raw raw) {
     uint32_t sign = uint32_t(raw & 0x8000) << 16, magnitude = uint32_t(raw & 0x7fff) << 13;
     bool finite = (raw & 0x7c00) != 0x7c00;
-    return bits<float>(sign | (finite ? bits<uint32_t>(bits<float>(magnitude) * 0x1p112f) : magnitude | 0x7f800000));
+    uint32_t word = finite ? bits<uint32_t>(bits<float>(magnitude) * 0x1p112f) : magnitude | 0x7f800000;
+    return bits<float>(sign | word);
   }
   static INLINE Raw encode(float value) {
     uint32_t sign = bits<uint32_t>(value) >> 16 & 0x8000;
@@ -140,9 +143,10 @@ struct Float16 {
   }
 };
 
-// 2^(x * factor) = power * (1 + fraction * slope), for x * factor in [-127, 127]. At -127, power is exactly 0.
+// 2^(x * factor) = power * (1 + fraction * polynomial), for x * factor in [-127, 127].
+// At -127, power is exactly 0.
 struct Exp2 {
-  Floats power, fraction, slope;
+  Floats power, fraction, polynomial;
 };
 
 // Minimax fits on [-1/2, 1/2] with a relative error of 3e-6, 9e-8 and 1e-8 at degree 4, 5 and 6.
@@ -150,17 +154,17 @@ template <int DEGREE>
 INLINE Exp2 split_exp2(Floats x, Floats factor) {
   constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits of a sum
   Floats shifted = x * factor + ROUNDER;
-  Floats f = x * factor - (shifted - ROUNDER), slope;
+  Floats f = x * factor - (shifted - ROUNDER), polynomial;
   if (DEGREE == 4) {
-    slope = ((9.582853221e-03f * f + 5.590642621e-02f) * f + 2.402409862e-01f) * f + 6.931241932e-01f;
+    polynomial = ((9.582853221e-03f * f + 5.590642621e-02f) * f + 2.402409862e-01f) * f + 6.931241932e-01f;
   } else if (DEGREE == 5) {
-    slope = (1.326472721e-03f * f + 9.671512813e-03f) * f + 5.550733745e-02f;
-    slope = (slope * f + 2.402224208e-01f) * f + 6.931469776e-01f;
+    polynomial = (1.326472721e-03f * f + 9.671512813e-03f) * f + 5.550733745e-02f;
+    polynomial = (polynomial * f + 2.402224208e-01f) * f + 6.931469776e-01f;
   } else {
-    slope = ((1.540351273e-04f * f + 1.339073565e-03f) * f + 9.618237495e-03f) * f + 5.550357433e-02f;
-    slope = (slope * f + 2.402264979e-01f) * f + 6.931471879e-01f;
+    polynomial = ((1.540351273e-04f * f + 1.339073565e-03f) * f + 9.618237495e-03f) * f + 5.550357433e-02f;
+    polynomial = (polynomial * f + 2.402264979e-01f) * f + 6.931471879e-01f;
   }
-  return {bits<Floats>(bits<Words>(shifted) << 23), f, slope};
+  return {bits<Floats>(bits<Words>(shifted) << 23), f, polynomial};
 }
 
 constexpr double LOG2_E = 1.4426950408889634;
@@ -170,7 +174,7 @@ INLINE Floats tanh_over(Floats x, float cap) {
   Words sign = bits<Words>(x) & 0x80000000;
   Floats minus_size = at_least(splat(-20 * cap), bits<Floats>(bits<Words>(x) | 0x80000000));
   Exp2 e = split_exp2<6>(minus_size, splat(float(2 * LOG2_E / cap)));
-  Floats expm1 = e.power * (e.fraction * e.slope) + (e.power - 1);
+  Floats expm1 = e.power * (e.fraction * e.polynomial) + (e.power - 1);
   return bits<Floats>((bits<Words>(expm1 / (expm1 + 2)) & 0x7fffffff) | sign);
 }
 
