@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._checks import check_int, check_type
-from ._linear import HeadOptions, ScoreHidden
-from ._problem import Problem, make_problem
-from ._source import as_three_dimensions
+from ._forward import Outputs
+from ._head_tiles import HeadOptions
+from ._linear import ScoreHidden
+from ._options import Options, make_options
+from ._tiles import as_three_dimensions
 from ._token import ScoreLogits
 from ._types import Sampling, TokenScores, TopK, VocabShard
 
@@ -26,7 +28,8 @@ def _outside_compile(op: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(op)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return (torch._disable_dynamo(op) if torch.compiler.is_compiling() else op)(*args, **kwargs)
+        function = torch._disable_dynamo(op) if torch.compiler.is_compiling() else op
+        return function(*args, **kwargs)
 
     return call
 
@@ -47,18 +50,28 @@ def token_logprobs(
 ) -> TokenScores:
     """`logits.float().log_softmax(-1).gather(-1, targets[..., None])`, over a sharded vocabulary.
 
-    `logits` is [..., V/tp]. `targets` holds global ids, unshifted, as [...] or as [..., K] for K ids per position.
-    Where `mask` [...] is false, results and gradient are 0 and the target is ignored. Any other target outside the
-    vocabulary raises on a CPU and scores NaN on a GPU. `inplace_backward` lets backward write over `logits`.
+    `logits` is [..., V/tp]. `targets` holds global ids, unshifted, as [...] or as [..., K] for K
+    ids per position. Where `mask` [...] is false, results and gradient are 0 and the target is
+    ignored. Any other target outside the vocabulary raises on a CPU and scores NaN on a GPU.
+    `inplace_backward` lets backward write over `logits`.
 
-    One all-gather of per-token numbers in forward, a few more with top-k or top-p, and none in backward.
+    One all-gather of per-token numbers in forward, a few more with top-k or top-p, and none in
+    backward.
     """
     _check_floats("logits", logits)
-    options: dict[str, Any] = {"softcap": softcap, "entropy": entropy, "chunk_size": chunk_size, "backend": backend}
-    problem = make_problem(logits.shape[-1], logits.device, shard=shard, sampling=sampling, **options)
-    ids, live = _flat_targets(targets, logits), _flat_mask(mask, logits)
-    results = ScoreLogits.apply(as_three_dimensions(logits), ids, live, problem, inplace_backward)
-    return _token_scores(results, problem, logits, targets)
+    options = make_options(
+        logits.shape[-1],
+        logits.device,
+        shard=shard,
+        sampling=sampling,
+        softcap=softcap,
+        entropy=entropy,
+        chunk_size=chunk_size,
+        backend=backend,
+    )
+    flat_targets = _flat_targets(targets, logits)
+    outputs = _score_logits(logits, mask, options, targets=flat_targets, inplace=inplace_backward)
+    return _token_scores(outputs, options, logits, targets)
 
 
 @_outside_compile
@@ -75,10 +88,17 @@ def token_topk(
 ) -> TopK:
     """`logits.float().topk(k)` and those ids' logprobs, both differentiable. Otherwise as `token_logprobs`."""
     _check_floats("logits", logits)
-    options: dict[str, Any] = {"softcap": softcap, "chunk_size": chunk_size, "backend": backend}
-    problem = make_problem(logits.shape[-1], logits.device, shard=shard, sampling=sampling, **options)
-    _check_k(k, problem)
-    return _top_k(ScoreLogits.apply(as_three_dimensions(logits), k, _flat_mask(mask, logits), problem, False), logits)
+    options = make_options(
+        logits.shape[-1],
+        logits.device,
+        shard=shard,
+        sampling=sampling,
+        softcap=softcap,
+        chunk_size=chunk_size,
+        backend=backend,
+    )
+    _check_k(k, options)
+    return _top_k(_score_logits(logits, mask, options, k=k), logits)
 
 
 @_outside_compile
@@ -101,19 +121,37 @@ def linear_logprobs(
 ) -> TokenScores:
     """`token_logprobs(F.linear(hidden, weight, bias), targets)`, with no work on rows that do not matter.
 
-    `hidden` is [..., H], the same on every rank, and `weight` is [V/tp, H]. Masked rows enter no GEMM, and rows whose
-    upstream gradient is zero no backward GEMM. Up to `cache_bytes` of logits are kept for backward, and the rest
-    recomputed. `logits_dtype=torch.float32` computes a float32 head over 16-bit inputs.
+    `hidden` is [..., H], the same on every rank, and `weight` is [V/tp, H]. Masked rows enter no
+    GEMM, and rows whose upstream gradient is zero no backward GEMM. Up to `cache_bytes` of logits
+    are kept for backward, and the rest recomputed. `logits_dtype=torch.float32` computes a float32
+    head over 16-bit inputs.
 
-    Forward has the collectives of `token_logprobs`. Backward has one all-reduce for the hidden gradient, which
-    `reduce_hidden_grad=False` leaves to the caller.
+    Forward has the collectives of `token_logprobs`. Backward has one all-reduce for the hidden
+    gradient, which `reduce_hidden_grad=False` leaves to the caller.
     """
     _check_head(hidden, weight, bias)
-    options: dict[str, Any] = {"softcap": softcap, "entropy": entropy, "chunk_size": chunk_size, "backend": backend}
-    problem = make_problem(len(weight), hidden.device, shard=shard, sampling=sampling, **options)
-    ids = _flat_targets(targets, hidden)
-    results = _score_hidden(hidden, weight, bias, ids, mask, problem, cache_bytes, logits_dtype, reduce_hidden_grad)
-    return _token_scores(results, problem, hidden, targets)
+    options = make_options(
+        len(weight),
+        hidden.device,
+        shard=shard,
+        sampling=sampling,
+        softcap=softcap,
+        entropy=entropy,
+        chunk_size=chunk_size,
+        backend=backend,
+    )
+    outputs = _score_hidden(
+        hidden,
+        weight,
+        bias,
+        mask,
+        options,
+        targets=_flat_targets(targets, hidden),
+        cache_bytes=cache_bytes,
+        logits_dtype=logits_dtype,
+        reduce_hidden_grad=reduce_hidden_grad,
+    )
+    return _token_scores(outputs, options, hidden, targets)
 
 
 @_outside_compile
@@ -135,50 +173,99 @@ def linear_topk(
 ) -> TopK:
     """`token_topk(F.linear(hidden, weight, bias), k)`. Otherwise as `linear_logprobs`."""
     _check_head(hidden, weight, bias)
-    options: dict[str, Any] = {"softcap": softcap, "chunk_size": chunk_size, "backend": backend}
-    problem = make_problem(len(weight), hidden.device, shard=shard, sampling=sampling, **options)
-    _check_k(k, problem)
-    results = _score_hidden(hidden, weight, bias, k, mask, problem, cache_bytes, logits_dtype, reduce_hidden_grad)
-    return _top_k(results, hidden)
+    options = make_options(
+        len(weight),
+        hidden.device,
+        shard=shard,
+        sampling=sampling,
+        softcap=softcap,
+        chunk_size=chunk_size,
+        backend=backend,
+    )
+    _check_k(k, options)
+    outputs = _score_hidden(
+        hidden,
+        weight,
+        bias,
+        mask,
+        options,
+        k=k,
+        cache_bytes=cache_bytes,
+        logits_dtype=logits_dtype,
+        reduce_hidden_grad=reduce_hidden_grad,
+    )
+    return _top_k(outputs, hidden)
+
+
+def _score_logits(
+    logits: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    *,
+    targets: Tensor | None = None,
+    k: int = 0,
+    inplace: bool = False,
+) -> Outputs:
+    mask = _flat_mask(mask, logits)
+    return Outputs(*ScoreLogits.apply(as_three_dimensions(logits), targets, k, mask, options, inplace))
 
 
 def _score_hidden(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    targets: Tensor | int,
     mask: Tensor | None,
-    problem: Problem,
+    options: Options,
+    *,
+    targets: Tensor | None = None,
+    k: int = 0,
     cache_bytes: int,
     logits_dtype: torch.dtype | None,
     reduce_hidden_grad: bool,
-) -> tuple[Tensor, ...]:
+) -> Outputs:
     check_int("cache_bytes", cache_bytes, 0)
     device_type = hidden.device.type
+    float32_head = logits_dtype == torch.float32
+    # Autocast does not reach GEMMs with `out=`, so cast as it would for `F.linear`.
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
-        if logits_dtype != torch.float32:
+        if not float32_head:
             hidden, weight = hidden.to(dtype), weight.to(dtype)
             bias = None if bias is None else bias.to(dtype)
-    elif hidden.dtype != weight.dtype and logits_dtype != torch.float32:
-        raise TypeError(f"hidden is {hidden.dtype} and weight {weight.dtype}; pass logits_dtype=torch.float32 to mix")
+    elif hidden.dtype != weight.dtype and not float32_head:
+        dtypes = f"hidden is {hidden.dtype} and weight {weight.dtype}"
+        raise TypeError(f"{dtypes}; pass logits_dtype=torch.float32 to mix")
     if logits_dtype not in (None, hidden.dtype, torch.float32):
         raise ValueError(f"logits_dtype must be None, the inputs' dtype or torch.float32, not {logits_dtype}")
-    differentiable = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
-    options = HeadOptions(logits_dtype or hidden.dtype, cache_bytes, reduce_hidden_grad, differentiable)
+
+    requires_grad = any(x is not None and x.requires_grad for x in (hidden, weight, bias))
+    head_options = HeadOptions(
+        logits_dtype=logits_dtype or hidden.dtype,
+        cache_bytes=cache_bytes,
+        reduce_hidden_grad=reduce_hidden_grad,
+        differentiable=requires_grad and torch.is_grad_enabled(),  # grad mode is off inside `apply`
+    )
     rows = hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1])
+    mask = _flat_mask(mask, hidden)
     with torch.autocast(device_type, enabled=False):
-        return ScoreHidden.apply(rows, weight, bias, targets, _flat_mask(mask, hidden), problem, options)
+        return Outputs(*ScoreHidden.apply(rows, weight, bias, targets, k, mask, options, head_options))
 
 
-def _token_scores(results: tuple[Tensor, ...], problem: Problem, inputs: Tensor, targets: Tensor) -> TokenScores:
-    entropy = results[2].view(inputs.shape[:-1]) if problem.entropy else None
-    return TokenScores(results[0].view(targets.shape), results[1].view(targets.shape), entropy)
+def _token_scores(outputs: Outputs, options: Options, inputs: Tensor, targets: Tensor) -> TokenScores:
+    return TokenScores(
+        logprobs=outputs.logprobs.view(targets.shape),
+        untruncated_logprobs=outputs.untruncated_logprobs.view(targets.shape),
+        entropy=outputs.entropy.view(inputs.shape[:-1]) if options.entropy else None,
+    )
 
 
-def _top_k(results: tuple[Tensor, ...], inputs: Tensor) -> TopK:
-    logprobs, _, _, logits, ids = results
-    return TopK(*(value.view(*inputs.shape[:-1], ids.shape[1]) for value in (logits, logprobs, ids)))
+def _top_k(outputs: Outputs, inputs: Tensor) -> TopK:
+    shape = (*inputs.shape[:-1], outputs.targets.shape[1])
+    return TopK(
+        logits=outputs.scaled_logits.view(shape),
+        logprobs=outputs.logprobs.view(shape),
+        indices=outputs.targets.view(shape),
+    )
 
 
 def _check_floats(name: str, tensor: Tensor) -> None:
@@ -208,10 +295,10 @@ def _check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
             raise ValueError(f"bias must be [{len(weight)}], not {list(bias.shape)}")
 
 
-def _check_k(k: int, problem: Problem) -> None:
+def _check_k(k: int, options: Options) -> None:
     check_int("k", k)
-    if problem.vocab_size is not None and k > problem.vocab_size:
-        raise ValueError(f"k = {k} is more than the vocabulary of {problem.vocab_size}")
+    if options.vocab_size is not None and k > options.vocab_size:
+        raise ValueError(f"k = {k} is more than the vocabulary of {options.vocab_size}")
 
 
 def _flat_targets(targets: Tensor, inputs: Tensor) -> Tensor:
@@ -221,9 +308,8 @@ def _flat_targets(targets: Tensor, inputs: Tensor) -> Tensor:
     positions = inputs.shape[:-1]
     if positions not in (targets.shape, targets.shape[:-1]):
         raise ValueError(f"targets must be {list(positions)}, or that and K, not {list(targets.shape)}")
-    return (
-        targets.long().reshape(positions.numel(), 1 if targets.shape == positions else targets.shape[-1]).contiguous()
-    )
+    per_position = 1 if targets.shape == positions else targets.shape[-1]
+    return targets.long().reshape(positions.numel(), per_position).contiguous()
 
 
 def _flat_mask(mask: Tensor | None, inputs: Tensor) -> Tensor | None:

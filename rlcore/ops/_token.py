@@ -9,47 +9,60 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._memory import empty_large
-from ._backward import plan_gradient
-from ._forward import Summary, outputs, summarize
-from ._problem import Problem
-from ._source import GivenLogits
+from ._backward import OutputGrads, logits_gradient
+from ._forward import SoftmaxState, compute_softmax, float32_outputs
+from ._options import Options
+from ._tiles import GivenLogits
 
 
 class ScoreLogits(torch.autograd.Function):
-    """Returns the fields of `Outputs` and the scored ids, for logits [outer, inner, columns]."""
+    """The fields of `Outputs` for logits [outer, inner, columns], at `targets` or else the top `k`."""
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, targets: Tensor | int, live: Tensor | None, problem: Problem, inplace: bool
+        ctx: Any,
+        logits: Tensor,
+        targets: Tensor | None,
+        k: int,
+        mask: Tensor | None,
+        options: Options,
+        inplace: bool,
     ) -> tuple[Tensor, ...]:
-        summary, _ = summarize(GivenLogits(logits, live, problem), problem, targets)
-        ctx.save_for_backward(logits, live, *summary)
-        ctx.problem, ctx.overwritten = problem, False
-        # Under saved-tensor hooks, as in checkpointing, autograd would not notice another reader of the logits.
+        state, _ = compute_softmax(GivenLogits(logits, mask, options), options, targets=targets, k=k)
+        outputs = float32_outputs(state, options)
+        if mask is not None:
+            for output in outputs:
+                output.masked_fill_(~mask[:, None], 0)
+
+        ctx.save_for_backward(logits, mask, *state)
+        ctx.options = options
+        # Under saved-tensor hooks, as in checkpointing, autograd would not notice another reader
+        # of the logits.
         ctx.inplace = inplace and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-        ctx.set_materialize_grads(False)
-        results = (*(value.float() for value in outputs(summary, problem)), summary.ids.clone())
-        if live is not None:
-            results = tuple(value.masked_fill_(~live[:, None], 0) for value in results)
-        ctx.mark_non_differentiable(results[-1])
-        return results
+        ctx.overwritten = False
+        ctx.set_materialize_grads(False)  # so that unused outputs cost nothing in backward
+        ctx.mark_non_differentiable(outputs.targets)
+        return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.overwritten:
             raise RuntimeError("a second backward needs the logits, which inplace_backward=True has overwritten")
-        logits, live, *summary = ctx.saved_tensors
-        columns = ctx.problem.columns
-        plan = plan_gradient(Summary(*summary), ctx.problem, live, grads[:4])
+        logits, mask, *state = ctx.saved_tensors
+        upstream = OutputGrads.from_autograd(grads)
+        gradient = logits_gradient(SoftmaxState(*state), ctx.options, mask, upstream)
+
         ctx.overwritten = ctx.inplace and _can_overwrite(logits)
-        gradient = logits.detach() if ctx.overwritten else empty_large(logits.shape, logits.dtype, logits.device)
-        if len(plan.active) and columns:
-            plan.write(logits[..., :columns], gradient[..., :columns], slice(None), 0)
-        gradient[..., columns:].zero_()
-        if ctx.overwritten:  # so that any other node that saved the logits raises instead of reading the gradient
+        out = logits.detach() if ctx.overwritten else empty_large(logits.shape, logits.dtype, logits.device)
+        unpadded = ctx.options.local_vocab_size
+        if len(gradient.active) and unpadded:
+            gradient.write(logits[..., :unpadded], out[..., :unpadded], rows=slice(None), first_column=0)
+        out[..., unpadded:].zero_()
+        if ctx.overwritten:
+            # Any other node that saved the logits now raises, instead of reading the gradient.
             torch.autograd.graph.increment_version(logits)
-        return gradient, None, None, None, None
+        return out, None, None, None, None, None
 
 
 def _can_overwrite(logits: Tensor) -> bool:

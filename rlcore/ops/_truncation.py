@@ -1,7 +1,7 @@
-"""Finds each row's floor: the lowest raw logit that top-k and top-p keep.
+"""Finds each row's threshold: the lowest raw logit that top-k and top-p keep.
 
-Soft cap and temperature preserve order, so one number per row describes the kept set, ties included. It comes from
-candidates or from a radix search, which fixes eight bits of the floor per pass and histogram.
+Soft cap and temperature preserve order, so one number per row describes the kept set, ties included.
+For a small k it is the k-th best candidate. Otherwise a radix search finds it, without a sort.
 """
 
 from __future__ import annotations
@@ -12,55 +12,76 @@ import torch
 from torch import Tensor
 
 from .._collectives import all_reduce_sum, group_size
-from ._kernels import _ordering
-from ._problem import Problem
-from ._source import Source
+from ._kernels import HISTOGRAM_BINS, _ordering
+from ._options import Options
+from ._tiles import LogitsTiles
 
 _MOST_CANDIDATES = 256  # beyond this, a histogram is the smaller message
-_ROUNDS = {torch.bfloat16: 2, torch.float16: 3, torch.float32: 4}
+# The bytes of a float32, from the top, that it takes to tell a dtype's values apart.
+_BIT_SHIFTS = {torch.bfloat16: (24, 16), torch.float16: (24, 16, 8), torch.float32: (24, 16, 8, 0)}
 
 
-def candidates_needed(problem: Problem) -> int:
-    return problem.top_k if problem.top_k is not None and problem.top_k <= _MOST_CANDIDATES else 0
+def candidates_needed(options: Options) -> int:
+    """How many of its best logits each rank sends along for top-k."""
+    if options.top_k is None or options.top_k > _MOST_CANDIDATES:
+        return 0
+    return options.top_k
 
 
-def find_floors(source: Source, problem: Problem, maxes: Tensor, keys: Tensor) -> Tensor:
+def find_thresholds(tiles: LogitsTiles, options: Options, max_logits: Tensor, top_keys: Tensor) -> Tensor:
     """float32 [rows], from the global maxima and the sorted global candidates."""
-    floors = torch.full((source.rows,), -math.inf, dtype=torch.float32, device=source.device)
-    if k := candidates_needed(problem):
-        floors = _bound(keys[:, k - 1] >> 32, -math.inf)
-    elif problem.top_k is not None:
-        floors = _radix_search(source, problem, floors, None)
-    if problem.top_p < 1:
-        floors = _radix_search(source, problem, floors, maxes.float().contiguous())
-    return floors
+    thresholds = torch.full((tiles.num_rows,), -math.inf, dtype=torch.float32, device=tiles.device)
+    if k := candidates_needed(options):
+        thresholds = _decode(top_keys[:, k - 1] >> 32, beyond=-math.inf)
+    elif options.top_k is not None:
+        thresholds = _radix_search(tiles, options, thresholds, max_logits=None)
+    if options.top_p < 1:  # on what top-k left
+        thresholds = _radix_search(tiles, options, thresholds, max_logits.float().contiguous())
+    return thresholds
 
 
-def _bound(ordered: Tensor, beyond: float) -> Tensor:
-    value = _ordering.decode(ordered)
-    return value.masked_fill(value.isnan(), beyond)  # the codes past the infinities are NaNs
+def _decode(codes: Tensor, beyond: float) -> Tensor:
+    logits = _ordering.decode(codes)
+    return logits.masked_fill(logits.isnan(), beyond)  # the codes past the infinities are NaNs
 
 
-def _radix_search(source: Source, problem: Problem, floors: Tensor, maxes: Tensor | None) -> Tensor:
-    """Searches above `floors` for top-p's mass, or without `maxes` for top-k's count."""
-    prefix = torch.full((source.rows,), -(2**31), dtype=torch.int64, device=source.device)
-    lows, highs = floors, torch.full_like(floors, math.inf)
-    # Together, weights this small hold at most half of the mass that top-p drops, so none of them is the floor.
-    negligible = (1 - problem.top_p) / (2 * group_size(problem.group) * max(problem.columns, 1))
-    missing = None
-    for shift in (24, 16, 8, 0)[: _ROUNDS[source.dtype]]:
-        bins = prefix.new_zeros(source.rows, 256)
-        for rows, _, tile in source.tiles():
-            peaks = None if maxes is None else maxes[rows]
-            problem.kernels.accumulate_histogram(tile, peaks, lows[rows], highs[rows], shift, negligible, bins[rows])
-        from_top = all_reduce_sum(bins, problem.group).flip(1).cumsum_(1)
-        if missing is None:
+def _radix_search(tiles: LogitsTiles, options: Options, lowest: Tensor, max_logits: Tensor | None) -> Tensor:
+    """The threshold of top-p among the logits from `lowest` up, or without `max_logits` of top-k.
+
+    Each round fixes one more byte of the threshold's `_ordering` code. Top-k counts logits, where
+    top-p sums their exp(shifted).
+    """
+    prefix = torch.full((tiles.num_rows,), -(2**31), dtype=torch.int64, device=tiles.device)
+    lows, highs = lowest, torch.full_like(lowest, math.inf)
+    # Terms this small add up to at most half of what top-p drops, so none is the threshold.
+    negligible = (1 - options.top_p) / (2 * group_size(options.group) * max(options.local_vocab_size, 1))
+    remaining = None  # how much the logits between `lows` and `highs` must still supply
+    last_bin = HISTOGRAM_BINS - 1
+    for bit_shift in _BIT_SHIFTS[tiles.dtype]:
+        # 1. Each rank bins its own logits in that range by their next byte.
+        bins = prefix.new_zeros(tiles.num_rows, HISTOGRAM_BINS)
+        for rows, _, tile in tiles:
+            row_max = None if max_logits is None else max_logits[rows]
+            options.kernels.accumulate_histogram(
+                tile, row_max, lows[rows], highs[rows], bit_shift, negligible, bins[rows]
+            )
+
+        # 2. After one all-reduce, all ranks hold the same running sums, from the highest bin down.
+        from_top = all_reduce_sum(bins, options.group).flip(1).cumsum_(1)
+        if remaining is None:
             total = from_top[:, -1:]
-            wanted = problem.top_k if maxes is None else (total.double() * problem.top_p).ceil().long()
-            missing = total.clamp(max=wanted)  # type: ignore[arg-type]
-        passed = (from_top < missing).sum(1, keepdim=True).clamp_(max=255)
-        missing = missing - from_top.gather(1, (passed - 1).clamp_(min=0)) * (passed > 0)
-        prefix += (255 - passed[:, 0]) << shift
-        lows = torch.maximum(floors, _bound(prefix, -math.inf))
-        highs = _bound(prefix + (1 << shift) - 1, math.inf)
+            if max_logits is None:
+                remaining = total.clamp(max=options.top_k)
+            else:
+                remaining = total.clamp(max=(total.double() * options.top_p).ceil().long())
+
+        # 3. The bins that fall short are kept whole. The threshold lies in the next one.
+        whole_bins = (from_top < remaining).sum(1, keepdim=True).clamp_(max=last_bin)
+        supplied = from_top.gather(1, (whole_bins - 1).clamp_(min=0)) * (whole_bins > 0)
+        remaining = remaining - supplied
+
+        # 4. Narrow the range to that bin.
+        prefix += (last_bin - whole_bins[:, 0]) << bit_shift
+        lows = torch.maximum(lowest, _decode(prefix, beyond=-math.inf))
+        highs = _decode(prefix + (1 << bit_shift) - 1, beyond=math.inf)
     return lows

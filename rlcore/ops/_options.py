@@ -13,12 +13,12 @@ from ._types import Sampling, VocabShard
 
 
 @dataclass(frozen=True)
-class Problem:
+class Options:
     kernels: _kernels.Kernels
     transform: _kernels.Transform
     group: Group
-    start: int  # the id of the first local column
-    columns: int  # local columns that are not padding
+    vocab_start: int  # the id of this rank's first column
+    local_vocab_size: int  # this rank's columns, less padding; may be 0
     vocab_size: int | None  # None where only the other ranks can tell
     top_k: int | None
     top_p: float
@@ -30,7 +30,7 @@ class Problem:
         return self.top_k is not None or self.top_p < 1
 
 
-def make_problem(
+def make_options(
     width: int,
     device: torch.device,
     *,
@@ -40,28 +40,38 @@ def make_problem(
     entropy: bool = False,
     chunk_size: int | None = None,
     backend: str | None = None,
-) -> Problem:
+) -> Options:
+    """`width` counts this rank's columns, padding included."""
     check_type("shard", shard, VocabShard, optional=True)
     check_type("sampling", sampling, Sampling, optional=True)
     check_positive("softcap", softcap, optional=True)
     check_int("chunk_size", chunk_size, optional=True)
-    shard, sampling = shard or VocabShard(), sampling or Sampling()
+    shard = shard or VocabShard()
+    sampling = sampling or Sampling()
+
     ranks = group_size(shard.group)
     start = group_rank(shard.group) * width if shard.start is None else shard.start
     vocab_size = shard.vocab_size
-    if shard.start is None or ranks == 1:
+    if shard.start is None or ranks == 1:  # the shards are equally wide, so this rank knows them all
         vocab_size = vocab_size or ranks * width
         if vocab_size > ranks * width or (ranks == 1 and start):
-            shards = f"{ranks} shards of {width} columns, this one from {start},"
-            raise ValueError(f"{shards} do not tile the vocabulary of {vocab_size}; check VocabShard's group")
+            raise ValueError(
+                f"{ranks} shards of {width} columns, this one from {start}, "
+                f"do not tile the vocabulary of {vocab_size}; check VocabShard's group"
+            )
     if vocab_size == 0:
         raise ValueError("the vocabulary is empty")
-    return Problem(
+    unpadded = width if shard.vocab_size is None else max(0, min(width, shard.vocab_size - start))
+
+    return Options(
         kernels=_kernels.choose(backend, device),
-        transform=_kernels.Transform(1 / float(sampling.temperature), None if softcap is None else float(softcap)),
+        transform=_kernels.Transform(
+            scale=1 / float(sampling.temperature),
+            softcap=None if softcap is None else float(softcap),
+        ),
         group=shard.group,
-        start=start,
-        columns=width if shard.vocab_size is None else max(0, min(width, shard.vocab_size - start)),
+        vocab_start=start,
+        local_vocab_size=unpadded,
         vocab_size=vocab_size,
         top_k=sampling.top_k,
         top_p=float(sampling.top_p),
