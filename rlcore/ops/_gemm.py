@@ -5,11 +5,16 @@ import functools
 import torch
 from torch import Tensor
 
+# Before 2.10, `addmm(out_dtype=)` demands that the addend have the matrices' dtype.
+# Pre-releases of 2.10 may lack the change, and compare as older.
+_ADDMM_TAKES_FLOAT32_ADDEND = torch.__version__ >= "2.10"
+_FEW_ROWS = 128
+
 
 @functools.cache
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether the processor has instructions for a 16-bit format. Without them, float32 is many times faster."""
-    if not hasattr(torch.cpu, "get_capabilities"):
+    """Whether the processor has instructions for a 16-bit format."""
+    if not hasattr(torch.cpu, "get_capabilities"):  # older versions of torch
         return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
     names = ("avx512_bf16", "amx_bf16", "bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
     return any(torch.cpu.get_capabilities().get(name) for name in names)
@@ -17,17 +22,21 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
 
 def operand_dtype(logits_dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """What each tile of the operands is converted to."""
-    return torch.float32 if device.type == "cpu" and not _cpu_multiplies(logits_dtype) else logits_dtype
+    if device.type == "cpu" and not _cpu_multiplies(logits_dtype):
+        return torch.float32  # many times faster than an emulated 16-bit product
+    return logits_dtype
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, for a float32 total."""
+    """total += left @ right, for a float32 total. On CUDA, the product is never rounded to 16 bits."""
     if left.dtype == torch.float32:
         total.addmm_(left, right)
-    elif total.is_cuda:
+    elif not total.is_cuda:  # there is no `out_dtype` here
+        total.add_(left @ right)
+    elif _ADDMM_TAKES_FLOAT32_ADDEND:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
-        total.add_(left @ right)
+        total.add_(torch.mm(left, right, out_dtype=torch.float32))
 
 
 class Scratch:
@@ -42,13 +51,19 @@ class Scratch:
         return self._buffer[: rows * columns].view(rows, columns)
 
     def convert(self, matrix: Tensor) -> Tensor:
-        return matrix if matrix.dtype == self._buffer.dtype else self.take(*matrix.shape).copy_(matrix)
+        if matrix.dtype == self._buffer.dtype:
+            return matrix
+        return self.take(*matrix.shape).copy_(matrix)
 
 
 def few_rows_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **_: object) -> Tensor:
-    """`F.linear` for decoding. On a CPU, BLAS takes a few rows up to three times as fast on the right of a product."""
+    """`F.linear` for decoding.
+
+    On a CPU, BLAS takes a few rows up to three times as fast on the right of a product.
+    """
     rows = input.shape[:-1].numel()
-    if not input.is_cpu or not 1 < rows <= 128:
+    if not input.is_cpu or not 1 < rows <= _FEW_ROWS:
         return torch.nn.functional.linear(input, weight, bias)
-    output = torch.mm(weight, input.reshape(rows, -1).T).T.contiguous().view(*input.shape[:-1], -1)
+    transposed = torch.mm(weight, input.reshape(rows, -1).T)
+    output = transposed.T.contiguous().view(*input.shape[:-1], -1)
     return output if bias is None else output.add_(bias)
