@@ -1,7 +1,9 @@
 """Seeded random calls of the ops, checked against float64. Every rank of `group` draws the same case."""
 
+import contextlib
 import math
 import random
+from unittest import mock
 
 import torch
 from torch.testing import assert_close
@@ -10,29 +12,49 @@ from rlcore import Sampling, VocabShard, linear_logprobs, linear_topk, token_log
 from tests import reference
 
 
+@contextlib.contextmanager
+def as_if_on_cuda():
+    """Python code takes its `is_cuda` and `not is_cpu` branches, while the numbers stay on the CPU."""
+    with mock.patch.object(torch.Tensor, "is_cpu", False), mock.patch.object(torch.Tensor, "is_cuda", True):
+        yield
+
+
 class Case:
     def __init__(self, seed, backend, group):
         self.draw = draw = random.Random(seed)
         torch.manual_seed(seed)
-        self.group, self.dtype = group, draw.choice([torch.float32, torch.bfloat16, torch.float16])
+        self.dtype = draw.choice([torch.float32, torch.bfloat16, torch.float16])
         self.shape = draw.choice([(), (0,), (1,), (7,), (2, 3), (2, 0), (2, 2, 2)])
         self.vocab = draw.choice([1, 2, 5, 31, 64, 129, 1025, 4500])
+
         size, rank = (group.size(), group.rank()) if group else (1, 0)
-        width = -(-self.vocab // size) + draw.choice([0, 0, 3])
-        self.padded, self.own = width * size, slice(rank * width, (rank + 1) * width)
-        self.mask = draw.choice([None, torch.rand(self.shape) < 0.6, torch.rand(self.shape) < draw.choice([0, 0.6])])
+        width = math.ceil(self.vocab / size) + draw.choice([0, 0, 3])
+        self.padded = width * size
+        self.own = slice(rank * width, (rank + 1) * width)
+
+        partly_masked = torch.rand(self.shape) < 0.6
+        maybe_all_masked = torch.rand(self.shape) < draw.choice([0, 0.6])
+        self.mask = draw.choice([None, partly_masked, maybe_all_masked])
         self.targets = torch.randint(self.vocab, (*self.shape, draw.choice([1, 1, 4])))
-        self.k = draw.choice([None, None, min(self.vocab, draw.choice([1, 5, 70]))])
-        sampling = Sampling(
-            draw.choice([1, 0.6, 2]), draw.choice([None, None, 1, 9, 300]), draw.choice([1, 1, 0.37, 0.93])
-        )
-        self.rule = {"sampling": sampling, "softcap": draw.choice([None, None, 7.0])}
-        self.options = self.rule | {"mask": self.mask, "shard": VocabShard(group, self.vocab), "backend": backend}
-        self.options["chunk_size"] = draw.choice([None, 1, 3])
         if self.mask is not None:
             self.targets[~self.mask] = -100
+        self.k = draw.choice([None, None, min(self.vocab, draw.choice([1, 5, 70]))])
+
+        sampling = Sampling(
+            temperature=draw.choice([1, 0.6, 2]),
+            top_k=draw.choice([None, None, 1, 9, 300]),
+            top_p=draw.choice([1, 1, 0.37, 0.93]),
+        )
+        self.rule = {"sampling": sampling, "softcap": draw.choice([None, None, 7.0])}
+        self.options = self.rule | {
+            "mask": self.mask,
+            "shard": VocabShard(group, self.vocab),
+            "backend": backend,
+            "chunk_size": draw.choice([None, 1, 3]),
+        }
 
     def hide(self, inputs):
+        """NaN in the masked rows, which must reach no result."""
         return inputs if self.mask is None else inputs.masked_fill(~self.mask[..., None], math.nan)
 
     def compare(self, logprobs_op, topk_op, inputs, exact_logits, exact_inputs, **options):
@@ -40,11 +62,11 @@ class Case:
         if self.k:
             top = topk_op(self.k, **self.options)
             ours = [top.logprobs, top.logits]
-            live = (torch.ones(self.shape, dtype=torch.bool) if self.mask is None else self.mask)[..., None]
+            mask = torch.ones(self.shape, dtype=torch.bool) if self.mask is None else self.mask
             ids = exact_logits.sort(descending=True, stable=True).indices[..., : self.k]
-            assert torch.equal(top.indices, ids * live)
+            assert torch.equal(top.indices, ids * mask[..., None])
             scaled, logprobs, *_ = reference.distribution(exact_logits, **self.rule)
-            exact = [x.gather(-1, ids).masked_fill(~live, 0) for x in (logprobs, scaled)]
+            exact = [x.gather(-1, ids).masked_fill(~mask[..., None], 0) for x in (logprobs, scaled)]
         else:
             entropy = self.draw.random() < 0.5
             scores = logprobs_op(self.targets, entropy=entropy, **self.options, **options)
@@ -54,7 +76,10 @@ class Case:
             assert_close(got, wanted.float(), atol=1e-5, rtol=1e-6)
         used = self.draw.sample(range(len(ours)), self.draw.randint(1, len(ours)))
         rows = torch.rand(self.shape) < 0.7
-        upstream = [torch.randn(ours[i].shape) * (rows if ours[i].ndim == rows.ndim else rows[..., None]) for i in used]
+        upstream = []
+        for i in used:
+            has_gradient = rows if ours[i].ndim == rows.ndim else rows[..., None]
+            upstream.append(torch.randn(ours[i].shape) * has_gradient)
         gradients = torch.autograd.grad([ours[i] for i in used], inputs, upstream)
         return gradients, reference.gradients([exact[i] for i in used], upstream, exact_inputs)
 
@@ -72,7 +97,9 @@ def strided_copy(logits, draw):
         return wider[(slice(1, None),) * logits.ndim].copy_(logits)
     if layout == "columns":
         return logits.repeat_interleave(2, -1)[..., ::2]
-    return logits.transpose(0, -1).contiguous().transpose(0, -1).clone() if layout == "transposed" else logits.clone()
+    if layout == "transposed":
+        return logits.transpose(0, -1).contiguous().transpose(0, -1).clone()
+    return logits.clone()
 
 
 def check_token_case(seed, backend, group=None):
@@ -97,7 +124,8 @@ def check_token_case(seed, backend, group=None):
 def check_linear_case(seed, backend, group=None):
     case = Case(seed, backend, group)
     draw = case.draw
-    # Multiples of 1/4 make every logit exact in each dtype, so the reference truncates at the same place; ties abound.
+    # Multiples of 1/4 make every logit exact in each dtype, so the reference truncates at the same
+    # place. Ties abound.
     shapes = [(*case.shape, 6), (case.padded, 6), (case.padded,)][: draw.choice([2, 3])]
     whole = [torch.randint(-6, 7, shape).div(4).to(case.dtype) for shape in shapes]
     exact = [x.double().requires_grad_() for x in whole]

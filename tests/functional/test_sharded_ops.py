@@ -1,5 +1,6 @@
 """The ops over real tensor-parallel groups."""
 
+import itertools
 import math
 
 import pytest
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from rlcore import Sampling, VocabShard, linear_logprobs, token_logprobs, token_topk
-from tests.op_cases import check_linear_case, check_token_case
+from tests.op_cases import as_if_on_cuda, check_linear_case, check_token_case
 from tests.ranks import run_ranks, same_error
 from tests.watch import Watch
 
@@ -20,7 +21,8 @@ def check_properties(backend, count):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "backend", "count"), [(2, "native", 60), (3, "native", 40), (3, "torch", 20), (2, "triton", 6)]
+    ("ranks", "backend", "count"),
+    [(2, "native", 60), (3, "native", 40), (3, "torch", 20), (2, "triton", 6)],
 )
 def test_properties(ranks, backend, count):
     if backend == "triton" and torch.cuda.is_available():
@@ -28,70 +30,147 @@ def test_properties(ranks, backend, count):
     run_ranks(ranks, check_properties, backend, count)
 
 
-def check_known_values():
-    rank, shard = dist.get_rank(), VocabShard(dist.group.WORLD)
-    for probabilities in ([0.5, 0.3, 0.15, 0.05], [0.5, 0.05, 0.15, 0.3]):  # survivors on one shard, and on both
+def on_two_ranks(check, *args):
+    run_ranks(2, call_with_shard, check, *args)
+
+
+def call_with_shard(check, *args):
+    check(dist.get_rank(), VocabShard(dist.group.WORLD), *args)
+
+
+def check_truncation(rank, shard):
+    target = torch.tensor([0])
+    # The kept tokens lie on one shard, then on both.
+    for probabilities in ([0.5, 0.3, 0.15, 0.05], [0.5, 0.05, 0.15, 0.3]):
         logits = torch.tensor([probabilities]).log().chunk(2, 1)[rank]
         for sampling in (Sampling(top_p=0.7), Sampling(top_k=2)):
             for scores in (
-                token_logprobs(logits, torch.tensor([0]), shard=shard, sampling=sampling),
-                linear_logprobs(torch.ones(1, 1), logits.T, torch.tensor([0]), shard=shard, sampling=sampling),
+                token_logprobs(logits, target, shard=shard, sampling=sampling),
+                linear_logprobs(torch.ones(1, 1), logits.T, target, shard=shard, sampling=sampling),
             ):
                 assert scores.logprobs.item() == pytest.approx(-0.47, abs=1e-5)
                 assert scores.untruncated_logprobs.item() == pytest.approx(math.log(0.5))
 
-    padded = token_logprobs(torch.full((1, 4), -20.0), torch.tensor([4]), shard=VocabShard(dist.group.WORLD, 5))
-    assert padded.logprobs.item() == pytest.approx(-1.60944, abs=1e-5)
 
+def test_truncation_spans_the_shards():
+    on_two_ranks(check_truncation)
+
+
+def check_padding(rank, shard):
+    padded = VocabShard(shard.group, vocab_size=5)
+    scores = token_logprobs(torch.full((1, 4), -20.0), torch.tensor([4]), shard=padded)
+    assert scores.logprobs.item() == pytest.approx(-1.60944, abs=1e-5)
+
+
+def test_padding_has_no_probability():
+    on_two_ranks(check_padding)
+
+
+def check_hidden_gradient(rank, shard):
+    weight, target = torch.tensor([[1.0 - 2 * rank]]), torch.tensor([0])
     for reduce, gradient in ((True, 1.0), (False, 0.5)):
-        hidden, weight = torch.zeros(1, 1, requires_grad=True), torch.tensor([[1.0 - 2 * rank]])
-        linear_logprobs(hidden, weight, torch.tensor([0]), shard=shard, reduce_hidden_grad=reduce).logprobs.backward()
+        hidden = torch.zeros(1, 1, requires_grad=True)
+        scores = linear_logprobs(hidden, weight, target, shard=shard, reduce_hidden_grad=reduce)
+        scores.logprobs.backward()
         assert hidden.grad.item() == gradient
 
+
+def test_the_hidden_gradient_is_summed_unless_declined():
+    on_two_ranks(check_hidden_gradient)
+
+
+def check_uneven_shards(rank, shard):
     whole = torch.arange(14.0).view(2, 7).sin()
-    uneven = VocabShard(dist.group.WORLD, start=2 * rank)
-    assert_close(
-        token_topk(whole.split([2, 5], 1)[rank], 6, shard=uneven).logprobs, whole.log_softmax(1).topk(6).values
-    )
-    assert_close(
-        token_logprobs(whole, torch.tensor([0, 0])).logprobs, whole.log_softmax(1)[:, 0]
-    )  # not the world group
+    uneven = VocabShard(shard.group, start=2 * rank)
+    top = token_topk(whole.split([2, 5], 1)[rank], 6, shard=uneven)
+    assert_close(top.logprobs, whole.log_softmax(1).topk(6).values)
 
 
-def test_known_values():
-    run_ranks(2, check_known_values)
+def test_shards_may_differ_in_width():
+    on_two_ranks(check_uneven_shards)
 
 
-def check_collectives():
-    shard, targets = VocabShard(dist.group.WORLD), torch.arange(16)
-    hidden, weight = torch.ones(16, 4, requires_grad=True), torch.randn(20000, 4, requires_grad=True)
-    for sampling, rounds in ((None, 1), (Sampling(top_k=50), 2), (Sampling(top_p=0.95), 6)):
-        for chunk_size in (None, 3):
-            options = {"shard": shard, "sampling": sampling, "chunk_size": chunk_size, "entropy": True}
-            for fused in (False, True):
-                with Watch() as forward:
-                    if fused:
-                        scores = linear_logprobs(hidden, weight, targets, cache_bytes=0, **options)
-                    else:
-                        scores = token_logprobs(hidden @ weight.T, targets, **options)
-                with Watch() as backward:
-                    scores.entropy.sum().backward()
-                assert (len(forward.collectives), len(backward.collectives)) == (rounds, int(fused))
-                assert max(x.nbytes for _, tensors in forward.collectives for x in tensors) <= 16 * 2048
+def check_unsharded(rank, shard):
+    whole = torch.arange(14.0).view(2, 7).sin()
+    scores = token_logprobs(whole, torch.tensor([0, 0]))
+    assert_close(scores.logprobs, whole.log_softmax(1)[:, 0])
 
 
-def test_collectives_are_few_and_small():
-    run_ranks(2, check_collectives)
+def test_no_shard_does_not_mean_the_world_group():
+    on_two_ranks(check_unsharded)
 
 
-def check_disagreement():
-    rank, shard, logits = dist.get_rank(), VocabShard(dist.group.WORLD), torch.zeros(2, 4)
-    same_error(ValueError, "target 8", lambda: token_logprobs(logits, torch.tensor([0, 8]), shard=shard))
-    same_error(ValueError, "different targets", lambda: token_logprobs(logits, torch.tensor([0, -rank]), shard=shard))
-    mask, targets = torch.tensor([1, rank]), torch.tensor([0, 0])
-    same_error(ValueError, "or masks", lambda: linear_logprobs(logits, torch.eye(4), targets, mask=mask, shard=shard))
-    same_error(ValueError, "do not tile", lambda: token_logprobs(logits[:, rank:], targets, shard=shard))
+def check_collectives(rank, shard, sampling, rounds):
+    hidden = torch.ones(16, 4, requires_grad=True)
+    weight = torch.randn(20000, 4, requires_grad=True)
+    targets = torch.arange(16)
+    for chunk_size, fused in itertools.product((None, 3), (False, True)):
+        options = {"shard": shard, "sampling": sampling, "chunk_size": chunk_size, "entropy": True}
+        with Watch() as forward:
+            if fused:
+                scores = linear_logprobs(hidden, weight, targets, cache_bytes=0, **options)
+            else:
+                scores = token_logprobs(hidden @ weight.T, targets, **options)
+        with Watch() as backward:
+            scores.entropy.sum().backward()
+        assert len(forward.collectives) == rounds
+        assert len(backward.collectives) == int(fused)
+        assert max(x.nbytes for _, tensors in forward.collectives for x in tensors) <= 16 * 2048
 
 
-def test_ranks_that_disagree_all_raise():
-    run_ranks(2, check_disagreement)
+@pytest.mark.parametrize(("sampling", "rounds"), [(None, 1), (Sampling(top_k=50), 2), (Sampling(top_p=0.95), 6)])
+def test_collectives_are_few_and_small(sampling, rounds):
+    on_two_ranks(check_collectives, sampling, rounds)
+
+
+def make_mistake(rank, shard, mistake):
+    """Scores two tokens. All mistakes but "widths" concern only the second."""
+    logits, targets = torch.zeros(2, 4), torch.tensor([0, 0])
+    if mistake == "masks":
+        return linear_logprobs(logits, torch.eye(4), targets, mask=torch.tensor([1, rank]), shard=shard)
+    if mistake == "widths":
+        return token_logprobs(logits[:, rank:], targets, shard=shard)
+    targets[1] = {"range": 8, "targets": -rank}[mistake]
+    return token_logprobs(logits, targets, shard=shard)
+
+
+def check_same_error(rank, shard, mistake, pattern):
+    same_error(ValueError, pattern, lambda: make_mistake(rank, shard, mistake))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "pattern"),
+    [
+        ("range", "target 8"),
+        ("targets", "different targets"),
+        ("masks", "or masks"),
+        ("widths", "do not tile"),
+    ],
+)
+def test_ranks_that_disagree_all_raise(mistake, pattern):
+    on_two_ranks(check_same_error, mistake, pattern)
+
+
+def check_nan_instead_of_error(rank, shard):
+    for mistake in ("range", "targets", "masks"):
+        with as_if_on_cuda():
+            first, second = make_mistake(rank, shard, mistake).logprobs.tolist()
+        assert first == pytest.approx(-math.log(8))
+        masked_here = mistake == "masks" and rank == 0
+        assert second == 0 if masked_here else math.isnan(second), mistake
+
+
+def test_ranks_that_disagree_score_nan_as_if_on_cuda():
+    on_two_ranks(check_nan_instead_of_error)
+
+
+def check_properties_on_gpus():
+    with torch.device("cuda"):
+        check_properties("triton", 40)
+
+
+@pytest.mark.gpu
+def test_properties_over_nccl():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    run_ranks(2, check_properties_on_gpus, backend="nccl", timeout=280)

@@ -22,29 +22,22 @@ backend, seen = make_backend(target), set()
 
 def compile_instead_of_running(kernel, *args, grid, warmup, **kwargs):
     """Specialises the arguments as Triton's own launcher does."""
-    bound, specialization, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
-        *args, **kwargs
-    )
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialization, options = bind(*args, **kwargs)
     if (key := (kernel.__name__, str(specialization))) in seen:
         return
     seen.add(key)
     options, signature, constants, attributes = kernel._pack_args(backend, kwargs, bound, specialization, options)
-    compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=vars(options))
+    source = ASTSource(kernel, signature, constants, attributes)
+    compiled = triton.compile(source, target=target, options=vars(options))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     report = {name.lower(): int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
-    print(
-        json.dumps(
-            report
-            | {
-                "kernel": kernel.__name__,
-                "tokens": tokens,
-                "wide_loads": bool(re.search(r"ld\.global\S*\.v[248]\.", compiled.asm["ptx"])),
-            }
-        )
-    )
+    wide_loads = bool(re.search(r"ld\.global\S*\.v[248]\.", compiled.asm["ptx"]))
+    report |= {"kernel": kernel.__name__, "tokens": tokens, "wide_loads": wide_loads}
+    print(json.dumps(report))
 
 
 JITFunction.run = compile_instead_of_running
@@ -57,6 +50,8 @@ cases = [
     (torch.float16, {"entropy": True}),
 ]
 for tokens, (dtype, options) in itertools.product((32, 1, 7), cases):
-    logits, targets = torch.zeros(tokens, 8192, dtype=dtype, requires_grad=True), torch.zeros(tokens, dtype=torch.int64)
-    scores = rlcore.token_logprobs(logits, targets, mask=targets == 0 if options else None, backend="triton", **options)
+    logits = torch.zeros(tokens, 8192, dtype=dtype, requires_grad=True)
+    targets = torch.zeros(tokens, dtype=torch.int64)
+    mask = targets == 0 if options else None
+    scores = rlcore.token_logprobs(logits, targets, mask=mask, backend="triton", **options)
     (scores.logprobs if scores.entropy is None else scores.entropy).sum().backward()

@@ -78,4 +78,6 @@ def test_triton_compiles_once_and_without_spills(capability):
     kernels = [json.loads(line) for line in output.splitlines()]
     assert {kernel["kernel"] for kernel in kernels} == {"_stats_kernel", "_gradient_kernel", "_histogram_kernel"}
     for kernel in kernels:
-        assert (kernel["tokens"], kernel["stack"], kernel["local"], kernel["wide_loads"]) == (32, 0, 0, True), kernel
+        assert kernel["tokens"] == 32, f"a later token count recompiled {kernel}"
+        assert kernel["stack"] == kernel["local"] == 0, f"registers spill in {kernel}"
+        assert kernel["wide_loads"], kernel
