@@ -4,6 +4,7 @@ On a processor without bf16 instructions, the GEMMs and all peers get float32 in
 bf16 is ten times slower. rlcore still takes bf16, and converts within its own time.
 """
 
+import functools
 import importlib.util
 import runpy
 from collections.abc import Callable
@@ -95,24 +96,26 @@ def cases(tokens: int, width: int, vocab: int, rounds: int) -> list[Row]:
 
     contenders = {"floor: three GEMMs": bare_gemms(*fastest, 3), "floor: four GEMMs": bare_gemms(*fastest, 4)}
     contenders["rlcore"] = both_passes(ours, hidden, weight, targets, upstream)
-    contenders["rlcore, cache_bytes=0"] = both_passes(
-        lambda *x: ours(*x, cache_bytes=0), hidden, weight, targets, upstream
-    )
+    uncached = functools.partial(ours, cache_bytes=0)
+    contenders["rlcore, cache_bytes=0"] = both_passes(uncached, hidden, weight, targets, upstream)
     contenders |= {name: both_passes(score, *fastest, targets, upstream) for name, score in scorers.items()}
     rows = compare(f"{size}, all rows live", contenders, rounds, warm=warm)
 
     index = torch.arange(tokens, device=device())
-    targets, upstream, live = targets.masked_fill(index % 2 == 1, -100), upstream * (index % 3 != 0), index[::2]
+    targets = targets.masked_fill(index % 2 == 1, -100)
+    upstream = upstream * (index % 3 != 0)
+    scored = index[::2]
     contenders = {"rlcore": both_passes(ours, hidden, weight, targets, upstream)}
     contenders |= {name: both_passes(score, *fastest, targets, upstream) for name, score in scorers.items()}
-    by_hand = both_passes(
-        lambda h, w, t: scorers["torch.compile"](h[live], w, t[live]), *fastest, targets, upstream[live]
-    )
+
+    def gathered(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        return scorers["torch.compile"](hidden[scored], weight, targets[scored])
+
+    by_hand = both_passes(gathered, *fastest, targets, upstream[scored])
     by_hand.run()
     contenders["torch.compile, rows gathered by hand"] = by_hand
-    return rows + compare(
-        f"{size}, half masked and a third of the rest with zero gradient", contenders, rounds, warm=warm
-    )
+    title = f"{size}, half masked and a third of the rest with zero gradient"
+    return rows + compare(title, contenders, rounds, warm=warm)
 
 
 def run() -> list[Row]:

@@ -60,12 +60,13 @@ def cases(tokens: int, vocab: int, rounds: int, *, slow_peers: bool = True) -> l
         scorers["Liger-Kernel"] = lambda x: LigerCrossEntropyLoss(reduction="none")(x, targets)
     for name, score in scorers.items():
         reset()
-        torch.testing.assert_close(score(logits).abs().float(), (reset(), -ours(logits))[1], atol=0.2, rtol=0, msg=name)
+        losses = score(logits).abs().float()
+        reset()
+        torch.testing.assert_close(losses, -ours(logits), atol=0.2, rtol=0, msg=name)
 
     size = f"{tokens} x {vocab}, TP{ranks}"
-    contenders = {"floor: one read": Contender(read, reset=reset)} | {
-        name: forward(score) for name, score in scorers.items()
-    }
+    contenders = {"floor: one read": Contender(read, reset=reset)}
+    contenders |= {name: forward(score) for name, score in scorers.items()}
     rows = compare(f"{size}, forward", contenders, rounds)
     contenders = {"floor: a read and a copy": Contender(lambda: (read(), copy.copy_(logits)), reset=reset)}
     contenders["rlcore, inplace_backward"] = both(lambda x: ours(x, True), 0)

@@ -17,10 +17,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def by_sorting(logits: Tensor, targets: Tensor, sampling: rlcore.Sampling) -> Tensor:
     values = logits.sort(descending=True).values
     if sampling.top_k:
-        floor = values[:, sampling.top_k - 1, None]
+        threshold = values[:, sampling.top_k - 1, None]
     else:
-        floor = values.gather(1, (values.float().softmax(1).cumsum(1) < sampling.top_p).sum(1, keepdim=True))
-    return logits.float().masked_fill(logits < floor, -math.inf).log_softmax(1).gather(1, targets[:, None])[:, 0]
+        last_kept = (values.float().softmax(1).cumsum(1) < sampling.top_p).sum(1, keepdim=True)
+        threshold = values.gather(1, last_kept)
+    logprobs = logits.float().masked_fill(logits < threshold, -math.inf).log_softmax(1)
+    return logprobs.gather(1, targets[:, None])[:, 0]
 
 
 @torch.no_grad()
@@ -46,7 +48,6 @@ def case(title: str, logits: Tensor, targets: Tensor, sampling: rlcore.Sampling)
         "rlcore": Contender(lambda: rlcore.token_logprobs(logits, targets, sampling=sampling).logprobs),
         "sorting": Contender(lambda: by_sorting(logits, targets, sampling)),
     }
-    torch.testing.assert_close(
-        contenders["rlcore"].run()[:64], by_sorting(logits[:64], targets[:64], sampling), atol=5e-3, rtol=0
-    )
+    expected = by_sorting(logits[:64], targets[:64], sampling)
+    torch.testing.assert_close(contenders["rlcore"].run()[:64], expected, atol=5e-3, rtol=0)
     return compare(title, contenders, 3, warm=logits.is_cuda)
