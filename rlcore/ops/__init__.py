@@ -6,6 +6,7 @@ from ._kernels import default_backend
 from ._sample import sample_tokens as sample_tokens
 from ._types import Sampling, TokenScores, TopK, VocabShard
 
+# `few_rows_linear` and `sample_tokens` serve rlcore's other packages and are not public.
 __all__ = [
     "Sampling",
     "TokenScores",
