@@ -23,7 +23,7 @@ class Watch(TorchDispatchMode):
         if func.namespace == "c10d":
             self.collectives.append((func.__name__, inputs))
         elif func.overloadpacket in (aten.mm, aten.addmm, aten.addmm_):
-            left, right = args[-2:]
+            *_, left, right = (x for x in args if isinstance(x, torch.Tensor))
             self.multiply_adds += left.numel() * right.shape[1]
         known = {x.untyped_storage() for x in inputs}
         for x in tree_leaves(result):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._collectives import all_gather, group_size
+from .._distributed import all_gather, group_size
 from ._kernels import RowStats, _ordering
 from ._options import Options
 from ._stats import empty_stats, rescale_to_global_max

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._collectives import all_reduce_sum, group_rank
+from .._distributed import all_reduce_sum, group_rank
 from ._forward import SoftmaxState, compute_outputs, compute_softmax
 from ._options import Options, make_options
 from ._tiles import GivenLogits

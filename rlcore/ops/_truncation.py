@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._collectives import all_reduce_sum, group_size
+from .._distributed import all_reduce_sum, group_size
 from ._kernels import HISTOGRAM_BINS, _ordering
 from ._options import Options
 from ._tiles import LogitsTiles
