@@ -8,7 +8,7 @@ import torch
 
 from ._cpu import on_cuda
 from ._quiet import quiet_fallbacks
-from ._versions import patch
+from ._versions import patch_before
 
 
 def uses_transformer_engine(dtype: torch.dtype) -> bool:
@@ -22,23 +22,34 @@ def uses_transformer_engine(dtype: torch.dtype) -> bool:
 
 
 def fusion_settings(settings: dict[str, Any]) -> dict[str, bool]:
-    """Megatron's fusions for a model with these `TransformerConfig` settings. All are off by default.
+    """Megatron's fusions for a model with these `TransformerConfig` settings. It leaves most of them off.
 
-    Unfused, packed RoPE waits for the device several times a layer, and the experts run in a Python loop.
+    Unfused, packed RoPE waits for the device several times a layer, and the experts run in a Python loop. A fusion
+    stays off where it would ignore or refuse another setting.
     """
     if not uses_transformer_engine(settings["params_dtype"]):
         return {}
     has_experts = bool(settings.get("num_moe_experts"))
     return {
-        # The fused kernel for packs ignores `rotary_interleaved`.
+        # On packs, 0.16 does not tell the fused kernel about `rotary_interleaved`.
         "apply_rope_fusion": not settings.get("rotary_interleaved"),
-        "bias_activation_fusion": not settings.get("use_te_activation_func"),
+        "bias_activation_fusion": _is_plain_swiglu(settings) and not settings.get("use_te_activation_func"),
         "moe_grouped_gemm": has_experts,
-        "moe_permute_fusion": has_experts,
+        "moe_permute_fusion": has_experts and not settings.get("batch_invariant_mode"),
     }
 
 
-@patch
+def _is_plain_swiglu(settings: dict[str, Any]) -> bool:
+    """Fused, an offset and most other activations are errors, and 0.16 silently drops a clamp."""
+    return (
+        settings.get("activation_func") is torch.nn.functional.silu
+        and bool(settings.get("gated_linear_unit"))
+        and not settings.get("glu_linear_offset")
+        and settings.get("activation_func_clamp_value") is None
+    )
+
+
+@patch_before((0, 21, 0))
 def mark_grouped_experts(model: Any) -> None:
     """Grouped expert weights lack `tensor_model_parallel`, so under TP the gradient norm takes them for copies."""
     for name, parameter in model.named_parameters():
