@@ -8,7 +8,7 @@ HIDE_GPU = $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | wc -l)),CUDA_VISI
 TORCHRUN = $(HIDE_GPU) $(BIN)/python -m torch.distributed.run --nproc-per-node 2 \
 	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: install demo demo-score test test-slow test-mpi test-gpu lint bench
+.PHONY: install demo demo-score test test-slow test-mpi test-te test-gpu lint bench
 
 install: $(VENV)/.installed
 
@@ -31,8 +31,22 @@ test: install
 test-slow: install
 	$(PYTEST) -m slow $(ARGS)
 
+# Transformer Engine's Python stays off the path: without its kernels, it would break `import megatron.core`.
+TE = $(VENV)/transformer-engine
+$(TE)/.installed: constraints.txt | $(VENV)/.installed
+	rm -rf $(TE)
+	$(PIP) --target $(TE) transformer-engine einops pydantic
+	$(PIP) --target $(TE) --no-deps onnxscript onnx onnx_ir ml_dtypes protobuf
+	touch $@
+
+test-te test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS = 1
+
+test-te: install $(TE)/.installed
+	CUDA_VISIBLE_DEVICES= RLCORE_TEST_TE=$(abspath $(TE)) $(PYTEST) -m te -o testpaths=tests/gpu $(ARGS)
+
+# Transformer Engine's float32 products, such as a router's, would otherwise round their inputs to TF32.
 test-gpu: install
-	$(PYTEST) -m gpu $(ARGS)
+	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) -m gpu -o norecursedirs= $(ARGS)
 
 test-mpi: install
 	$(PIP) mpi4py mpich

@@ -1,0 +1,78 @@
+"""Offload and checkpoints, with Transformer Engine's parameters and FusedAdam's state."""
+
+import torch
+
+import rlcore
+from examples import checkpoints
+from tests import tiny as t
+from tests.gpu.cases import cases, every_case, on_host, train, trainable
+
+
+def state_tensors(model, optimizer):
+    parameters = [parameter for chunk in model for parameter in chunk.parameters()]
+    adam = [item for link in optimizer.chained_optimizers for item in link.optimizer.state.items()]
+    return {
+        "parameters": parameters,
+        "gradients": [parameter.main_grad for parameter in parameters],
+        "masters": [master for master, _ in adam],
+        "moments": [moment for _, moments in adam for moment in moments.values()],
+    }
+
+
+def bytes_left_by_offload(load):
+    model, optimizer = trainable(load())
+    train(model, optimizer)
+    tensors = state_tensors(model, optimizer)
+    rlcore.offload_after_refit(model, optimizer)
+    return {kind: max(x.untyped_storage().nbytes() for x in tensors[kind]) for kind in tensors}
+
+
+@every_case
+def test_offload_frees_everything(run, case):
+    for left in run(case, bytes_left_by_offload):
+        assert left == {"parameters": 0, "gradients": 0, "masters": 0, "moments": 0}
+
+
+def step_on_fixed_gradients(model, optimizer):
+    """Returns the weights. A GPU's backward pass is not deterministic, so its gradients could not be compared."""
+    torch.manual_seed(0)
+    for chunk in model:
+        for parameter in chunk.parameters():
+            parameter.main_grad.copy_(torch.randn(parameter.shape))
+    optimizer.step()
+    return on_host(rlcore.export_weights(model))
+
+
+def weights_with_and_without_offload(load):
+    weights = []
+    for offloading in (True, False):
+        model, optimizer = trainable(load())
+        step_on_fixed_gradients(model, optimizer)
+        if offloading:
+            rlcore.offload_after_refit(model, optimizer)
+            rlcore.prepare_for_training(model, optimizer)
+        weights.append(step_on_fixed_gradients(model, optimizer))
+    return weights
+
+
+@every_case
+def test_offload_changes_no_bit(run, case):
+    for offloaded, resident in run(case, weights_with_and_without_offload):
+        t.assert_matches(offloaded, resident, tolerance=0)
+
+
+def weights_with_and_without_resuming(load, folder):
+    model, optimizer = trainable(load())
+    for _ in range(2):
+        train(model, optimizer)
+    checkpoints.save(folder, 2, model, optimizer, settings={}, loop={})
+    torch.distributed.barrier()  # rank 0 names the folder
+    resumed = trainable(load())
+    checkpoints.resume(folder, *resumed, settings={})
+    return step_on_fixed_gradients(*resumed), step_on_fixed_gradients(model, optimizer)
+
+
+@cases("dense", "dense-pp2", "moe-tp2-sp", "moe-ep2")  # a save takes seconds on Megatron 0.16
+def test_resuming_from_a_checkpoint_changes_no_bit(run, case, tmp_path):
+    for resumed, uninterrupted in run(case, weights_with_and_without_resuming, tmp_path):
+        t.assert_matches(resumed, uninterrupted, tolerance=0)
