@@ -44,12 +44,14 @@ def save_tiny(path, family, **settings):
         "num_hidden_layers": 4,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
+        "vocab_size": VOCAB,
+        "max_position_embeddings": 256,
+        "bos_token_id": None,
+        "eos_token_id": None,
     }
-    sizes |= {"vocab_size": VOCAB, "max_position_embeddings": 256, "bos_token_id": None, "eos_token_id": None}
+    config = AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | settings)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | settings)
-    )
+    model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
     model.save_pretrained(path, max_shard_size="60KB" if family == "qwen2" else "1GB")
@@ -59,7 +61,8 @@ def save_tiny(path, family, **settings):
 def transformers_model(folder):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager").eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
+    return model.eval()
 
 
 def make_batch(lengths, seed=0, width=None):
@@ -103,8 +106,10 @@ def hugging_face_gradients(model):
         parts = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.get(last)
         if parts is None:
             found[name] = gradient
-        for expert, whole in enumerate(gradient if parts else ()):
-            found |= {f"{prefix}.{expert}.{part}_proj.weight": x for part, x in zip(parts, whole.chunk(len(parts)))}
+            continue
+        for expert, whole in enumerate(gradient):
+            for part, piece in zip(parts, whole.chunk(len(parts))):
+                found[f"{prefix}.{expert}.{part}_proj.weight"] = piece
     return found
 
 
@@ -114,23 +119,34 @@ def expected(folder, batch, loss_fn=example_loss, sampling=None, k=3, model=None
     model, mask = model or transformers_model(folder), scored(batch)
     model.zero_grad()
     logits, all_logprobs, _, entropy = distribution(aligned_logits(model, batch), sampling)
-    logprobs = all_logprobs.gather(2, batch["input_ids"].clamp(min=0)[..., None])[..., 0].masked_fill(~mask, 0)
+    targets = batch["input_ids"].clamp(min=0)[..., None]
+    logprobs = all_logprobs.gather(2, targets)[..., 0].masked_fill(~mask, 0)
     scores = rlcore.Scores(mask, logprobs, logprobs, entropy * mask)
-    loss, metrics = loss_fn(scores, batch, rlcore.Totals(max(1, int(mask.sum())), max(1, int(mask.any(1).sum()))))
+    totals = rlcore.Totals(tokens=max(1, int(mask.sum())), sequences=max(1, int(mask.any(1).sum())))
+    loss, metrics = loss_fn(scores, batch, totals)
     loss.backward()
     top = logits.topk(k)
-    tokens = {"logprobs": logprobs, "entropy": scores.entropy, "topk_logits": top.values, "topk_indices": top.indices}
-    tokens["topk_logprobs"] = all_logprobs.gather(2, top.indices)
+    tokens = {
+        "logprobs": logprobs,
+        "entropy": scores.entropy,
+        "topk_logits": top.values,
+        "topk_indices": top.indices,
+        "topk_logprobs": all_logprobs.gather(2, top.indices),
+    }
+
+    def masked(x):
+        return x.detach().masked_fill(~(mask if x.ndim == 2 else mask[..., None]), 0)
+
     return {
-        "tokens": {
-            name: x.detach().masked_fill(~(mask if x.ndim == 2 else mask[..., None]), 0) for name, x in tokens.items()
-        },
-        "metrics": {
-            name: float(torch.as_tensor(getattr(x, "value", x)).detach())
-            for name, x in (metrics | {"loss": loss}).items()
-        },
+        "tokens": {name: masked(x) for name, x in tokens.items()},
+        "metrics": {name: metric_value(x) for name, x in (metrics | {"loss": loss}).items()},
         "gradients": hugging_face_gradients(model),
     }
+
+
+def metric_value(metric):
+    """A number, a tensor, a `Min` or a `Max` as a float."""
+    return float(torch.as_tensor(getattr(metric, "value", metric)).detach())
 
 
 def own_rows(count, split=None):
@@ -145,12 +161,18 @@ def take(batch, rows):
     return {name: value[rows] for name, value in batch.items()}
 
 
+def zigzag(sequence, rank, dim=0):
+    """What one of two context-parallel ranks holds of a sequence."""
+    chunks = sequence.chunk(4, dim)
+    return torch.cat([chunks[rank], chunks[3 - rank]], dim)
+
+
 def whole_gradients(model):
     """`main_grad` under Hugging Face names: the export of a model whose parameters are its gradients."""
     for chunk in model:
-        for buffer in (
-            [*chunk.buffers, *chunk.expert_parallel_buffers] if chunk.ddp_config.use_distributed_optimizer else ()
-        ):
+        if not chunk.ddp_config.use_distributed_optimizer:
+            continue
+        for buffer in [*chunk.buffers, *chunk.expert_parallel_buffers]:
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 shards = list(bucket.grad_data.chunk(group.size()))
@@ -190,8 +212,10 @@ def make_optimizer(model, lr=1e-2, **settings):
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
     config, ddp = model[0].config, model[0].ddp_config
-    settings |= {"bf16": config.bf16, "params_dtype": config.params_dtype, "weight_decay": 0.0}
     settings |= {
+        "bf16": config.bf16,
+        "params_dtype": config.params_dtype,
+        "weight_decay": 0.0,
         "use_distributed_optimizer": ddp.use_distributed_optimizer,
         "overlap_param_gather": ddp.overlap_param_gather,
     }
@@ -201,7 +225,7 @@ def make_optimizer(model, lr=1e-2, **settings):
 def train_step(model, optimizer, batch, **options):
     zero_gradients(model)
     optimizer.zero_grad()
-    result = rlcore.megatron_forward_backward(
-        model, batch, rlcore.LossPostProcessor(example_loss, entropy=True), **options
-    )
-    return result | {"grad_norm": optimizer.step()[1]}
+    processor = rlcore.LossPostProcessor(example_loss, entropy=True)
+    metrics = rlcore.megatron_forward_backward(model, batch, processor, **options)
+    _, grad_norm, _ = optimizer.step()
+    return metrics | {"grad_norm": grad_norm}
