@@ -1,4 +1,10 @@
+"""MegatronGeneration against transformers, and against the logprobs that training computes."""
+
+import gc
 import io
+import weakref
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -6,7 +12,9 @@ import torch.distributed as dist
 
 import rlcore
 from rlcore import MegatronGeneration, Sampling
+from tests import reference
 from tests import tiny as t
+from tests.checks import Checks
 from tests.ranks import run_ranks, same_error
 from tests.watch import GpuRules, Watch
 
@@ -14,181 +22,435 @@ PROMPTS = [[5], [9, 2, 100, 41, 7, 7, 3], [60, 61, 62], list(range(70))]
 STOPS = list(range(0, 101, 9))
 
 
-def score(model, rollouts, sampling):
+def score(model, rollouts, sampling=None):
+    """Training's logprobs for each rollout's tokens. A replica with no rollouts still takes part."""
     rows = [torch.tensor(r.prompt_ids + r.token_ids) for r in rollouts] or [torch.zeros(1, dtype=torch.int64)]
     batch = {
         "input_ids": torch.nn.utils.rnn.pad_sequence(rows, batch_first=True),
         "input_lengths": list(map(len, rows)),
     }
-    scores = rlcore.megatron_forward_backward(
-        model, batch, rlcore.LogprobsPostProcessor(sampling=sampling), max_tokens=256
-    )
-    return [logprobs[len(r.prompt_ids) : len(row)] for logprobs, r, row in zip(scores["logprobs"], rollouts, rows)]
+    processor = rlcore.LogprobsPostProcessor(sampling=sampling)
+    logprobs = rlcore.megatron_forward_backward(model, batch, processor, max_tokens=256)["logprobs"]
+    return [logprobs[index, len(r.prompt_ids) : len(rows[index])] for index, r in enumerate(rollouts)]
 
 
-def assert_on_policy(model, rollouts, sampling):
-    for rollout, logprobs in zip(rollouts, score(model, rollouts, sampling)):
+def assert_on_policy(rollouts, scores, count):
+    assert len(rollouts) == count > 0
+    for rollout, logprobs in zip(rollouts, scores, strict=True):
+        assert rollout.token_ids
         torch.testing.assert_close(rollout.logprobs, logprobs, atol=1e-4, rtol=0)
 
 
-def check_layout(folder, layout, settings, greedy):
+# name: ranks, family, layout, Megatron settings
+LAYOUTS = {
+    "llama": (1, "llama", {}, {}),
+    "llama-tp2-pp2": (4, "llama", {"tp": 2, "pp": 2}, {}),
+    "llama-tp2-cp2-sp": (4, "llama", {"tp": 2, "cp": 2}, {"sequence_parallel": True}),
+    "qwen3_moe": (1, "qwen3_moe", {}, {}),
+    "qwen3_moe-pp2-vpp2-ep2": (4, "qwen3_moe", {"pp": 2, "vpp": 2, "ep": 2}, {}),
+    "qwen3_moe-tp2": (2, "qwen3_moe", {"tp": 2}, {}),
+}
+SAMPLINGS = [Sampling(0.5), Sampling(1.3, top_k=20, top_p=0.8)]
+SAMPLES = 3
+
+
+def generate_on_layout(folder, layout, settings):
     from megatron.core import parallel_state
 
     rlcore.init_distributed(**layout)
     model = rlcore.load_pretrained(folder, **settings)
-    prompts = [] if parallel_state.get_data_parallel_rank() else PROMPTS  # a second replica idles
+    idle = parallel_state.get_data_parallel_rank() > 0
+    prompts = [] if idle else PROMPTS
     with GpuRules():
-        rollouts = MegatronGeneration(
-            model, max_new_tokens=10, stop_token_ids=STOPS, greedy=True, max_batch=3
-        ).generate(prompts)
-    assert [r.token_ids for r in rollouts] == greedy[: len(prompts)]
-    assert [r.finish_reason for r in rollouts] == ["stop" if r.token_ids[-1] in STOPS else "length" for r in rollouts]
-    drawn = []
-    for sampling in (Sampling(0.5), Sampling(1.3, top_k=20, top_p=0.8)):
-        rollouts = MegatronGeneration(
-            model, sampling=sampling, max_new_tokens=6, stop_token_ids=STOPS, seed=3
-        ).generate(prompts, n=3)
-        assert [r.prompt_ids for r in rollouts] == [prompt for prompt in prompts for _ in range(3)]
-        assert_on_policy(model, rollouts, sampling)
-        drawn += [r.token_ids for r in rollouts]
-    return drawn
+        engine = MegatronGeneration(model, max_new_tokens=10, stop_token_ids=STOPS, greedy=True, max_batch=3)
+        greedy = engine.generate(prompts)
+    sampled, scores = [], []
+    for sampling in SAMPLINGS:
+        engine = MegatronGeneration(model, sampling=sampling, max_new_tokens=6, stop_token_ids=STOPS, seed=3)
+        rollouts = engine.generate(prompts, n=SAMPLES)
+        sampled += rollouts
+        scores += score(model, rollouts, sampling)
+    return SimpleNamespace(idle=idle, greedy=greedy, sampled=sampled, scores=scores)
+
+
+@pytest.fixture(scope="module")
+def generated(tiny):
+    """Returns what the ranks of a layout's first replica generated, or those of the second, which has no prompts."""
+    results = {}
+
+    def by_ranks(name, idle=False):
+        if name not in results:
+            ranks, family, layout, settings = LAYOUTS[name]
+            results[name] = run_ranks(ranks, generate_on_layout, tiny(family), layout, settings)
+        chosen = [rank for rank in results[name] if rank.idle == idle]
+        assert chosen
+        return chosen
+
+    return by_ranks
+
+
+def tokens(rollouts):
+    return [rollout.token_ids for rollout in rollouts]
+
+
+def greedy_in_transformers(folder, prompt):
+    ids = torch.tensor([prompt])
+    options = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": STOPS, "pad_token_id": 0}
+    whole = t.transformers_model(folder).generate(ids, attention_mask=torch.ones_like(ids), **options)
+    return whole[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_greedy_tokens_equal_transformers(tiny, generated, name):
+    _, family, _, _ = LAYOUTS[name]
+    wanted = [greedy_in_transformers(tiny(family), prompt) for prompt in PROMPTS]
+    for rank in generated(name):
+        assert tokens(rank.greedy) == wanted
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_finish_reason_says_whether_a_stop_token_came(generated, name):
+    for rank in generated(name):
+        assert len(rank.greedy) == len(PROMPTS)
+        for rollout in rank.greedy:
+            assert rollout.finish_reason == ("stop" if rollout.token_ids[-1] in STOPS else "length")
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_samples_come_in_prompt_order(generated, name):
+    wanted = [prompt for prompt in PROMPTS for _ in range(SAMPLES)] * len(SAMPLINGS)
+    for rank in generated(name):
+        assert [rollout.prompt_ids for rollout in rank.sampled] == wanted
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_samples_have_the_logprobs_of_training(generated, name):
+    for rank in generated(name):
+        assert_on_policy(rank.sampled, rank.scores, len(PROMPTS) * SAMPLES * len(SAMPLINGS))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_samples_differ_in_tokens_and_length(generated, name):
+    (alone,) = generated(name)
+    assert len(set(map(tuple, tokens(alone.sampled)))) > 20
+    assert len(set(map(len, tokens(alone.sampled)))) > 2
+
+
+@pytest.mark.parametrize("name", [name for name, (ranks, *_) in LAYOUTS.items() if ranks > 1])
+def test_samples_equal_those_of_one_process(generated, name):
+    _, family, _, _ = LAYOUTS[name]
+    (alone,) = generated(family)
+    for rank in generated(name):
+        assert tokens(rank.sampled) == tokens(alone.sampled) != []
+
+
+def test_a_replica_without_prompts_gets_no_rollouts(generated):
+    for rank in generated("qwen3_moe-pp2-vpp2-ep2", idle=True):
+        assert rank.greedy == rank.sampled == []
+
+
+NUCLEUS = Sampling(0.7, top_p=0.8)
+DRAWS = 4000
+
+
+def draw_first_tokens(folder):
+    rlcore.init_distributed(tp=2)
+    model = rlcore.load_pretrained(folder)
+    engine = MegatronGeneration(model, sampling=NUCLEUS, max_new_tokens=1, max_batch=DRAWS)
+    with Watch() as many:
+        rollouts = engine.generate([PROMPTS[1]], n=DRAWS)
+    with Watch() as one:
+        engine.generate([PROMPTS[1]])
+    first_tokens = torch.tensor([rollout.token_ids[0] for rollout in rollouts])
+    counts = torch.bincount(first_tokens, minlength=t.VOCAB)
+    return SimpleNamespace(counts=counts, extra_multiply_adds=many.multiply_adds - one.multiply_adds)
+
+
+@pytest.fixture(scope="module")
+def draws(tiny):
+    return run_ranks(2, draw_first_tokens, tiny())
+
+
+def test_samples_follow_the_distribution(tiny, draws):
+    logits = t.transformers_model(tiny())(torch.tensor([PROMPTS[1]])).logits[0, -1]
+    _, logprobs, _, _ = reference.distribution(logits.detach(), NUCLEUS)
+    expected = DRAWS * logprobs.exp()
+    kept = expected > 0
+    for rank in draws:
+        assert rank.counts[kept].sum() == rank.counts.sum() == DRAWS
+        chi_squared = ((rank.counts - expected).square() / expected)[kept].sum()
+        assert chi_squared < 2.5 * kept.sum()
+
+
+def test_samples_of_one_prompt_share_all_but_the_head(draws):
+    head = 32 * 51
+    assert [rank.extra_multiply_adds for rank in draws] == [(DRAWS - 1) * head] * 2
+
+
+pauses = Checks()
+CACHE_MODES = ["keep", "offload", "recompute"]
+
+
+def start_training(folder):
+    """Leaves the first step's weights ungathered."""
+    rlcore.init_distributed()
+    model = rlcore.wrap_ddp(rlcore.load_pretrained(folder), t.ddp_config(distributed=True, overlap=True))
+    run = SimpleNamespace(model=model, optimizer=t.make_optimizer(model))
+    train(run)
+    return run
+
+
+def train(run):
+    t.train_step(run.model, run.optimizer, t.make_batch([9, 12]))
+
+
+def half_done(model, kv_cache):
+    """An engine with eight requests, of which the first four have two tokens. Also returns their ids."""
+    engine = MegatronGeneration(model, max_new_tokens=8, kv_cache=kv_cache, max_batch=5)
+    ids = engine.submit(PROMPTS, n=2)
+    assert len(ids) == 2 * len(PROMPTS)
+    assert engine.step() == engine.step() == []
+    return engine, ids
+
+
+def interrupted(model, kv_cache):
+    """Like `half_done`, then paused and one token further at version 1. A second sleep or wake changes nothing."""
+    engine, ids = half_done(model, kv_cache)
+    engine.sleep()
+    engine.sleep()
+    engine.wake(1)
+    engine.step()
+    engine.wake(1)
+    return engine, ids
+
+
+def assert_finishes_as_if_uninterrupted(model, engine, ids):
+    finished = sorted(engine.drain(), key=lambda rollout: rollout.request_id)
+    assert [rollout.request_id for rollout in finished] == ids
+    uninterrupted = MegatronGeneration(model, max_new_tokens=8).generate(PROMPTS, n=2)
+    assert tokens(finished) == tokens(uninterrupted)
+    assert finished[0].versions == [0, 0, 1, 1, 1, 1, 1, 1]
+
+
+def live_tensors():
+    gc.collect()
+    return [x for x in gc.get_objects() if type(x) is torch.Tensor]
+
+
+@pauses.add
+def a_new_engine_draws_from_the_newest_weights(run):
+    train(run)
+    rollouts = MegatronGeneration(run.model, max_new_tokens=8).generate(PROMPTS, n=2)
+    assert_on_policy(rollouts, score(run.model, rollouts), 2 * len(PROMPTS))
+
+
+@pauses.each(CACHE_MODES)
+def the_cache_holds_memory_during_sleep_only_if_kept(run, mode):
+    half_done(run.model, mode)  # so that tables which outlive an engine exist already
+    earlier = {id(x): x for x in live_tensors()}
+    engine, _ = half_done(run.model, mode)
+    cache = [weakref.ref(x) for x in live_tensors() if id(x) not in earlier and x.is_floating_point()]
+
+    def held_bytes():
+        return sum(x().untyped_storage().nbytes() for x in cache if x() is not None)
+
+    assert held_bytes() > 0
+    engine.sleep()
+    engine.sleep()
+    assert (held_bytes() > 0) == (mode == "keep")
+
+
+@pauses.each(CACHE_MODES)
+def a_sleeping_engine_refuses_to_step(run, mode):
+    engine, _ = half_done(run.model, mode)
+    engine.sleep()
+    with pytest.raises(RuntimeError, match="wake"):
+        engine.step()
+
+
+@pauses.each(CACHE_MODES)
+def waking_an_engine_that_is_awake_keeps_its_cache(run, mode):
+    engine, _ = interrupted(run.model, mode)
+    with Watch() as after_the_wake:
+        engine.step()
+    with Watch() as later:
+        engine.step()
+    assert after_the_wake.multiply_adds == later.multiply_adds > 0  # neither has a prefill
+
+
+@pauses.each(CACHE_MODES)
+def a_pause_and_other_requests_change_no_token(run, mode):
+    engine, ids = interrupted(run.model, mode)
+    assert len(engine.generate([[1]])) == 1
+    assert_finishes_as_if_uninterrupted(run.model, engine, ids)
+
+
+@pauses.each(CACHE_MODES)
+def another_engine_goes_on_from_the_state(run, mode):
+    engine, ids = interrupted(run.model, mode)
+    saved = io.BytesIO()
+    torch.save(engine.state_dict(), saved)
+    other = MegatronGeneration(run.model, max_new_tokens=8)
+    other.generate(PROMPTS)
+    other.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
+    assert_finishes_as_if_uninterrupted(run.model, other, ids)
+
+
+def two_tokens_in(model):
+    engine = MegatronGeneration(model, max_new_tokens=6)
+    engine.submit(PROMPTS)
+    assert engine.step() == engine.step() == []
+    return engine
+
+
+def assert_goes_on_with_new_weights(model, engine):
+    finished = engine.step() + engine.drain()
+    assert len(finished) == len(PROMPTS)
+    for rollout, logprobs in zip(finished, score(model, finished), strict=True):
+        errors = (rollout.logprobs - logprobs).abs()
+        assert errors[2:].max() < 1e-4 < errors[:2].max()
+
+
+@pauses.each(["sleep_and_wake", "wake_alone"])
+def requests_span_a_training_step(run, calls):
+    engine = two_tokens_in(run.model)
+    if calls == "sleep_and_wake":
+        engine.sleep()
+    train(run)
+    rlcore.offload_before_refit(run.model, run.optimizer)
+    engine.wake(1)
+    assert_goes_on_with_new_weights(run.model, engine)
+    rlcore.prepare_for_training(run.model, run.optimizer)
+
+
+@pauses.add
+def an_unannounced_training_step_is_noticed(run):
+    engine = two_tokens_in(run.model)
+    train(run)
+    assert_goes_on_with_new_weights(run.model, engine)
+
+
+@pauses.add
+def a_wake_notices_weights_that_were_changed_by_hand(run):
+    engine = two_tokens_in(run.model)
+    (chunk,) = run.model
+    chunk.load_state_dict({name: x if x is None else 1.1 * x for name, x in chunk.state_dict().items()})
+    engine.wake()
+    assert_goes_on_with_new_weights(run.model, engine)
+
+
+@pauses.add
+def waking_with_offloaded_weights_is_refused(run):
+    engine = MegatronGeneration(run.model, max_new_tokens=6)
+    engine.sleep()
+    rlcore.offload_after_refit(run.model, run.optimizer)
+    with pytest.raises(RuntimeError, match="prepare_for_lp_inference"):
+        engine.wake(2)
+    rlcore.prepare_for_training(run.model, run.optimizer)
+
+
+@pytest.fixture(scope="module")
+def pause_outcomes(tiny):
+    return pauses.run(2, start_training, tiny())
+
+
+@pytest.mark.parametrize("check", pauses)
+def test_between_training_steps(pause_outcomes, check):
+    pause_outcomes.assert_passed(check)
+
+
+arguments = Checks()
+
+
+def start_pipeline(folder):
+    rlcore.init_distributed(pp=2)
+    return SimpleNamespace(folder=folder, model=rlcore.load_pretrained(folder))
+
+
+def assert_prompts_refused(model, kind, pattern, prompts):
+    """The engine queues none of them, and still works."""
+    engine = MegatronGeneration(model, max_new_tokens=2)
+    same_error(kind, pattern, lambda: engine.generate(prompts))
+    assert engine.unfinished == 0
+    assert len(engine.generate([[1]])) == 1
+
+
+def assert_engine_refused(model, pattern, **options):
+    same_error(ValueError, pattern, lambda: MegatronGeneration(model, max_new_tokens=2, **options))
+
+
+@arguments.add
+def the_engine_can_share_devices(run):
+    rlcore.check_colocated(MegatronGeneration(run.model, max_new_tokens=2))
+
+
+@arguments.add
+def an_empty_prompt_on_one_rank_is_refused(run):
+    prompts = [[1], [] if dist.get_rank() else [1]]
+    assert_prompts_refused(run.model, ValueError, "rank 1: prompt 1 is empty", prompts)
+
+
+@arguments.add
+def an_id_outside_the_vocabulary_is_refused(run):
+    assert_prompts_refused(run.model, ValueError, "id 101, outside", [[101]])
+
+
+@arguments.add
+def text_is_refused(run):
+    assert_prompts_refused(run.model, TypeError, "list of token ids", ["text"])
+
+
+@arguments.add
+def prompts_that_differ_within_a_replica_are_refused(run):
+    assert_prompts_refused(run.model, ValueError, "prompts differ", [[dist.get_rank()]])
+
+
+@arguments.add
+def settings_that_differ_within_a_replica_are_refused(run):
+    assert_engine_refused(run.model, "settings differ", seed=dist.get_rank())
+
+
+@arguments.add
+def a_value_head_is_refused(run):
+    assert_engine_refused(rlcore.load_pretrained(run.folder, head="value"), "value head")
+
+
+@arguments.add
+def an_unknown_attention_layer_is_refused(run):
+    model = rlcore.load_pretrained(run.folder)
+    model[0].decoder.layers[0].self_attention = torch.nn.GRU(1, 1)
+    assert_engine_refused(model, "attention layer GRU")
+
+
+@arguments.add
+def a_sliding_window_is_refused(run):
+    with mock.patch.object(run.model[0].config, "window_size", (4, 0)):
+        assert_engine_refused(run.model, "window_size")
+
+
+@pytest.fixture(scope="module")
+def argument_outcomes(tiny):
+    return arguments.run(2, start_pipeline, tiny())
+
+
+@pytest.mark.parametrize("check", arguments)
+def test_arguments(argument_outcomes, check):
+    argument_outcomes.assert_passed(check)
+
+
+def check_rotary_variant(folder, settings, frequencies):
+    rlcore.init_distributed()
+    model = rlcore.load_pretrained(folder, **settings)
+    rotary = model[0].rotary_pos_emb
+    rotary.inv_freq = rotary.inv_freq[:frequencies]
+    rollouts = MegatronGeneration(model, max_new_tokens=4).generate(PROMPTS)
+    assert_on_policy(rollouts, score(model, rollouts), len(PROMPTS))
 
 
 @pytest.mark.parametrize(
-    ("family", "layouts"),
-    [
-        ("llama", [(4, {"tp": 2, "pp": 2}, {}), (4, {"tp": 2, "cp": 2}, {"sequence_parallel": True})]),
-        ("qwen3_moe", [(4, {"pp": 2, "vpp": 2, "ep": 2}, {}), (2, {"tp": 2}, {})]),
-    ],
+    ("settings", "frequencies"),
+    [({"rotary_interleaved": True}, 4), ({"no_rope_freq": 2}, 2)],
+    ids=["interleaved", "half_of_each_head_in_every_other_layer"],
 )
-def test_greedy_equals_transformers_and_samples_equal_one_process(tiny, family, layouts):
-    model = t.transformers_model(tiny(family))
-    options = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": STOPS, "pad_token_id": 0}
-    greedy = [
-        model.generate(torch.tensor([p]), attention_mask=torch.ones(1, len(p)), **options)[0, len(p) :].tolist()
-        for p in PROMPTS
-    ]
-    (alone,) = run_ranks(1, check_layout, tiny(family), {}, {}, greedy)
-    assert len(set(map(tuple, alone))) > 20 and len(set(map(len, alone))) > 2
-    for ranks, layout, settings in layouts:
-        assert run_ranks(ranks, check_layout, tiny(family), layout, settings, greedy)[0] == alone
-
-
-def check_distribution(folder, sampling, probabilities):
-    rlcore.init_distributed(tp=2)
-    model = rlcore.load_pretrained(folder)
-    engine = MegatronGeneration(model, sampling=sampling, max_new_tokens=1, max_batch=4000)
-    with Watch() as many:
-        counts = torch.bincount(
-            torch.tensor([r.token_ids[0] for r in engine.generate(PROMPTS[1:2], n=4000)]), minlength=t.VOCAB
-        )
-    kept = probabilities > 0
-    assert not counts[~kept].any()
-    assert ((counts - 4000 * probabilities).square() / (4000 * probabilities))[
-        kept
-    ].sum() < 2.5 * kept.sum()  # chi-squared
-    with Watch() as one:
-        engine.generate(PROMPTS[1:2])
-    assert many.multiply_adds - one.multiply_adds == 3999 * 32 * 51  # the samples share all but the head
-
-
-def test_samples_follow_the_distribution_and_share_a_prefill(tiny):
-    from tests.reference import distribution
-
-    sampling, logits = Sampling(0.7, top_p=0.8), t.transformers_model(tiny())(torch.tensor(PROMPTS[1:2])).logits[0, -1]
-    run_ranks(2, check_distribution, tiny(), sampling, distribution(logits.detach(), sampling)[1].exp())
-
-
-def check_training_in_between(folder):
-    rlcore.init_distributed()
-    model = rlcore.wrap_ddp(rlcore.load_pretrained(folder), t.ddp_config(distributed=True, overlap=True))
-    optimizer, batch = t.make_optimizer(model), t.make_batch([9, 12])
-    t.train_step(model, optimizer, batch)
-    fresh = MegatronGeneration(model, max_new_tokens=8)
-    whole = fresh.generate(PROMPTS, n=2)
-    assert_on_policy(model, whole, None)
-
-    for mode in ("keep", "offload", "recompute"):
-        engine = MegatronGeneration(model, max_new_tokens=8, kv_cache=mode, max_batch=5)
-        ids = engine.submit(PROMPTS, n=2)
-        assert engine.step() == engine.step() == []
-        engine.sleep()
-        engine.sleep()
-        assert any(x.untyped_storage().nbytes() for x in engine._decoder.cache.layers.values()) == (mode == "keep")
-        with pytest.raises(RuntimeError, match="wake"):
-            engine.step()
-        engine.wake(1)
-        engine.step()
-        engine.wake(1)
-        assert engine._decoder.cache.layers
-        saved = io.BytesIO()
-        torch.save(engine.state_dict(), saved)
-        fresh.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
-        assert len(engine.generate([[1]])) == 1
-        for resumed in (engine, fresh):
-            finished = sorted(resumed.drain(), key=lambda r: r.request_id)
-            assert [(r.request_id, r.token_ids) for r in finished] == [(i, r.token_ids) for i, r in zip(ids, whole)]
-            assert finished[0].versions == [0, 0, 1, 1, 1, 1, 1, 1]
-
-    for announce in ("sleep and wake", "wake", "nothing", "by hand"):
-        engine = MegatronGeneration(model, max_new_tokens=6)
-        engine.submit(PROMPTS)
-        engine.step(), engine.step()
-        if announce == "sleep and wake":
-            engine.sleep()
-        if announce == "by hand":
-            model[0].load_state_dict({name: x if x is None else 1.1 * x for name, x in model[0].state_dict().items()})
-            engine.wake()
-        else:
-            t.train_step(model, optimizer, batch)
-        if "wake" in announce:
-            rlcore.offload_before_refit(model, optimizer)
-            engine.wake(1)
-        finished = engine.step() + engine.drain()
-        for rollout, logprobs in zip(finished, score(model, finished, None)):
-            assert (rollout.logprobs - logprobs)[2:].abs().max() < 1e-4 < (rollout.logprobs - logprobs)[:2].abs().max()
-        rlcore.prepare_for_training(model, optimizer)
-
-    engine.sleep()
-    rlcore.offload_after_refit(model, optimizer)
-    with pytest.raises(RuntimeError, match="prepare_for_lp_inference"):
-        engine.wake(2)
-
-
-def test_requests_span_training_steps(tiny):
-    run_ranks(2, check_training_in_between, tiny())
-
-
-def check_refusals(folder):
-    rlcore.init_distributed(pp=2)
-    model, rank = rlcore.load_pretrained(folder), dist.get_rank()
-    engine = MegatronGeneration(model, max_new_tokens=2)
-    rlcore.check_colocated(engine)
-    same_error(ValueError, "rank 1: prompt 1 is empty", lambda: engine.generate([[1], [] if rank else [1]]))
-    same_error(ValueError, "id 101, outside", lambda: engine.generate([[101]]))
-    same_error(TypeError, "list of token ids", lambda: engine.generate(["text"]))
-    same_error(ValueError, "prompts differ", lambda: engine.generate([[rank]]))
-    same_error(ValueError, "settings differ", lambda: MegatronGeneration(model, max_new_tokens=2, seed=rank))
-    critic = rlcore.load_pretrained(folder, head="value")
-    same_error(ValueError, "value head", lambda: MegatronGeneration(critic, max_new_tokens=2))
-    assert engine.unfinished == 0 and len(engine.generate([[1]])) == 1
-    model[0].decoder.layers[0].self_attention = torch.nn.GRU(1, 1)
-    same_error(ValueError, "attention layer GRU", lambda: MegatronGeneration(model, max_new_tokens=2))
-    model[0].config.window_size = (4, 0)
-    same_error(ValueError, "window_size", lambda: MegatronGeneration(model, max_new_tokens=2))
-
-
-def test_refusals(tiny):
-    run_ranks(2, check_refusals, tiny())
-
-
-def check_rotary_variants(folder):
-    rlcore.init_distributed()
-    for settings, width in (({"rotary_interleaved": True}, 4), ({"no_rope_freq": 2}, 2)):
-        model = rlcore.load_pretrained(folder, **settings)
-        model[0].rotary_pos_emb.inv_freq = model[0].rotary_pos_emb.inv_freq[:width]  # 2 rotates half of each head
-        assert_on_policy(model, MegatronGeneration(model, max_new_tokens=4).generate(PROMPTS), None)
-
-
-def test_rotary_variants_agree_with_megatrons_own(tiny):
-    run_ranks(1, check_rotary_variants, tiny())
+def test_rotary_variants_agree_with_megatrons_own(tiny, settings, frequencies):
+    run_ranks(1, check_rotary_variant, tiny(), settings, frequencies)
