@@ -17,26 +17,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    subprocess.run(
-        [sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True
-    )  # the wheel comes from the sdist
+    # With no options, the wheel is built from the sdist.
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
     return folder
 
 
 def install(folder, *arguments, **environment):
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
     python = folder / "venv/bin/python"
-    command = [
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-compile",
-        "--constraint",
-        ROOT / "constraints.txt",
-        *arguments,
-    ]
+    command = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
+    command += ["--constraint", ROOT / "constraints.txt", *arguments]
     subprocess.run(command, check=True, cwd=folder, env=os.environ | environment)
     return python
 
@@ -46,11 +36,11 @@ def test_the_scoring_example_runs_on_the_native_back_end(dist, tmp_path, source)
     if source == "git":
         python = install(tmp_path, f"git+{ROOT.as_uri()}", "transformers")
     else:
-        python = install(
-            tmp_path, f"rlcore[hf] @ {next(dist.glob('*.whl' if source == 'wheel' else '*.tar.gz')).as_uri()}"
-        )
+        file = next(dist.glob("*.whl" if source == "wheel" else "*.tar.gz"))
+        python = install(tmp_path, f"rlcore[hf] @ {file.as_uri()}")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    assert "back end: native" in torchrun("examples/score.py", "--pp", 2, "--steps", 1, python=python, cwd=tmp_path)
+    output = torchrun("examples/score.py", "--pp", 2, "--steps", 1, python=python, cwd=tmp_path)
+    assert "back end: native" in output
     shutil.rmtree(tmp_path / "venv")
 
 
@@ -61,16 +51,8 @@ def test_the_wheel_is_typed_and_licensed(dist):
 
 def test_without_a_compiler_there_is_one_warning(dist, tmp_path):
     target = tmp_path / "site"
-    install(
-        tmp_path,
-        "--no-deps",
-        "--no-cache-dir",
-        "--target",
-        target,
-        next(dist.glob("*.tar.gz")),
-        CC="no-compiler",
-        CXX="no-compiler",
-    )
+    arguments = ["--no-deps", "--no-cache-dir", "--target", target, next(dist.glob("*.tar.gz"))]
+    install(tmp_path, *arguments, CC="no-compiler", CXX="no-compiler")
     code = f"""
 import rlcore, torch
 assert rlcore.__file__.startswith({str(target)!r})
@@ -80,11 +62,7 @@ print(rlcore.default_backend("cpu"))
 """
     # Without `site`, this environment lends torch but not its own editable rlcore.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(target), sysconfig.get_path("purelib")])}
-    result = subprocess.run(
-        [sys.executable, "-S", "-W", "always", "-c", code],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert (result.stdout, result.stderr.count("UserWarning: rlcore is using")) == ("torch\n", 1), result.stderr
+    command = [sys.executable, "-S", "-W", "always", "-c", code]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.stdout == "torch\n", result.stderr
+    assert result.stderr.count("UserWarning: rlcore is using") == 1, result.stderr

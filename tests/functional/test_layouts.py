@@ -47,16 +47,27 @@ LAYOUTS = {
 
 def compare(model, batch, wanted, fused=True, split=None, sampling=None, **cutting):
     rows = t.own_rows(len(batch["input_ids"]), split)
-    own, options = t.take(batch, rows), {"fused_head": fused, "sampling": sampling}
-    tokens = megatron_forward_backward(model, own, LogprobsPostProcessor(entropy=True, **options), **cutting)
-    tokens |= megatron_forward_backward(model, own, TopkLogitsPostProcessor(3, **options), **cutting)
+    own = t.take(batch, rows)
+    options = {"fused_head": fused, "sampling": sampling}
+
+    def call(processor):
+        return megatron_forward_backward(model, own, processor, **cutting)
+
+    tokens = call(LogprobsPostProcessor(entropy=True, **options))
+    tokens |= call(TopkLogitsPostProcessor(3, **options))
     t.assert_matches(tokens, t.take(wanted["tokens"], rows))
     t.zero_gradients(model)
-    metrics = megatron_forward_backward(
-        model, own, LossPostProcessor(t.example_loss, entropy=True, **options), **cutting
-    )
+    metrics = call(LossPostProcessor(t.example_loss, entropy=True, **options))
     t.assert_matches(metrics, wanted["metrics"])
     t.assert_matches(t.whole_gradients(model), wanted["gradients"])
+
+
+def compare_gradient_norm(model, batch, wanted):
+    """The norm that clipping uses counts each parameter once. This takes an optimizer step."""
+    norm = torch.cat([x.flatten() for x in wanted["gradients"].values()]).norm()
+    own = t.take(batch, t.own_rows(len(batch["input_ids"])))
+    metrics = t.train_step(model, t.make_optimizer(model), own, micro_batch_size=4)
+    assert float(metrics["grad_norm"]) == pytest.approx(float(norm), rel=1e-4)
 
 
 def check_layout(folder, layout, settings, ddp, batch, wanted):
@@ -64,12 +75,7 @@ def check_layout(folder, layout, settings, ddp, batch, wanted):
     model = rlcore.wrap_ddp(rlcore.load_pretrained(folder, **settings), t.ddp_config(**ddp))
     compare(model, batch, wanted, max_tokens=32)
     compare(model, batch, wanted, fused=False, micro_batch_size=3)
-    # The norm that clipping uses counts each parameter once.
-    norm = torch.cat([x.flatten() for x in wanted["gradients"].values()]).norm()
-    own = t.take(batch, t.own_rows(len(LENGTHS)))
-    assert float(t.train_step(model, t.make_optimizer(model), own, micro_batch_size=4)["grad_norm"]) == pytest.approx(
-        float(norm), rel=1e-4
-    )
+    compare_gradient_norm(model, batch, wanted)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -79,7 +85,30 @@ def test_layout(tiny, name, backend):
     if backend == "nccl" and torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
     batch = t.make_batch(LENGTHS)
-    run_ranks(ranks, check_layout, tiny(family), *settings, batch, t.expected(tiny(family), batch), backend=backend)
+    wanted = t.expected(tiny(family), batch)
+    run_ranks(ranks, check_layout, tiny(family), *settings, batch, wanted, backend=backend)
+
+
+def random_case(folder, seed):
+    """A batch, what transformers makes of it, and options for `compare`."""
+    draw = random.Random(seed)
+
+    def length():
+        return draw.choice([0, 1, 2, draw.randint(3, 20), draw.randint(3, 20)])
+
+    lengths = [*(length() for _ in range(draw.randint(2, 7))), 6]
+    batch = t.make_batch(lengths, seed, width=20)
+    nothing_scored, idle_replica = seed == 5, seed == 1
+    batch["sample_mask"] = torch.tensor([not nothing_scored and draw.random() < 0.8 for _ in lengths])
+    rows = list(range(len(lengths)))
+    cut = 0 if idle_replica else draw.randint(0, len(rows))
+    sampling = rlcore.Sampling(draw.choice([1, 0.7]))
+    options = {"split": [rows[:cut], rows[cut:]], "fused": seed % 3 != 2, "sampling": sampling}
+    if seed % 2:
+        options["micro_batch_size"] = draw.randint(1, 3)
+    else:
+        options["max_tokens"] = draw.choice([20, 50])
+    return batch, t.expected(folder, batch, sampling=sampling), options
 
 
 def check_cases(folder, layout, settings, cases):
@@ -99,21 +128,7 @@ def check_cases(folder, layout, settings, cases):
     ids=["cp", "sp", "vpp"],
 )
 def test_ragged_batches_on_two_replicas(tiny, layout, settings):
-    cases = []
-    for seed in range(6):
-        draw = random.Random(seed)
-        lengths = [draw.choice([0, 1, 2, draw.randint(3, 20), draw.randint(3, 20)]) for _ in range(draw.randint(2, 7))]
-        batch = t.make_batch([*lengths, 6], seed, width=20)
-        batch["sample_mask"] = torch.tensor([seed != 5 and draw.random() < 0.8 for _ in batch["input_ids"]])
-        rows = list(range(len(lengths) + 1))
-        cut = 0 if seed == 1 else draw.randint(0, len(rows))
-        options = {
-            "split": [rows[:cut], rows[cut:]],
-            "fused": seed % 3 != 2,
-            "sampling": rlcore.Sampling(draw.choice([1, 0.7])),
-        }
-        options |= {"micro_batch_size": draw.randint(1, 3)} if seed % 2 else {"max_tokens": draw.choice([20, 50])}
-        cases.append((batch, t.expected(tiny(), batch, sampling=options["sampling"]), options))
+    cases = [random_case(tiny(), seed) for seed in range(6)]
     run_ranks(4, check_cases, tiny(), layout, settings, cases)
 
 
@@ -123,9 +138,8 @@ def check_bf16(folder, layout, batch, wanted):
     errors = []
     for fused in (True, False):
         t.zero_gradients(model)
-        megatron_forward_backward(
-            model, batch, LossPostProcessor(t.example_loss, entropy=True, fused_head=fused), max_tokens=32
-        )
+        processor = LossPostProcessor(t.example_loss, entropy=True, fused_head=fused)
+        megatron_forward_backward(model, batch, processor, max_tokens=32)
         errors.append(gradient_error(t.whole_gradients(model), wanted))
     return max(errors)
 
@@ -140,5 +154,7 @@ def test_bf16_is_as_accurate_as_transformers_in_bf16(tiny, layout):
 
     batch = t.make_batch(LENGTHS)
     wanted = t.expected(tiny(), batch)
-    plain = t.expected(tiny(), batch, model=AutoModelForCausalLM.from_pretrained(tiny(), dtype=torch.bfloat16))
-    assert max(run_ranks(4, check_bf16, tiny(), layout, batch, wanted)) < 2 * gradient_error(plain["gradients"], wanted)
+    in_bf16 = AutoModelForCausalLM.from_pretrained(tiny(), dtype=torch.bfloat16)
+    plain = t.expected(tiny(), batch, model=in_bf16)
+    errors = run_ranks(4, check_bf16, tiny(), layout, batch, wanted)
+    assert max(errors) < 2 * gradient_error(plain["gradients"], wanted)

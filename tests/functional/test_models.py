@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 import socket
+import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from safetensors.torch import load_file
 
 import rlcore
 from tests import tiny as t
+from tests.checks import Checks
 from tests.ranks import run_ranks, same_error
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,96 +24,176 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def score(name, layout, batch):
     rlcore.init_distributed(**layout)
     model = rlcore.load_pretrained(name)
-    size = sum(parameter.numel() for parameter in model[0].parameters())
-    return rlcore.megatron_forward_backward(model, batch, rlcore.LogprobsPostProcessor(), micro_batch_size=2), size
+    scores = rlcore.megatron_forward_backward(model, batch, rlcore.LogprobsPostProcessor(), micro_batch_size=2)
+    return SimpleNamespace(scores=scores, parameters=sum(x.numel() for x in model[0].parameters()))
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, {"pp": 2}), (3, {"tp": 3})], ids=["pp2", "tp3"])
-def test_a_real_model_matches_transformers(ranks, layout):
+@pytest.fixture(scope="module")
+def sentences():
+    """A batch, and its logprobs in transformers."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokens = AutoTokenizer.from_pretrained(SMOL)(
-        ["The capital of France is Paris.", "Two and two make four, as any child knows."],
-        padding=True,
-        padding_side="right",
-        return_tensors="pt",
-    )
+    texts = ["The capital of France is Paris.", "Two and two make four, as any child knows."]
+    tokens = AutoTokenizer.from_pretrained(SMOL)(texts, padding=True, padding_side="right", return_tensors="pt")
     batch = {"input_ids": tokens.input_ids, "input_lengths": tokens.attention_mask.sum(1)}
     with torch.no_grad():
         logits = t.aligned_logits(AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), batch)
-    wanted = logits.log_softmax(2).gather(2, tokens.input_ids[..., None])[..., 0] * tokens.attention_mask
-    wanted[:, 0] = 0
-    for scores, size in run_ranks(ranks, score, SMOL, layout, batch):
-        t.assert_matches(scores, {"logprobs": wanted}, 1e-3)
-        assert size < 0.62 * 135e6
+    logprobs = logits.log_softmax(2).gather(2, tokens.input_ids[..., None])[..., 0] * tokens.attention_mask
+    logprobs[:, 0] = 0
+    return SimpleNamespace(batch=batch, logprobs=logprobs)
 
 
-def export_and_save(folder, layout, path):
+@pytest.fixture(scope="module", params=[(2, {"pp": 2}), (3, {"tp": 3})], ids=["pp2", "tp3"])
+def real_model_ranks(request, sentences):
+    ranks, layout = request.param
+    return run_ranks(ranks, score, SMOL, layout, sentences.batch)
+
+
+def test_a_real_model_matches_transformers(real_model_ranks, sentences):
+    for rank in real_model_ranks:
+        t.assert_matches(rank.scores, {"logprobs": sentences.logprobs}, 1e-3)
+
+
+def test_a_rank_holds_only_its_part_of_a_real_model(real_model_ranks):
+    assert max(rank.parameters for rank in real_model_ranks) < 0.62 * 135e6
+
+
+exports = Checks()
+EXPORT_LAYOUTS = {
+    "llama": {"tp": 2, "pp": 2},
+    "qwen2": {"tp": 2, "pp": 2, "vpp": 2},
+    "qwen3_moe": {"tp": 2, "ep": 2, "pp": 2},
+}
+
+
+def load_and_save(folder, layout, path):
+    """The second save replaces one that had more files."""
     rlcore.init_distributed(**layout)
     model = rlcore.load_pretrained(folder)
-    stored = {name: x for file in Path(folder).glob("*.safetensors") for name, x in load_file(file).items()}
-    exported = list(rlcore.export_weights(model))
-    assert len(exported) == len(stored)
-    t.assert_matches(dict(exported), stored, 0)
-    for _, tensor in exported:
-        tensor.zero_()  # they are copies
     rlcore.save_pretrained(model, path, max_shard_bytes=10_000)
     rlcore.save_pretrained(model, path, max_shard_bytes=50_000)
-    same_error(OSError, "rank 0: .*config.json", lambda: rlcore.save_pretrained(model, path / "config.json"))
+    stored = {name: x for file in Path(folder).glob("*.safetensors") for name, x in load_file(file).items()}
+    return SimpleNamespace(model=model, stored=stored, path=path)
 
 
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [
-        ("llama", {"tp": 2, "pp": 2}),
-        ("qwen2", {"tp": 2, "pp": 2, "vpp": 2}),
-        ("qwen3_moe", {"tp": 2, "ep": 2, "pp": 2}),
-    ],
-)
-def test_export_and_save(tiny, tmp_path, family, layout):
-    run_ranks(4, export_and_save, tiny(family), layout, tmp_path)
+@exports.add
+def each_stored_tensor_comes_out_once_and_unchanged(run):
+    exported = list(rlcore.export_weights(run.model))
+    assert len(exported) == len(run.stored)
+    t.assert_matches(dict(exported), run.stored, 0)
+
+
+@exports.add
+def exported_tensors_are_copies(run):
+    for _, tensor in list(rlcore.export_weights(run.model)):
+        tensor.zero_()
+    t.assert_matches(dict(rlcore.export_weights(run.model)), run.stored, 0)
+
+
+@exports.add
+def a_failure_to_write_raises_on_every_rank(run):
+    file = run.path / "config.json"
+    same_error(OSError, "rank 0: .*config.json", lambda: rlcore.save_pretrained(run.model, file))
+
+
+@pytest.fixture(scope="module", params=EXPORT_LAYOUTS)
+def saved(request, tiny, tmp_path_factory):
+    original, path = tiny(request.param), tmp_path_factory.mktemp("saved")
+    outcomes = exports.run(4, load_and_save, original, EXPORT_LAYOUTS[request.param], path)
+    return SimpleNamespace(original=original, path=path, outcomes=outcomes)
+
+
+@pytest.mark.parametrize("check", exports)
+def test_export(saved, check):
+    saved.outcomes.assert_passed(check)
+
+
+def test_transformers_gets_the_same_logits_from_a_saved_model(saved):
     batch = t.make_batch([9, 9])
-    assert torch.equal(*(t.aligned_logits(t.transformers_model(str(path)), batch) for path in (tmp_path, tiny(family))))
-    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
-    assert {file.name for file in tmp_path.glob("*.safetensors")} == set(index["weight_map"].values())
+    logits = t.aligned_logits(t.transformers_model(str(saved.path)), batch)
+    assert torch.equal(logits, t.aligned_logits(t.transformers_model(saved.original), batch))
 
 
-def check_refusals(folder, scratch):
-    with pytest.raises(ValueError, match="3 does not divide the world size of 2"):
-        rlcore.init_distributed(tp=3)
+def test_saving_again_leaves_no_stale_file(saved):
+    index = json.loads((saved.path / "model.safetensors.index.json").read_text())
+    assert {file.name for file in saved.path.glob("*.safetensors")} == set(index["weight_map"].values())
+
+
+loading = Checks()
+SLIDING_WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "layer_types": None}
+YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}
+# name: the change to config.json, and what the error says
+BAD_CONFIGS = {
+    "architecture": ({"model_type": "gpt2"}, "architecture 'gpt2'"),
+    "sliding_window": (SLIDING_WINDOW, "sliding-window"),
+    "rope_type": ({"rope_parameters": YARN}, "rope_type='yarn'"),
+    "activation": ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+    "quantization": ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+    "too_few_heads": ({"num_key_value_heads": 1}, "1 key-value heads are not divisible by tp = 2"),
+    "other_shapes": ({"intermediate_size": 50}, "config.json implies"),
+    "more_layers": ({"num_hidden_layers": 5, "layer_types": None}, "no tensor 'model.layers.4"),
+}
+
+
+def start_loading(folder, scratch):
+    """Returns a function that makes a copy of the model for this rank alone."""
     rlcore.init_distributed(tp=2)
-    original = json.loads(Path(folder, "config.json").read_text())
-    scratch = shutil.copytree(folder, scratch / str(dist.get_rank()))
-    for pattern, settings in [
-        ("architecture 'gpt2'", {"model_type": "gpt2"}),
-        (
-            "sliding-window",
-            {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "layer_types": None},
-        ),
-        ("rope_type='yarn'", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}),
-        ("hidden_act='gelu'", {"hidden_act": "gelu"}),
-        ("quantization_config", {"quantization_config": {"quant_method": "awq"}}),
-        ("1 key-value heads are not divisible by tp = 2", {"num_key_value_heads": 1}),
-        ("config.json implies", {"intermediate_size": 50}),
-        ("no tensor 'model.layers.4", {"num_hidden_layers": 5, "layer_types": None}),
-    ]:
-        (scratch / "config.json").write_text(json.dumps(original | settings))
-        same_error(ValueError, pattern, lambda: rlcore.load_pretrained(scratch))
-    (scratch / "config.json").write_bytes(
-        b"\xef\xbb\xbf" + json.dumps(original, indent=1).replace("\n", "\r\n").encode()
-    )
-    rlcore.load_pretrained(scratch)
+    return lambda: Path(shutil.copytree(folder, tempfile.mkdtemp(dir=scratch), dirs_exist_ok=True))
+
+
+@loading.each(BAD_CONFIGS)
+def a_config_is_refused_by_name(copy_model, name):
+    change, pattern = BAD_CONFIGS[name]
+    config = copy_model() / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    same_error(ValueError, pattern, lambda: rlcore.load_pretrained(config.parent))
+
+
+@loading.add
+def a_config_with_a_byte_order_mark_and_windows_newlines_loads(copy_model):
+    config = copy_model() / "config.json"
+    config.write_bytes(config.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    rlcore.load_pretrained(config.parent)
+
+
+@loading.add
+def a_file_that_is_damaged_on_one_rank_raises_on_both(copy_model):
+    folder = copy_model()
     if dist.get_rank() == 1:
-        next(scratch.glob("*.safetensors")).write_bytes(b"cut short")
-    same_error(ValueError, "rank 1: .* is damaged", lambda: rlcore.load_pretrained(scratch))
+        next(folder.glob("*.safetensors")).write_bytes(b"cut short")
+    same_error(ValueError, "rank 1: .* is damaged", lambda: rlcore.load_pretrained(folder))
+
+
+@loading.add
+def a_missing_folder_is_refused(_):
     same_error(OSError, "no model folder", lambda: rlcore.load_pretrained("./missing"))
-    if not torch.cuda.is_available():  # only Megatron is told that the CPU is a GPU
+
+
+@loading.add
+def only_megatron_is_told_that_the_cpu_is_a_gpu(_):
+    if not torch.cuda.is_available():
         with pytest.raises((AssertionError, RuntimeError)):
             torch.zeros(1).cuda()
 
 
-def test_unsupported_models_are_refused_by_name(tiny, tmp_path):
-    run_ranks(2, check_refusals, tiny("qwen2"), tmp_path)
+@pytest.fixture(scope="module")
+def loading_outcomes(tiny, tmp_path_factory):
+    return loading.run(2, start_loading, tiny("qwen2"), tmp_path_factory.mktemp("copies"))
+
+
+@pytest.mark.parametrize("check", loading)
+def test_loading(loading_outcomes, check):
+    loading_outcomes.assert_passed(check)
+
+
+def check_indivisible_world():
+    with pytest.raises(ValueError, match="3 does not divide the world size of 2"):
+        rlcore.init_distributed(tp=3)
+    rlcore.init_distributed(tp=2)
+
+
+def test_a_layout_that_does_not_divide_the_world_is_refused_and_another_then_works():
+    run_ranks(2, check_indivisible_world)
 
 
 def join_by_slurm_variables(port):

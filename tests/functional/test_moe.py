@@ -5,6 +5,7 @@ import torch
 
 import rlcore
 from tests import tiny as t
+from tests.checks import Checks
 from tests.ranks import run_ranks, same_error
 
 BATCH = t.make_batch([13, 5, 21, 9, 16, 3])
@@ -14,7 +15,8 @@ RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "re
 
 def expected(folder):
     """Microbatches of two rows. The Switch Transformer's balance loss and ST-MoE's z-loss, without padding."""
-    wanted, model, mask = t.expected(folder, BATCH), t.transformers_model(folder), t.scored(BATCH)
+    wanted = t.expected(folder, BATCH)
+    model, mask = t.transformers_model(folder), t.scored(BATCH)
     real = torch.arange(21) < BATCH["input_lengths"][:, None]
     routers = model(BATCH["input_ids"].clamp(min=0), output_router_logits=True).router_logits
     balance = z = 0
@@ -35,13 +37,12 @@ def expected(folder):
 
 def check(folder, layout, settings, split, wanted):
     rlcore.init_distributed(**layout)
-    own, processor = t.take(BATCH, t.own_rows(6, split)), rlcore.LossPostProcessor(t.example_loss, entropy=True)
+    own = t.take(BATCH, t.own_rows(6, split))
+    cut = [t.take(own, rows) for rows in torch.arange(len(own["input_ids"])).split(2)]
+    processor = rlcore.LossPostProcessor(t.example_loss, entropy=True)
+    settings = settings | {"moe_aux_loss_coeff": BALANCE, "moe_z_loss_coeff": Z}
     for per_token in (False, True):
-        coefficients = {"moe_aux_loss_coeff": BALANCE, "moe_z_loss_coeff": Z}
-        model = rlcore.wrap_ddp(
-            rlcore.load_pretrained(folder, calculate_per_token_loss=per_token, **coefficients, **settings)
-        )
-        cut = [t.take(own, rows) for rows in torch.arange(len(own["input_ids"])).split(2)]
+        model = rlcore.wrap_ddp(rlcore.load_pretrained(folder, calculate_per_token_loss=per_token, **settings))
         result = rlcore.megatron_forward_backward(model, cut, processor, max_tokens=64 if per_token else None)
         t.assert_matches(result, wanted["metrics"])
         t.assert_matches(t.whole_gradients(model), wanted["gradients"], tolerance=5e-6)
@@ -62,23 +63,46 @@ def test_auxiliary_losses(tiny, ranks, layout, settings, split):
     run_ranks(ranks, check, tiny("qwen3_moe"), layout, settings, split, expected(tiny("qwen3_moe")))
 
 
-def check_refusals(folder):
+refusals = Checks()
+
+
+def start_with_tp(folder):
     rlcore.init_distributed(tp=2)
+    return folder
+
+
+def assert_training_refused(model, pattern):
+    for parameter in model[0].parameters():
+        parameter.allreduce = True  # as Megatron leaves it
+    model = rlcore.wrap_ddp(model)
     processor = rlcore.LossPostProcessor(rlcore.NLLLoss())
-    for pattern, settings in [
-        ("global_aux_loss", {"moe_router_load_balancing_type": "global_aux_loss"}),
-        ("sequence_parallel", {"sequence_parallel": False}),
-        ("allreduce=False", {}),
-    ]:
-        model = rlcore.load_pretrained(folder, **settings)
-        for parameter in model[0].parameters():
-            parameter.allreduce = True  # as Megatron leaves it
-        model = rlcore.wrap_ddp(model)
-        same_error(ValueError, pattern, lambda model=model: rlcore.megatron_forward_backward(model, BATCH, processor))
+    same_error(ValueError, pattern, lambda: rlcore.megatron_forward_backward(model, BATCH, processor))
 
 
-def test_settings_with_wrong_gradients_are_refused(tiny):
-    run_ranks(2, check_refusals, tiny("qwen3_moe"))
+@refusals.add
+def the_global_auxiliary_loss(folder):
+    model = rlcore.load_pretrained(folder, moe_router_load_balancing_type="global_aux_loss")
+    assert_training_refused(model, "global_aux_loss")
+
+
+@refusals.add
+def tensor_parallelism_without_sequence_parallelism(folder):
+    assert_training_refused(rlcore.load_pretrained(folder, sequence_parallel=False), "sequence_parallel")
+
+
+@refusals.add
+def replicated_experts_that_are_not_marked(folder):
+    assert_training_refused(rlcore.load_pretrained(folder), "allreduce=False")
+
+
+@pytest.fixture(scope="module")
+def outcomes(tiny):
+    return refusals.run(2, start_with_tp, tiny("qwen3_moe"))
+
+
+@pytest.mark.parametrize("check", refusals)
+def test_settings_with_wrong_gradients_are_refused(outcomes, check):
+    outcomes.assert_passed(check)
 
 
 def count_routed_tokens(folder):

@@ -27,10 +27,15 @@ def world():
 
 def test_ranks_come_from_mpi(world):
     assert (dist.get_rank(), dist.get_world_size()) == (world.rank, world.size)
+
+
+def test_rollouts_reach_every_rank(world):
     assert rlcore.broadcast_rollouts([world.rank], 3) == [3]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_training_matches_transformers(world, tiny, family):
-    folder, batch = world.bcast(tiny(family)), t.make_batch(LENGTHS)  # transformers saves on rank 0 only
-    compare(rlcore.wrap_ddp(rlcore.load_pretrained(folder)), batch, t.expected(folder, batch), max_tokens=32)
+    folder = world.bcast(tiny(family))  # transformers saves on rank 0 only
+    model = rlcore.wrap_ddp(rlcore.load_pretrained(folder))
+    batch = t.make_batch(LENGTHS)
+    compare(model, batch, t.expected(folder, batch), max_tokens=32)

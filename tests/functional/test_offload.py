@@ -1,10 +1,14 @@
+"""Offloading frees what it says, refuses what needs the freed memory, and changes no bit."""
+
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import rlcore
 from rlcore import (
+    megatron_forward_backward,
     memory_report,
     offload_after_refit,
     offload_before_refit,
@@ -12,112 +16,228 @@ from rlcore import (
     prepare_for_training,
 )
 from tests import tiny as t
-from tests.ranks import run_ranks, same_error
+from tests.checks import Checks
+from tests.ranks import same_error
 
 BATCH = t.make_batch([13, 5, 9, 7])
 LOSS = rlcore.LossPostProcessor(t.example_loss, entropy=True)
+LOGPROBS = rlcore.LogprobsPostProcessor()
+EVERYTHING = {"parameters", "gradients", "optimizer"}
+
+# name: family, layout, dtype, DDP settings
+SET_UPS = {
+    "pp2-vpp2": ("llama", {"pp": 2, "vpp": 2}, torch.float32, {}),
+    "overlap": ("qwen2", {}, torch.float32, {"distributed": True, "overlap": True}),
+    "ep2-bf16-distributed": ("qwen3_moe", {"ep": 2}, torch.bfloat16, {"distributed": True}),
+    "ep2-bf16": ("qwen3_moe", {"ep": 2}, torch.bfloat16, {}),
+}
+checks = Checks()
 
 
-def resident(model, optimizer):
-    """Whether parameters and buffers, gradients and optimizer state have storage, without asking rlcore."""
-    parameters = [x for chunk in model for x in chunk.parameters()]
-    states = [x["exp_avg"] for link in optimizer.chained_optimizers for x in link.optimizer.state.values()]
-    kinds = [[*parameters, model[0].module.extra], [x.main_grad for x in parameters], states]
-    sizes = [{x.untyped_storage().nbytes() > 0 for x in kind} for kind in kinds]
-    assert all(len(size) == 1 for size in sizes)
-    assert [size == {True} for size in sizes] == [
-        kind["device"] > 0 for kind in memory_report(model, optimizer).values()
-    ]
-    return [size.pop() for size in sizes]
-
-
-def check_cycles(folder, layout, dtype, ddp):
+def start(folder, layout, dtype, ddp):
+    """Returns a function that makes a model and its optimizer, one step into training."""
     rlcore.init_distributed(**layout)
-    own, weights = t.take(BATCH, t.own_rows(4)), []
-    for offloading in (False, True):
+
+    def trained():
         model = rlcore.wrap_ddp(rlcore.load_pretrained(folder, dtype=dtype), t.ddp_config(**ddp))
         model[0].module.register_buffer("extra", torch.arange(3.0))
         optimizer = t.make_optimizer(model)
-        t.train_step(model, optimizer, own)
-        if offloading:
-            before = memory_report(model, optimizer)
-            for call, wanted in zip([offload_before_refit, offload_after_refit] * 2, [True, False, False, False]):
-                call(model, optimizer)
-                assert resident(model, optimizer) == [wanted, False, False]
-            assert [kind["host"] for kind in memory_report(model, optimizer).values()] == [
-                kind["device"] for kind in before.values()
-            ]
-            same_error(
-                RuntimeError,
-                "prepare_for_lp_inference",
-                lambda m=model: rlcore.megatron_forward_backward(m, own, rlcore.LogprobsPostProcessor()),
-            )
-            same_error(RuntimeError, "prepare_for_lp_inference", lambda m=model: rlcore.export_weights(m))
-            prepare_for_lp_inference(model)
-            assert resident(model, optimizer) == [True, False, False]
-            rlcore.megatron_forward_backward(model, own, rlcore.LogprobsPostProcessor())
-            same_error(
-                RuntimeError, "prepare_for_training", lambda m=model: rlcore.megatron_forward_backward(m, own, LOSS)
-            )
-            for call in (model[0].zero_grad_buffer, optimizer.step, optimizer.state_dict):
-                same_error(RuntimeError, "prepare_for_training", call)
-            calls = [
-                offload_before_refit,
-                offload_after_refit,
-                prepare_for_training,
-                lambda m, _: prepare_for_lp_inference(m),
-            ]
-            for call in itertools.chain(*itertools.product(calls, repeat=2)):
-                call(model, optimizer)
-            prepare_for_training(model, optimizer)
-            assert resident(model, optimizer) == [True, True, True] and model[0].module.extra.tolist() == [0, 1, 2]
+        t.train_step(model, optimizer, own_batch())
+        return model, optimizer
 
+    return trained
+
+
+def own_batch():
+    return t.take(BATCH, t.own_rows(4))
+
+
+def resident(model, optimizer):
+    """The kinds of tensors that have storage. Each kind is all there or all gone, and `memory_report` agrees."""
+    parameters = [x for chunk in model for x in chunk.parameters()]
+    states = [state for link in optimizer.chained_optimizers for state in link.optimizer.state.values()]
+    kinds = {
+        "parameters": [*parameters, model[0].module.extra],
+        "gradients": [x.main_grad for x in parameters],
+        "optimizer": [state["exp_avg"] for state in states],
+    }
+    report = memory_report(model, optimizer)
+    assert report.keys() == kinds.keys()
+    for kind, tensors in kinds.items():
+        assert {x.untyped_storage().nbytes() > 0 for x in tensors} == {report[kind]["device"] > 0}, kind
+    return {kind for kind in kinds if report[kind]["device"] > 0}
+
+
+def move_in_every_order(model, optimizer):
+    moves = [
+        lambda: offload_before_refit(model, optimizer),
+        lambda: offload_after_refit(model, optimizer),
+        lambda: prepare_for_training(model, optimizer),
+        lambda: prepare_for_lp_inference(model),
+    ]
+    for first, second in itertools.product(moves, repeat=2):
+        first()
+        second()
+
+
+@checks.add
+def before_a_refit_only_parameters_stay(trained):
+    model, optimizer = trained()
+    offload_before_refit(model, optimizer)
+    assert resident(model, optimizer) == {"parameters"}
+
+
+@checks.add
+def after_a_refit_nothing_stays_and_further_offloads_bring_nothing_back(trained):
+    model, optimizer = trained()
+    offload_before_refit(model, optimizer)
+    for offload in (offload_after_refit, offload_before_refit, offload_after_refit):
+        offload(model, optimizer)
+        assert resident(model, optimizer) == set()
+
+
+@checks.add
+def the_host_holds_what_the_device_held(trained):
+    model, optimizer = trained()
+    before = memory_report(model, optimizer)
+    for offload in [offload_before_refit, offload_after_refit] * 2:
+        offload(model, optimizer)
+    after = memory_report(model, optimizer)
+    assert {kind: after[kind]["host"] for kind in after} == {kind: before[kind]["device"] for kind in before}
+
+
+@checks.add
+def offloaded_parameters_refuse_scoring_and_export(trained):
+    model, optimizer = trained()
+    offload_after_refit(model, optimizer)
+    for call in (lambda: megatron_forward_backward(model, own_batch(), LOGPROBS), lambda: rlcore.export_weights(model)):
+        same_error(RuntimeError, "prepare_for_lp_inference", call)
+
+
+@checks.add
+def scoring_brings_back_only_the_parameters(trained):
+    model, optimizer = trained()
+    offload_after_refit(model, optimizer)
+    prepare_for_lp_inference(model)
+    assert resident(model, optimizer) == {"parameters"}
+    megatron_forward_backward(model, own_batch(), LOGPROBS)
+
+
+@checks.add
+def a_model_prepared_for_scoring_refuses_training(trained):
+    model, optimizer = trained()
+    offload_after_refit(model, optimizer)
+    prepare_for_lp_inference(model)
+    same_error(RuntimeError, "prepare_for_training", lambda: megatron_forward_backward(model, own_batch(), LOSS))
+    for call in (model[0].zero_grad_buffer, optimizer.step, optimizer.state_dict):
+        same_error(RuntimeError, "prepare_for_training", call)
+
+
+@checks.add
+def everything_comes_back_after_moves_in_any_order(trained):
+    model, optimizer = trained()
+    move_in_every_order(model, optimizer)
+    prepare_for_training(model, optimizer)
+    assert resident(model, optimizer) == EVERYTHING
+    assert model[0].module.extra.tolist() == [0, 1, 2]
+
+
+@checks.add
+def offloading_between_and_within_steps_changes_no_bit(trained):
+    def second_step(offloading):
+        model, optimizer = trained()
+        if offloading:
+            offload_after_refit(model, optimizer)
+            prepare_for_lp_inference(model)
+            megatron_forward_backward(model, own_batch(), LOGPROBS)
+            move_in_every_order(model, optimizer)
+            prepare_for_training(model, optimizer)
         t.zero_gradients(model)
-        rlcore.megatron_forward_backward(model, own, LOSS, sync_grads=False)
+        megatron_forward_backward(model, own_batch(), LOSS, sync_grads=False)
         if offloading:
             offload_after_refit(model, optimizer)
             prepare_for_training(model, optimizer)
-        rlcore.megatron_forward_backward(model, t.take(own, [0]), LOSS)
+        megatron_forward_backward(model, t.take(own_batch(), [0]), LOSS)
         optimizer.step()
-        weights.append(dict(rlcore.export_weights(model)))
-    t.assert_matches(*weights, tolerance=0)
+        return dict(rlcore.export_weights(model))
 
+    t.assert_matches(second_step(offloading=False), second_step(offloading=True), tolerance=0)
+
+
+@checks.add
+def discarded_gradients_take_no_host_memory_and_come_back_as_zeros(trained):
+    model, optimizer = trained()
     offload_before_refit(model, optimizer, grads="discard")
     assert memory_report(model)["gradients"]["host"] == 0
     prepare_for_training(model, optimizer)
     assert not any(x.main_grad.any() for x in model[0].parameters())
+
+
+@checks.add
+def gradients_that_are_zero_are_not_copied(trained):
+    model, _ = trained()
+    t.zero_gradients(model)
     offload_before_refit(model)
-    assert memory_report(model)["gradients"]["host"] == 0  # zeros are not copied
+    assert memory_report(model)["gradients"]["host"] == 0
+
+
+@checks.add
+def an_optimizer_refuses_to_step_when_only_its_model_is_offloaded(trained):
+    model, optimizer = trained()
+    offload_before_refit(model, optimizer)  # after which rlcore knows the optimizer
+    prepare_for_training(model, optimizer)
+    offload_before_refit(model)
     same_error(RuntimeError, "prepare_for_training", optimizer.step)
 
 
-@pytest.mark.parametrize(
-    ("family", "layout", "dtype", "ddp"),
-    [
-        ("llama", {"pp": 2, "vpp": 2}, torch.float32, {}),
-        ("qwen2", {}, torch.float32, {"distributed": True, "overlap": True}),
-        ("qwen3_moe", {"ep": 2}, torch.bfloat16, {"distributed": True}),
-        ("qwen3_moe", {"ep": 2}, torch.bfloat16, {}),
-    ],
-)
-def test_offloading_changes_no_bit(tiny, family, layout, dtype, ddp):
-    run_ranks(2, check_cycles, tiny(family), layout, dtype, ddp)
+@pytest.fixture(scope="module", params=SET_UPS)
+def outcomes(request, tiny):
+    family, *settings = SET_UPS[request.param]
+    return checks.run(2, start, tiny(family), *settings)
 
 
-def check_unwrapped(folder):
+@pytest.mark.parametrize("check", checks)
+def test_a_model_in_training(outcomes, check):
+    outcomes.assert_passed(check)
+
+
+unwrapped = Checks()
+
+
+def start_unwrapped(folder):
     rlcore.init_distributed()
     (model,) = rlcore.load_pretrained(folder, head="value")
     processor = rlcore.ValueLossPostProcessor(rlcore.ClippedValueLoss(None))
-    rlcore.megatron_forward_backward(model, BATCH | {"returns": torch.ones(4)}, processor)
+    megatron_forward_backward(model, BATCH | {"returns": torch.ones(4)}, processor)
     tensors = [x for parameter in model.parameters() for x in (parameter, parameter.grad)]
-    copies = [x.clone() for x in tensors]
-    offload_after_refit(model)
-    assert not any(x.untyped_storage().nbytes() for x in tensors)
+    return SimpleNamespace(model=model, tensors=tensors, copies=[x.clone() for x in tensors])
+
+
+@unwrapped.add
+def parameters_and_gradients_lose_their_storage(run):
+    offload_after_refit(run.model)
+    assert not any(x.untyped_storage().nbytes() for x in run.tensors)
+
+
+@unwrapped.add
+def a_direct_call_is_refused(run):
+    offload_after_refit(run.model)
     with pytest.raises(RuntimeError, match="offloaded"):
-        model(BATCH["input_ids"], None, None)
-    prepare_for_training(model)
-    assert all(map(torch.equal, tensors, copies))
+        run.model(BATCH["input_ids"], None, None)
 
 
-def test_an_unwrapped_value_model(tiny):
-    run_ranks(1, check_unwrapped, tiny())
+@unwrapped.add
+def parameters_and_gradients_come_back(run):
+    offload_after_refit(run.model)
+    prepare_for_training(run.model)
+    assert all(map(torch.equal, run.tensors, run.copies))
+
+
+@pytest.fixture(scope="module")
+def unwrapped_outcomes(tiny):
+    return unwrapped.run(1, start_unwrapped, tiny())
+
+
+@pytest.mark.parametrize("check", unwrapped)
+def test_an_unwrapped_value_model(unwrapped_outcomes, check):
+    unwrapped_outcomes.assert_passed(check)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import rlcore
 from rlcore import ClippedPolicyLoss, Sampling, Scores, Totals
+from tests.tiny import metric_value
 
 MASK = torch.tensor([[0, 1, 1, 1, 0], [0, 0, 1, 0, 0], [0, 1, 1, 0, 1], [0, 0, 0, 0, 0]]).bool()
 ROWS = [row.nonzero()[:, 0].tolist() for row in MASK[:3]]
@@ -18,7 +19,8 @@ TOTALS = Totals(10, 4)  # other microbatches hold the rest
 
 def field(seed, spread=0.6):
     """Not finite wherever it is masked."""
-    values = -1 + spread * torch.randn(MASK.shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    generator = torch.Generator().manual_seed(seed)
+    values = -1 + spread * torch.randn(MASK.shape, generator=generator, dtype=torch.float64)
     return values.masked_fill(~MASK, math.inf if seed % 2 else math.nan)
 
 
@@ -26,32 +28,41 @@ def clip(x, low, high):
     return min(max(x, low), high)
 
 
+def assert_same_value_and_gradients(got, wanted, inputs):
+    assert_close(got, wanted)
+    assert_close(torch.autograd.grad(got, inputs), torch.autograd.grad(wanted, inputs))
+
+
+def assert_finite(metrics):
+    assert all(math.isfinite(metric_value(metric)) for metric in metrics.values())
+
+
+def surrogate(loss, ratio, advantage, logprob):
+    bounded = clip(ratio, 1 - loss.clip_low, 1 + loss.clip_high)
+    if loss.cispo:
+        weight = torch.as_tensor(bounded, dtype=torch.float64).item()  # without a gradient
+        return weight * advantage * logprob
+    gain = min(ratio * advantage, bounded * advantage)
+    if loss.dual_clip and advantage < 0:
+        return max(gain, loss.dual_clip * advantage)
+    return gain
+
+
 def by_the_papers(loss, new, untruncated, entropy, batch):
-    total = 0
+    old, total = batch["old_logprobs"], 0
     for row, tokens in enumerate(ROWS):
-        advantage = batch["advantages"][row]
-        for t in tokens:
-            ratio = (new[row, t] - batch["old_logprobs"][row, t]).exp()
-            if loss.ratio == "sequence":  # GSPO: the geometric mean of the tokens' ratios
-                ratio = math.prod((new[row, u] - batch["old_logprobs"][row, u]).exp() for u in tokens) ** (
-                    1 / len(tokens)
-                )
-            bounded = clip(ratio, 1 - loss.clip_low, 1 + loss.clip_high)
-            gain = (
-                torch.as_tensor(bounded, dtype=torch.float64).item() * advantage * new[row, t]
-                if loss.cispo
-                else min(ratio * advantage, bounded * advantage)
-            )
-            if loss.dual_clip and advantage < 0:
-                gain = max(gain, loss.dual_clip * advantage)
+        ratios = [(new[row, t] - old[row, t]).exp() for t in tokens]
+        if loss.ratio == "sequence":  # GSPO: the geometric mean of the tokens' ratios
+            ratios = [math.prod(ratios) ** (1 / len(tokens))] * len(tokens)
+        count = TOTALS.tokens if loss.average == "token" else len(tokens) * TOTALS.sequences
+        for t, ratio in zip(tokens, ratios):
+            gain = surrogate(loss, ratio, batch["advantages"][row], new[row, t])
             if loss.importance_cap:
-                gain = gain * min(
-                    math.exp(batch["old_logprobs"][row, t] - batch["sampler_logprobs"][row, t]), loss.importance_cap
-                )
+                importance = math.exp(old[row, t] - batch["sampler_logprobs"][row, t])
+                gain = gain * min(importance, loss.importance_cap)
             r = (batch["reference_logprobs"][row, t] - untruncated[row, t]).exp()
             kl = {"k1": -r.log(), "k2": r.log() ** 2 / 2, "k3": r - 1 - r.log()}[loss.kl_estimator]
-            term = -gain + loss.kl_coef * kl - loss.entropy_coef * entropy[row, t]
-            total = total + (term / TOTALS.tokens if loss.average == "token" else term / len(tokens) / TOTALS.sequences)
+            total = total + (-gain + loss.kl_coef * kl - loss.entropy_coef * entropy[row, t]) / count
     return total
 
 
@@ -73,58 +84,78 @@ def test_policy_loss(options, seed):
     loss = ClippedPolicyLoss(**{"kl_coef": 0.01, "entropy_coef": 0.05} | options)
     inputs = [field(seed + index).requires_grad_() for index in range(3)]
     batch = {
-        name: field(seed + index)
-        for index, name in enumerate(["old_logprobs", "sampler_logprobs", "reference_logprobs"], 3)
+        "old_logprobs": field(seed + 3),
+        "sampler_logprobs": field(seed + 4),
+        "reference_logprobs": field(seed + 5),
+        "advantages": torch.tensor([1.5, -1.0, -0.5, math.nan], dtype=torch.float64),
     }
-    batch["advantages"] = torch.tensor([1.5, -1.0, -0.5, math.nan], dtype=torch.float64)
-    (got, metrics), wanted = loss(Scores(MASK, *inputs), batch, TOTALS), by_the_papers(loss, *inputs, batch)
-    assert_close((got, *torch.autograd.grad(got, inputs)), (wanted, *torch.autograd.grad(wanted, inputs)))
-    assert all(getattr(value, "value", value).isfinite() for value in metrics.values())
+    got, metrics = loss(Scores(MASK, *inputs), batch, TOTALS)
+    assert_same_value_and_gradients(got, by_the_papers(loss, *inputs, batch), inputs)
+    assert_finite(metrics)
+
+
+def policy_loss_of_four_tokens():
+    old, ratios = torch.full((1, 4), -3.0), torch.tensor([[2.0, 2.0, 0.5, 1.0]])
+    batch = {
+        "advantages": torch.tensor([[1.0, -1, -1, 1]]),
+        "old_logprobs": old,
+        "reference_logprobs": old,
+        "sampler_logprobs": old + torch.tensor([0.1, -0.3, 0, 0]),
+    }
+    scores = Scores(torch.ones(1, 4, dtype=torch.bool), old + ratios.log(), entropy=-old)
+    return ClippedPolicyLoss(kl_estimator="k1")(scores, batch, Totals(4, 1))
+
+
+def test_the_clip_applies_only_where_it_lowers_the_gain():
+    loss, _ = policy_loss_of_four_tokens()
+    assert loss.item() == pytest.approx((-1.2 + 2 + 0.8 - 1) / 4)
 
 
 def test_policy_metrics():
-    mask, ratios = torch.ones(1, 4, dtype=torch.bool), torch.tensor([[2.0, 2.0, 0.5, 1.0]])
-    old = torch.full((1, 4), -3.0)
-    batch = {"old_logprobs": old, "advantages": torch.tensor([[1.0, -1, -1, 1]]), "reference_logprobs": old}
-    batch["sampler_logprobs"] = old + torch.tensor([0.1, -0.3, 0, 0])
-    loss, metrics = ClippedPolicyLoss(kl_estimator="k1")(
-        Scores(mask, old + ratios.log(), entropy=-old), batch, Totals(4, 1)
-    )
-    assert loss.item() == pytest.approx((-1.2 + 2 + 0.8 - 1) / 4)
+    _, metrics = policy_loss_of_four_tokens()
     wanted = {
         "clip_fraction": 0.5,
         "ratio_min": 0.5,
         "ratio_max": 2,
         "kl": math.log(2) / 4,
+        "approx_kl": (1.5 - math.log(2)) / 4,
         "entropy": 3,
         "unreachable_tokens": 0,
+        "sampler_mismatch": 0.1,
+        "sampler_mismatch_max": 0.3,
     }
-    wanted |= {"sampler_mismatch": 0.1, "sampler_mismatch_max": 0.3, "approx_kl": (1.5 - math.log(2)) / 4}
-    assert {name: float(getattr(value, "value", value)) for name, value in metrics.items()} == pytest.approx(
-        wanted, abs=1e-6
-    )
+    assert {name: metric_value(metric) for name, metric in metrics.items()} == pytest.approx(wanted, abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    "loss", [rlcore.NLLLoss(), ClippedPolicyLoss(kl_coef=0.1), ClippedPolicyLoss(on_policy=True, cispo=True)]
-)
+TOKEN_LOSSES = [rlcore.NLLLoss(), ClippedPolicyLoss(kl_coef=0.1), ClippedPolicyLoss(on_policy=True, cispo=True)]
+
+
+def with_a_truncated_token(loss, scored):
+    """The loss of two tokens, of which top-k cuts off the first; its gradient; and its metrics."""
+    mask = torch.tensor([[scored, True]])
+    logits = torch.tensor([[[3.0, 2, 1, 0]] * 2], requires_grad=True)
+    scores = rlcore.token_logprobs(logits, torch.tensor([[3, 0]]), mask=mask, sampling=Sampling(top_k=2))
+    old = scores.logprobs.detach()
+    batch = {"advantages": torch.ones(1), "old_logprobs": old, "reference_logprobs": old - 1}
+    value, metrics = loss(Scores(mask, scores.logprobs, scores.untruncated_logprobs), batch, Totals(2, 1))
+    (gradient,) = torch.autograd.grad(value, logits)
+    return value, gradient, metrics
+
+
+@pytest.mark.parametrize("loss", TOKEN_LOSSES)
 def test_a_truncated_token_adds_nothing_but_stays_in_the_denominator(loss):
-    results = []
-    for mask in (torch.tensor([[True, True]]), torch.tensor([[False, True]])):
-        logits = torch.tensor([[[3.0, 2, 1, 0]] * 2], requires_grad=True)
-        scores = rlcore.token_logprobs(logits, torch.tensor([[3, 0]]), mask=mask, sampling=Sampling(top_k=2))
-        batch = {
-            "advantages": torch.ones(1),
-            "old_logprobs": scores.logprobs.detach(),
-            "reference_logprobs": scores.logprobs.detach() - 1,
-        }
-        value, metrics = loss(Scores(mask, scores.logprobs, scores.untruncated_logprobs), batch, Totals(2, 1))
-        assert metrics["unreachable_tokens"] == mask[0, 0] and all(
-            getattr(x, "value", x).isfinite() for x in metrics.values()
-        )
-        results.append((value, torch.autograd.grad(value, logits)[0]))
-    assert_close(*results)
-    assert results[0][1].any()
+    value, gradient, _ = with_a_truncated_token(loss, scored=True)
+    masked_value, masked_gradient, _ = with_a_truncated_token(loss, scored=False)
+    assert_close((value, gradient), (masked_value, masked_gradient))
+    assert gradient.any()
+
+
+@pytest.mark.parametrize("loss", TOKEN_LOSSES)
+@pytest.mark.parametrize("scored", [True, False])
+def test_a_truncated_token_is_counted_if_scored_and_leaves_the_metrics_finite(loss, scored):
+    _, _, metrics = with_a_truncated_token(loss, scored)
+    assert metrics["unreachable_tokens"] == scored
+    assert_finite(metrics)
 
 
 @pytest.mark.parametrize(("mask", "mean", "gradient"), [([True, False], 2, [1, 0]), ([False, False], 0, [0, 0])])
@@ -132,36 +163,59 @@ def test_nan_in_a_masked_place(mask, mean, gradient):
     values = torch.tensor([[2.0, math.nan]], requires_grad=True)
     totals = rlcore.count_totals([{"input_ids": [[0, 0, 0]], "token_mask": [[False, *mask]]}])
     loss, _ = rlcore.NLLLoss()(Scores(torch.tensor([mask]), -values), {}, totals)
-    assert loss.item() == mean and torch.autograd.grad(loss, values)[0].tolist() == [gradient]
+    assert loss.item() == mean
+    assert torch.autograd.grad(loss, values)[0].tolist() == [gradient]
+
+
+def clipped_value_loss(values):
+    """The loss and its metrics, and for each token the squared errors without and with the clip."""
+    old, returns = field(1), field(2)
+    batch = {"old_values": old, "returns": returns}
+    loss, metrics = rlcore.ClippedValueLoss(0.3)(Scores(MASK, values=values), batch, TOTALS)
+    errors = []
+    for value, before, target in zip(values[MASK], old[MASK], returns[MASK]):
+        clipped = before + clip(value - before, -0.3, 0.3)
+        errors.append(((value - target) ** 2, (clipped - target) ** 2))
+    return loss, metrics, errors
 
 
 def test_value_loss():
-    values, old, returns = field(0).requires_grad_(), field(1), field(2)
-    got, metrics = rlcore.ClippedValueLoss(0.3)(
-        Scores(MASK, values=values), {"old_values": old, "returns": returns}, TOTALS
-    )
-    errors = [
-        ((v - r) ** 2, (o + clip(v - o, -0.3, 0.3) - r) ** 2) for v, o, r in zip(values[MASK], old[MASK], returns[MASK])
-    ]
-    wanted = sum(map(max, errors)) / 2 / TOTALS.tokens
-    assert_close((got, *torch.autograd.grad(got, values)), (wanted, *torch.autograd.grad(wanted, values)))
-    assert 0 < metrics["value_clip_fraction"] == sum(b > a + 1e-12 for a, b in errors) / TOTALS.tokens
+    values = field(0).requires_grad_()
+    loss, _, errors = clipped_value_loss(values)
+    assert_same_value_and_gradients(loss, sum(map(max, errors)) / 2 / TOTALS.tokens, values)
+
+
+def test_value_clip_fraction():
+    _, metrics, errors = clipped_value_loss(field(0))
+    count = sum(clipped > plain + 1e-12 for plain, clipped in errors)
+    assert 0 < metrics["value_clip_fraction"] == count / TOTALS.tokens
+
+
+def dpo_loss():
+    """The loss and its metrics, and the margin of the first pair. The second has an empty row."""
+    new, reference = field(0), field(1)
+    loss_fn = rlcore.DPOLoss(0.5, label_smoothing=0.1)
+    loss, metrics = loss_fn(Scores(MASK, new), {"reference_logprobs": reference}, TOTALS)
+    chosen, rejected = ((new - reference)[row, ROWS[row]].sum().item() for row in (0, 1))
+    return loss, metrics, 0.5 * (chosen - rejected)
 
 
 def test_dpo_loss():
-    new, reference = field(0), field(1)
-    got, metrics = rlcore.DPOLoss(0.5, label_smoothing=0.1)(
-        Scores(MASK, new), {"reference_logprobs": reference}, TOTALS
-    )
-    margin = 0.5 * ((new - reference)[0, ROWS[0]].sum() - (new - reference)[1, ROWS[1]].sum()).item()
-    preferred = 1 / (1 + math.exp(-margin))  # the second pair has an empty row
-    assert got.item() == pytest.approx(-(0.9 * math.log(preferred) + 0.1 * math.log(1 - preferred)) / 2)
-    assert metrics["reward_margin"].item() == pytest.approx(margin / 2) and metrics["accuracy"] == (margin > 0) / 2
+    loss, _, margin = dpo_loss()
+    preferred = 1 / (1 + math.exp(-margin))
+    assert loss.item() == pytest.approx(-(0.9 * math.log(preferred) + 0.1 * math.log(1 - preferred)) / 2)
+
+
+def test_dpo_metrics():
+    _, metrics, margin = dpo_loss()
+    assert metrics["reward_margin"].item() == pytest.approx(margin / 2)
+    assert metrics["accuracy"] == (margin > 0) / 2
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse"])
 @pytest.mark.parametrize(
-    ("renormalize", "p", "q"), [(False, [0.5, 0.3, 0.2], [0.1, 0.3, 0.6]), (True, [5 / 8, 3 / 8], [1 / 4, 3 / 4])]
+    ("renormalize", "p", "q"),
+    [(False, [0.5, 0.3, 0.2], [0.1, 0.3, 0.6]), (True, [5 / 8, 3 / 8], [1 / 4, 3 / 4])],
 )
 def test_distillation_loss(direction, renormalize, p, q):
     teacher = torch.tensor([[[0.5, 0.3, 0.0], [math.nan] * 3]]).log()
@@ -173,25 +227,34 @@ def test_distillation_loss(direction, renormalize, p, q):
     assert torch.autograd.grad(got, student)[0].isfinite().all()
 
 
-def test_group_advantages():
-    rewards = torch.tensor([1, 0, math.nan, 5, 5, 5, 0.1, 0.1, 0.1, 3, 1, 8])
-    mask = torch.tensor([1, 1, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1])
+# Groups of three: one with a masked reward, one all masked, one with equal rewards, and an ordinary one.
+REWARDS = torch.tensor([[1, 0, math.nan], [5, 5, 5], [0.1, 0.1, 0.1], [3, 1, 8]])
+REWARDED = torch.tensor([[1, 1, 0], [0, 0, 0], [1, 1, 1], [1, 1, 1]])
+
+
+def test_group_advantages_are_standard_scores():
+    advantages = rlcore.group_advantages(REWARDS.flatten(), 3, mask=REWARDED.flatten())
     last = [(reward - 4) / statistics.stdev([3, 1, 8]) for reward in (3, 1, 8)]
-    advantages = rlcore.group_advantages(rewards, 3, mask=mask)
-    assert (
-        advantages.tolist() == pytest.approx([0.5**0.5, -(0.5**0.5), *[0] * 7, *last], abs=1e-5)
-        and not advantages[2:9].any()
-    )
-    left_out = rlcore.group_advantages(rewards.view(4, 3), mask=mask.view(4, 3), leave_one_out=True, normalize=False)
-    assert left_out.tolist() == [[1, -1, 0], [0, 0, 0], [0, 0, 0], [3 - 4.5, 1 - 5.5, 8 - 2]]
+    assert advantages.tolist() == pytest.approx([0.5**0.5, -(0.5**0.5), *[0] * 7, *last], abs=1e-5)
+
+
+def test_masked_and_equal_rewards_have_an_advantage_of_exactly_zero():
+    advantages = rlcore.group_advantages(REWARDS.flatten(), 3, mask=REWARDED.flatten())
+    assert not advantages[2:9].any()
+
+
+def test_leave_one_out_compares_with_the_mean_of_the_others():
+    advantages = rlcore.group_advantages(REWARDS, mask=REWARDED, leave_one_out=True, normalize=False)
+    assert advantages.tolist() == [[1, -1, 0], [0, 0, 0], [0, 0, 0], [3 - 4.5, 1 - 5.5, 8 - 2]]
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_gae(seed):
     draw = random.Random(seed)
-    gamma, lam, rewards, values = draw.choice([1, 0.9]), draw.choice([0, 0.7, 1]), field(seed), field(seed + 1)
+    gamma, lam = draw.choice([1, 0.9]), draw.choice([0, 0.7, 1])
+    rewards, values = field(seed), field(seed + 1)
     given = rewards
-    if seed % 2:
+    if seed % 2:  # one reward per row, which belongs to its last token
         given, rewards = torch.tensor([1.0, 2, 3, math.nan]), torch.zeros_like(rewards)
         rewards[[0, 1, 2], [tokens[-1] for tokens in ROWS]] = given[:3].double()
     wanted = torch.zeros_like(values)
@@ -200,4 +263,6 @@ def test_gae(seed):
         deltas = [rewards[row, t] + gamma * after - values[row, t] for t, after in zip(tokens, following)]
         for index, t in enumerate(tokens):
             wanted[row, t] = sum((gamma * lam) ** step * delta for step, delta in enumerate(deltas[index:]))
-    assert_close(rlcore.gae(given, values, MASK, gamma=gamma, lam=lam), (wanted, wanted + values.masked_fill(~MASK, 0)))
+    advantages, returns = rlcore.gae(given, values, MASK, gamma=gamma, lam=lam)
+    assert_close(advantages, wanted)
+    assert_close(returns, wanted + values.masked_fill(~MASK, 0))
