@@ -1,10 +1,12 @@
-"""Starts scripts under torchrun."""
+"""Starts scripts under torchrun, or in a rank that is already running."""
 
 import contextlib
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -17,9 +19,8 @@ def launched(*arguments, python=sys.executable, cwd=ROOT):
     command = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *map(str, arguments)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(
-        command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as job:
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=cwd, env=environment, **output) as job:
         try:
             yield job
         finally:
@@ -34,3 +35,13 @@ def torchrun(*arguments, succeeds=True, **options):
         output, _ = job.communicate(timeout=280)
     assert (job.returncode == 0) == succeeds, output
     return output
+
+
+def run_example(script, *arguments):
+    """Runs an example as the main program of this process, which should be a rank that ends afterwards."""
+    path = ROOT / "examples" / script
+    with (
+        mock.patch.object(sys, "path", [str(path.parent), *sys.path]),
+        mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]),
+    ):
+        runpy.run_path(str(path), run_name="__main__")

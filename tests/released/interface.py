@@ -4,11 +4,9 @@ import argparse
 import dataclasses
 import importlib
 import inspect
-import runpy
-import sys
 from unittest import mock
 
-from tests.launch import ROOT
+from tests.launch import run_example
 
 MODULES = [
     "rlcore",
@@ -59,16 +57,6 @@ def signatures():
                 method = getattr(value, member, None)
                 described[f"{module}.{name}.{member}"] = parameters(method) if inspect.isfunction(method) else None
     return described
-
-
-def run_example(script, *arguments):
-    """Runs an example as the main program of this process, which should be a rank that ends afterwards."""
-    path = ROOT / "examples" / script
-    with (
-        mock.patch.object(sys, "path", [str(path.parent), *sys.path]),
-        mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]),
-    ):
-        runpy.run_path(str(path), run_name="__main__")
 
 
 class Intercepted(Exception):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import rlcore
-from tests.released.interface import run_example
+from tests.launch import run_example
 
 STORED = Path(__file__).parent / "0.1.0"
 VOCAB = 8
