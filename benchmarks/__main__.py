@@ -32,38 +32,41 @@ SUITES = {
 }
 
 
+def describe_machine() -> dict[str, object]:
+    on_cuda = device().type == "cuda"
+    machine = {
+        "processor": torch.cuda.get_device_name() if on_cuda else torch.cpu.get_capabilities()["cpu_name"],
+        "isa": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "backend": rlcore.default_backend(device()),
+        "python": platform.python_version(),
+    }
+    return machine | {name: version(name) for name in ("rlcore", "torch", "megatron-core", "transformers")}
+
+
 def run_suite(suite: str, path: Path) -> None:
     module, function, ranks, _ = SUITES[suite]
     rlcore.init_distributed(tp=ranks)
     rows = getattr(importlib.import_module(f"benchmarks.{module}"), function)()
     if torch.distributed.get_rank() == ranks - 1:  # in a transfer, the receiver finishes last
-        processor = (
-            torch.cuda.get_device_name() if device().type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
-        )
-        machine = {
-            "processor": processor,
-            "isa": torch.backends.cpu.get_cpu_capability(),
-            "threads": torch.get_num_threads(),
-        }
-        machine |= {"backend": rlcore.default_backend(device()), "python": platform.python_version()}
-        machine |= {name: version(name) for name in ("rlcore", "torch", "megatron-core", "transformers")}
-        path.write_text(json.dumps({"format": 1, "suite": suite, "machine": machine, "rows": rows}, indent=1))
+        results = {"format": 1, "suite": suite, "machine": describe_machine(), "rows": rows}
+        path.write_text(json.dumps(results, indent=1))
+
+
+def format_cell(value: object) -> str:
+    return f"{value:.2f}" if isinstance(value, float) else str(value)
 
 
 def print_table(rows: list[Row]) -> None:
     columns = [name for name in dict.fromkeys(name for row in rows for name in row) if name != "case"]
     for case in dict.fromkeys(row["case"] for row in rows):
-        cells = [
-            [f"{x:.2f}" if isinstance(x := row.get(name, ""), float) else str(x) for name in columns]
-            for row in rows
-            if row["case"] == case
-        ]
+        of_case = [row for row in rows if row["case"] == case]
+        cells = [[format_cell(row.get(name, "")) for name in columns] for row in of_case]
         widths = [max(map(len, column)) for column in zip(columns, *cells)]
         print(f"\n{case}")
         for first, *rest in (columns, *cells):
-            print(
-                f"  {first:{widths[0]}}", *(cell.rjust(width + 1) for cell, width in zip(rest, widths[1:])), flush=True
-            )
+            aligned = [cell.rjust(width + 1) for cell, width in zip(rest, widths[1:])]
+            print(f"  {first:{widths[0]}}", *aligned, flush=True)
 
 
 def main() -> None:
@@ -76,7 +79,8 @@ def main() -> None:
         parser.error(f"unknown suite {min(unknown)}")
     args.output.mkdir(parents=True, exist_ok=True)
     for suite in args.suites or SUITES:
-        path, (_, _, ranks, environment) = args.output / f"{suite}.json", SUITES[suite]
+        _, _, ranks, environment = SUITES[suite]
+        path = args.output / f"{suite}.json"
         if args.worker:
             return run_suite(suite, path)
         print(f"\n== {suite}", flush=True)

@@ -20,14 +20,14 @@ def against_transformers() -> list[Row]:
     from transformers import AutoModelForCausalLM
 
     dtype = torch.bfloat16 if device().type == "cuda" else torch.float32
-    model, theirs = (
-        rlcore.load_pretrained(MODEL, dtype=dtype),
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device()),
-    )
+    model = rlcore.load_pretrained(MODEL, dtype=dtype)
+    theirs = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device())
 
     def case(title: str, lengths: list[int], n: int) -> list[Row]:
-        prompts = [random.Random(index).choices(range(100, 40000), k=length) for index, length in enumerate(lengths)]
-        ids = torch.tensor([[0] * (max(lengths) - len(prompt)) + prompt for prompt in prompts], device=device())
+        words = range(100, 40000)
+        prompts = [random.Random(index).choices(words, k=length) for index, length in enumerate(lengths)]
+        left_padded = [[0] * (max(lengths) - len(prompt)) + prompt for prompt in prompts]
+        ids = torch.tensor(left_padded, device=device())
         options = {"do_sample": True, "top_k": 0, "num_return_sequences": n} if n > 1 else {"do_sample": False}
         options |= {"max_new_tokens": NEW_TOKENS, "eos_token_id": None, "pad_token_id": 0}
         engine = rlcore.MegatronGeneration(model, max_new_tokens=NEW_TOKENS, greedy=n == 1)
@@ -38,8 +38,11 @@ def against_transformers() -> list[Row]:
         rows = compare(title, contenders, 3, warm=len(lengths) == 1)
         return [row | {"tokens_per_s": 1e3 * len(prompts) * n * NEW_TOKENS / row["ms"]} for row in rows]
 
-    rows = case("one prompt of 16, greedy", [16], 1) + case("8 prompts of 4 to 32, greedy", list(range(4, 36, 4)), 1)
-    return rows + case("2 prompts of 32, 8 samples each", [32, 32], 8)
+    return [
+        *case("one prompt of 16, greedy", [16], 1),
+        *case("8 prompts of 4 to 32, greedy", list(range(4, 36, 4)), 1),
+        *case("2 prompts of 32, 8 samples each", [32, 32], 8),
+    ]
 
 
 def sync_against_async() -> list[Row]:
@@ -55,20 +58,16 @@ def sync_against_async() -> list[Row]:
 
     def loop(max_age: int, kv_cache: str) -> tuple[Contender, dict[str, int]]:
         engine = rlcore.MegatronGeneration(model, max_new_tokens=256, stop_token_ids=range(64), kv_cache=kv_cache)
-        collector, counts = Collector(engine, lambda count: [64 + count % 900] * 4, 4, 4, max_age), {"tokens": 0}
+        collector = Collector(engine, lambda count: [64 + count % 900] * 4, groups=4, samples=4, max_age=max_age)
+        counts = {"tokens": 0}
 
         def run() -> None:
             for _ in range(STEPS):
                 rollouts = collector.take(engine.version)
                 collector.pause(in_flight=True)
                 rlcore.prepare_for_training(model, optimizer)
-                train_step(
-                    model,
-                    optimizer,
-                    to_batch(rollouts) | {"advantages": torch.randn(len(rollouts))},
-                    loss,
-                    max_tokens=2048,
-                )
+                batch = to_batch(rollouts) | {"advantages": torch.randn(len(rollouts))}
+                train_step(model, optimizer, batch, loss, max_tokens=2048)
                 rlcore.offload_before_refit(model, optimizer, grads="discard")
                 engine.wake(engine.version + 1)
                 counts["tokens"] += sum(len(rollout.token_ids) for rollout in rollouts)
@@ -81,5 +80,6 @@ def sync_against_async() -> list[Row]:
         "async, max_age=2": loop(2, "recompute"),
         "async, max_age=2, cache kept": loop(2, "keep"),
     }
-    rows = compare(f"{STEPS} steps of 4 groups of 4", {name: run for name, (run, _) in loops.items()}, 3, warm=False)
+    contenders = {name: contender for name, (contender, _) in loops.items()}
+    rows = compare(f"{STEPS} steps of 4 groups of 4", contenders, 3, warm=False)
     return [row | counts for row, (_, counts) in zip(rows, loops.values())]

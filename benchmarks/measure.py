@@ -70,7 +70,12 @@ def _run_once(contender: Contender, on_host: bool, trim: bool) -> tuple[float, i
 
 
 def compare(
-    case: str, contenders: dict[str, Contender], rounds: int, *, warm: bool = True, on_host: bool = False
+    case: str,
+    contenders: dict[str, Contender],
+    rounds: int,
+    *,
+    warm: bool = True,
+    on_host: bool = False,
 ) -> list[Row]:
     """One row per contender. `ratio` is its median time over that of the first. Memory is the first round's."""
     on_host = on_host or device().type == "cpu"
@@ -84,8 +89,18 @@ def compare(
     rows: list[Row] = []
     for name, results in runs.items():
         times = [1e3 * seconds for seconds, _, _ in results]
-        median, (_, peak, collectives) = statistics.median(times), results[0]
-        rows.append({"case": case, "contender": name, "ms": median, "min_ms": min(times), "max_ms": max(times)})
-        rows[-1] |= {"ratio": median / rows[0]["ms"], "extra_mib": max(0, peak - contenders[name].outputs) / MIB}
-        rows[-1] |= {"collectives": collectives, "rounds": rounds}
+        median = statistics.median(times)
+        _, peak, collectives = results[0]
+        row = {
+            "case": case,
+            "contender": name,
+            "ms": median,
+            "min_ms": min(times),
+            "max_ms": max(times),
+            "ratio": median / (rows[0]["ms"] if rows else median),
+            "extra_mib": max(0, peak - contenders[name].outputs) / MIB,
+            "collectives": collectives,
+            "rounds": rounds,
+        }
+        rows.append(row)
     return rows

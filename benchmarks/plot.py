@@ -11,15 +11,20 @@ PANELS = [
     ("head", "zero gradient", "From hidden states, an RL-like batch"),
 ]
 
+
+def color(contender: str) -> str:
+    if contender.startswith("rlcore"):
+        return "tab:blue"
+    return "0.3" if contender.startswith("floor") else "0.7"
+
+
 figure = Figure(figsize=(8, 7), layout="constrained")
 for axes, (suite, ending, title) in zip(figure.subplots(len(PANELS)), PANELS):
     rows = json.loads(Path(f"benchmarks/results/{suite}.json").read_text())["rows"]
     case = next(row["case"] for row in rows if row["case"].endswith(ending))
     rows = [row for row in reversed(rows) if row["case"] == case]
     names = [row["contender"] for row in rows]
-    colors = [
-        "tab:blue" if name.startswith("rlcore") else "0.3" if name.startswith("floor") else "0.7" for name in names
-    ]
-    axes.bar_label(axes.barh(names, [row["ms"] for row in rows], color=colors), fmt="{:,.0f}", padding=3)
+    bars = axes.barh(names, [row["ms"] for row in rows], color=list(map(color, names)))
+    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
     axes.set(title=title, xlabel="forward + backward, ms", xmargin=0.12)
 figure.savefig("docs/performance.png", dpi=90)

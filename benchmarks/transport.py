@@ -13,19 +13,18 @@ from .measure import Contender, Row, compare, resident
 
 
 def tensor_rollouts() -> list[Any]:
-    return [{"ids": torch.full((65536,), index), "logprobs": torch.full((131072,), -0.5)} for index in range(1024)]
+    def rollout(index: int) -> dict[str, Any]:
+        return {"ids": torch.full((65536,), index), "logprobs": torch.full((131072,), -0.5)}
+
+    return list(map(rollout, range(1024)))
 
 
 def small_rollouts() -> list[Any]:
-    return [
-        {
-            "id": index,
-            "tokens": list(range(index % 900, index % 900 + 32)),
-            "reward": index / 7,
-            "text": f"answer {index}",
-        }
-        for index in range(100_000)
-    ]
+    def rollout(index: int) -> dict[str, Any]:
+        tokens = list(range(index % 900, index % 900 + 32))
+        return {"id": index, "tokens": tokens, "reward": index / 7, "text": f"answer {index}"}
+
+    return list(map(rollout, range(100_000)))
 
 
 def case(title: str, make: Callable[[], list[Any]]) -> list[Row]:
@@ -46,10 +45,13 @@ def case(title: str, make: Callable[[], list[Any]]) -> list[Row]:
     ctypes.CDLL(None).malloc_trim(0)
     size = 0 if sending else resident("VmRSS") - before
     del received
-    rows = compare(title, {name: Contender(run, size) for name, run in runs.items()}, 3, warm=False, on_host=True)
+    contenders = {name: Contender(run, size) for name, run in runs.items()}
+    rows = compare(title, contenders, 3, warm=False, on_host=True)
     both: list[Any] = [None, None]
     dist.all_gather_object(both, rows)
-    return [row | {"extra_mib": max(ranks[index]["extra_mib"] for ranks in both)} for index, row in enumerate(rows)]
+    for row, *by_rank in zip(rows, *both):
+        row["extra_mib"] = max(each["extra_mib"] for each in by_rank)
+    return rows
 
 
 def run() -> list[Row]:

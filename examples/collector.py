@@ -14,7 +14,12 @@ class Collector:
     """With `max_age` 0 it generates exactly one batch at a time. Each further version of age runs one batch ahead."""
 
     def __init__(
-        self, engine: rlcore.Generation, draw: Callable[[int], list[int]], groups: int, samples: int, max_age: int
+        self,
+        engine: rlcore.Generation,
+        draw: Callable[[int], list[int]],
+        groups: int,
+        samples: int,
+        max_age: int,
     ) -> None:
         rlcore.check_colocated(engine)
         self.engine, self.draw, self.groups, self.samples = engine, draw, groups, samples
@@ -37,7 +42,8 @@ class Collector:
 
     def top_up(self) -> None:
         while len(self.open_groups) + len(self.buffer) < self.groups * (1 + self.buffer.max_age):
-            self.group_of |= dict.fromkeys(self.engine.submit([self.draw(self.drawn)], self.samples), self.drawn)
+            request_ids = self.engine.submit([self.draw(self.drawn)], self.samples)
+            self.group_of |= dict.fromkeys(request_ids, self.drawn)
             self.open_groups[self.drawn] = []
             self.drawn += 1
 
@@ -49,12 +55,18 @@ class Collector:
                 self.buffer.add(self.open_groups.pop(key))
 
     def state_dict(self) -> dict[str, Any]:
-        open_groups = {key: list(map(dataclasses.asdict, group)) for key, group in self.open_groups.items()}
-        return {"drawn": self.drawn, "group_of": self.group_of, "open": open_groups, "buffer": self.buffer.state_dict()}
+        return {
+            "drawn": self.drawn,
+            "group_of": self.group_of,
+            "open": {key: list(map(dataclasses.asdict, group)) for key, group in self.open_groups.items()},
+            "buffer": self.buffer.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.drawn, self.group_of = state["drawn"], state["group_of"]
-        self.open_groups = {key: [rlcore.Rollout(**fields) for fields in group] for key, group in state["open"].items()}
+        self.open_groups = {}
+        for key, group in state["open"].items():
+            self.open_groups[key] = [rlcore.Rollout(**fields) for fields in group]
         self.buffer.load_state_dict(state["buffer"])
 
 

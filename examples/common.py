@@ -8,18 +8,15 @@ import torch.distributed as dist
 
 import rlcore
 
+PARALLELISMS = {"tp": "tensor", "pp": "pipeline", "vpp": "virtual pipeline", "cp": "context", "ep": "expert"}
+
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    formatter = argparse.ArgumentDefaultsHelpFormatter
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the weights")
-    for flag, kind in (
-        ("tp", "tensor"),
-        ("pp", "pipeline"),
-        ("vpp", "virtual pipeline"),
-        ("cp", "context"),
-        ("ep", "expert"),
-    ):
+    for flag, kind in PARALLELISMS.items():
         parser.add_argument(f"--{flag}", type=int, default=1, help=f"{kind} parallel size")
     parser.add_argument("--max-tokens", type=int, default=1024, help="per microbatch")
     parser.add_argument("--lr", type=float, default=2e-5, help="learning rate")
@@ -32,9 +29,8 @@ def start(args: argparse.Namespace) -> tuple[list[Any], Any]:
     rlcore.init_distributed(tp=args.tp, pp=args.pp, vpp=args.vpp, cp=args.cp, ep=args.ep, seed=args.seed)
     from transformers import AutoTokenizer
 
-    return rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype)), AutoTokenizer.from_pretrained(
-        args.model
-    )
+    model = rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype))
+    return model, AutoTokenizer.from_pretrained(args.model)
 
 
 def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:
@@ -42,16 +38,19 @@ def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:
     from megatron.core.distributed import DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-    model = rlcore.wrap_ddp(
-        model, DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-    )
+    ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+    model = rlcore.wrap_ddp(model, ddp_config)
     precision = {"bf16": model[0].config.bf16, "params_dtype": model[0].config.params_dtype}
     config = OptimizerConfig(lr=lr, weight_decay=0.0, use_distributed_optimizer=True, **precision)
     return model, get_megatron_optimizer(config, model)
 
 
 def train_step(
-    model: list[Any], optimizer: Any, batch: dict[str, Any], post_processor: Any, **options: Any
+    model: list[Any],
+    optimizer: Any,
+    batch: dict[str, Any],
+    post_processor: Any,
+    **options: Any,
 ) -> dict[str, float]:
     for chunk in model:
         chunk.zero_grad_buffer()
@@ -79,12 +78,19 @@ def to_batch(rollouts: list[rlcore.Rollout]) -> dict[str, torch.Tensor]:
     """Prompt and completion side by side. Only the completion is scored."""
     lengths = [len(rollout.prompt_ids) + len(rollout.token_ids) for rollout in rollouts]
     ids = torch.zeros(len(rollouts), max(lengths), dtype=torch.int64)
-    mask, logprobs = torch.zeros_like(ids, dtype=torch.bool), torch.zeros_like(ids, dtype=torch.float32)
+    mask = torch.zeros_like(ids, dtype=torch.bool)
+    logprobs = torch.zeros_like(ids, dtype=torch.float32)
     for row, (rollout, length) in enumerate(zip(rollouts, lengths)):
+        completion = slice(len(rollout.prompt_ids), length)
         ids[row, :length] = torch.tensor(rollout.prompt_ids + rollout.token_ids)
-        mask[row, len(rollout.prompt_ids) : length] = True
-        logprobs[row, len(rollout.prompt_ids) : length] = rollout.logprobs
-    return {"input_ids": ids, "input_lengths": torch.tensor(lengths), "token_mask": mask, "sampler_logprobs": logprobs}
+        mask[row, completion] = True
+        logprobs[row, completion] = rollout.logprobs
+    return {
+        "input_ids": ids,
+        "input_lengths": torch.tensor(lengths),
+        "token_mask": mask,
+        "sampler_logprobs": logprobs,
+    }
 
 
 def say(text: str = "") -> None:

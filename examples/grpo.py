@@ -11,38 +11,35 @@ import torch.distributed as dist
 from collector import Collector
 from common import make_parser, make_trainable, mean_everywhere, replica, say, start, to_batch, train_step
 from report import plot_rewards, write_metrics
-from task import Task
+from task import PROMPTS_HELP, Task
 from tqdm import tqdm
 
 import rlcore
 
+# The flags that a resumed run must share with its checkpoint.
+FIXED_FLAGS = "model dtype tp pp vpp cp ep lr seed samples asynchronous temperature held_out"
+
 
 def parse_flags() -> argparse.Namespace:
     parser = make_parser(__doc__)
-    parser.add_argument(
-        "--prompts", type=Path, help='JSON Lines of {"prompt": ..., "answer": ...}, instead of the built-in task'
-    )
-    parser.add_argument(
-        "--output", type=Path, default=Path("runs/grpo"), help="a run resumes from the checkpoint in it"
-    )
-    parser.add_argument("--steps", type=int, default=8, help="optimizer steps")
-    parser.add_argument("--groups", type=int, default=3, help="prompts per step and replica")
-    parser.add_argument("--samples", type=int, default=6, help="rollouts per prompt")
-    parser.add_argument("--max-new-tokens", type=int, default=3, help="per rollout")
-    parser.add_argument("--temperature", type=float, default=0.7, help="for sampling and training alike")
-    parser.add_argument("--async", dest="asynchronous", action="store_true", help="generate ahead of training")
-    parser.add_argument("--max-age", type=int, default=1, help="with --async, the most versions that a token may lag")
-    parser.add_argument(
-        "--in-flight", action=argparse.BooleanOptionalAction, default=True, help="let rollouts span a step"
-    )
-    parser.add_argument(
-        "--kv-cache", choices=["recompute", "keep", "offload"], default="recompute", help="across a step"
-    )
-    parser.add_argument("--held-out", type=int, default=64, help="prompts for validation")
-    parser.add_argument("--validate-every", type=int, default=4, help="steps")
-    parser.add_argument("--save-every", type=int, default=4, help="steps")
+    flag = parser.add_argument
+    flag("--prompts", type=Path, help=PROMPTS_HELP)
+    flag("--output", type=Path, default=Path("runs/grpo"), help="a run resumes from the checkpoint in it")
+    flag("--steps", type=int, default=8, help="optimizer steps")
+    flag("--groups", type=int, default=3, help="prompts per step and replica")
+    flag("--samples", type=int, default=6, help="rollouts per prompt")
+    flag("--max-new-tokens", type=int, default=3, help="per rollout")
+    flag("--temperature", type=float, default=0.7, help="for sampling and training alike")
+    flag("--async", dest="asynchronous", action="store_true", help="generate ahead of training")
+    flag("--max-age", type=int, default=1, help="with --async, the most versions that a token may lag")
+    flag("--in-flight", action=argparse.BooleanOptionalAction, default=True, help="let rollouts span a step")
+    flag("--kv-cache", choices=["recompute", "keep", "offload"], default="recompute", help="across a step")
+    flag("--held-out", type=int, default=64, help="prompts for validation")
+    flag("--validate-every", type=int, default=4, help="steps")
+    flag("--save-every", type=int, default=4, help="steps")
     args = parser.parse_args()
-    if min(args.steps, args.groups, args.samples - 1, args.held_out, args.validate_every, args.save_every) < 1:
+    counts = args.steps, args.groups, args.held_out, args.validate_every, args.save_every
+    if min(counts) < 1 or args.samples < 2:
         parser.error("counts must be at least 1, and --samples at least 2")
     return args
 
@@ -60,29 +57,18 @@ def main(args: argparse.Namespace) -> None:
     limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": task.stop_ids}
     engine = rlcore.MegatronGeneration(model, sampling=sampling, seed=args.seed, kv_cache=args.kv_cache, **limits)
     greedy_engine = rlcore.MegatronGeneration(model, greedy=True, **limits)
-    max_age = args.max_age if args.asynchronous else 0
-    collector = Collector(
-        engine, lambda count: task.draw(f"{args.seed} {rank} {count}"), args.groups, args.samples, max_age
-    )
-    # One update per batch needs no old logprobs. Importance weights correct for tokens from older versions.
-    loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss(on_policy=True, importance_cap=2.0), sampling=sampling)
 
-    fixed = (
-        "model",
-        "dtype",
-        "tp",
-        "pp",
-        "vpp",
-        "cp",
-        "ep",
-        "lr",
-        "seed",
-        "samples",
-        "asynchronous",
-        "temperature",
-        "held_out",
-    )
-    settings = {name: getattr(args, name) for name in fixed} | {"ranks": dist.get_world_size()}
+    def draw_prompt(count: int) -> list[int]:
+        return task.draw(f"{args.seed} {rank} {count}")
+
+    max_age = args.max_age if args.asynchronous else 0
+    collector = Collector(engine, draw_prompt, args.groups, args.samples, max_age)
+    # One update per batch needs no old logprobs. Importance weights correct for tokens from older versions.
+    policy_loss = rlcore.ClippedPolicyLoss(on_policy=True, importance_cap=2.0)
+    loss = rlcore.LossPostProcessor(policy_loss, sampling=sampling)
+
+    settings = {name: getattr(args, name) for name in FIXED_FLAGS.split()}
+    settings["ranks"] = dist.get_world_size()
     settings["prompts"] = zlib.crc32(repr(task.answers).encode())
     first_step, history = 0, []
     if saved := checkpoints.resume(args.output, model, optimizer, settings):
@@ -94,17 +80,16 @@ def main(args: argparse.Namespace) -> None:
 
     def validate(step: int, title: str | None) -> None:
         rollouts = greedy_engine.generate(task.held_out[rank::replicas])
-        history.append({"step": step, "held_out_reward": mean_everywhere(list(map(task.reward, rollouts)))})
+        reward = mean_everywhere(list(map(task.reward, rollouts)))
+        history.append({"step": step, "held_out_reward": reward})
         if title:
-            say(
-                "\n".join(
-                    [f"{title}: held-out reward {history[-1]['held_out_reward']:.2f}", *map(task.show, rollouts[:4])]
-                )
-            )
+            lines = [f"{title}: held-out reward {reward:.2f}", *map(task.show, rollouts[:4])]
+            say("\n".join(lines))
 
     if first_step == 0:
         validate(0, "before")
-    progress = tqdm(range(first_step, args.steps), initial=first_step, total=args.steps, disable=dist.get_rank() != 0)
+    steps = range(first_step, args.steps)
+    progress = tqdm(steps, initial=first_step, total=args.steps, disable=dist.get_rank() != 0)
     for step in progress:  # the weights are at version `step`
         if step and step % args.validate_every == 0:
             validate(step, None)  # between a wake and the next pause, so the engine stays awake
@@ -113,14 +98,17 @@ def main(args: argparse.Namespace) -> None:
         collector.pause(args.in_flight)
 
         rewards = list(map(task.reward, rollouts))
-        batch = to_batch(rollouts) | {"advantages": rlcore.group_advantages(torch.tensor(rewards), args.samples)}
+        batch = to_batch(rollouts)
+        batch["advantages"] = rlcore.group_advantages(torch.tensor(rewards), args.samples)
         totals = rlcore.count_totals(batch)
-        batch = {name: field[batch["advantages"] != 0] for name, field in batch.items()}  # the others have no gradient
+        has_gradient = batch["advantages"] != 0
+        batch = {name: field[has_gradient] for name, field in batch.items()}
         rlcore.prepare_for_training(model, optimizer)
         metrics = train_step(model, optimizer, batch, loss, max_tokens=args.max_tokens, totals=totals)
 
         metrics["reward"] = mean_everywhere(rewards)
-        metrics["age"] = mean_everywhere([step - version for rollout in rollouts for version in rollout.versions])
+        ages = [step - version for rollout in rollouts for version in rollout.versions]
+        metrics["age"] = mean_everywhere(ages)
         metrics["evicted_per_replica"] = mean_everywhere([collector.buffer.evicted])
         history.append({"step": step, **metrics, "seconds": time.perf_counter() - began})
         write_metrics(args.output, history)

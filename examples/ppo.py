@@ -4,14 +4,12 @@ from pathlib import Path
 
 import torch
 from common import make_parser, make_trainable, mean_everywhere, replica, say, start, to_batch, train_step
-from task import Task
+from task import PROMPTS_HELP, Task
 
 import rlcore
 
 parser = make_parser(__doc__)
-parser.add_argument(
-    "--prompts", type=Path, help='JSON Lines of {"prompt": ..., "answer": ...}, instead of the built-in task'
-)
+parser.add_argument("--prompts", type=Path, help=PROMPTS_HELP)
 parser.add_argument("--steps", type=int, default=8, help="batches")
 parser.add_argument("--epochs", type=int, default=2, help="policy updates per batch")
 parser.add_argument("--rollouts", type=int, default=12, help="per step and replica")
@@ -28,9 +26,8 @@ critic = rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype), he
 critic, critic_optimizer = make_trainable(critic, args.lr)
 rlcore.offload_after_refit(critic, critic_optimizer)
 
-engine = rlcore.MegatronGeneration(
-    policy, max_new_tokens=args.max_new_tokens, stop_token_ids=task.stop_ids, seed=args.seed
-)
+limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": task.stop_ids}
+engine = rlcore.MegatronGeneration(policy, seed=args.seed, **limits)
 policy_loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss())
 value_loss = rlcore.ValueLossPostProcessor(rlcore.ClippedValueLoss())
 rank, _ = replica()
@@ -39,7 +36,8 @@ for step in range(args.steps):
     # The policy generates. It draws from the weights that it will train, so the sampler's logprobs are the old ones.
     rlcore.prepare_for_lp_inference(policy)
     engine.wake(step)
-    rollouts = engine.generate([task.draw(f"{args.seed} {rank} {step} {index}") for index in range(args.rollouts)])
+    prompts = [task.draw(f"{args.seed} {rank} {step} {index}") for index in range(args.rollouts)]
+    rollouts = engine.generate(prompts)
     engine.sleep()
     rlcore.offload_after_refit(policy, policy_optimizer)
     rewards, batch = list(map(task.reward, rollouts)), to_batch(rollouts)
@@ -54,7 +52,8 @@ for step in range(args.steps):
     rlcore.offload_after_refit(critic, critic_optimizer, grads="discard")
 
     # The policy learns.
-    batch["advantages"] = rlcore.whiten(advantages, batch["token_mask"], group=parallel_state.get_data_parallel_group())
+    replicas = parallel_state.get_data_parallel_group()
+    batch["advantages"] = rlcore.whiten(advantages, batch["token_mask"], group=replicas)
     rlcore.prepare_for_training(policy, policy_optimizer)
     for _ in range(args.epochs):
         metrics = train_step(policy, policy_optimizer, batch, policy_loss, max_tokens=args.max_tokens)

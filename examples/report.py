@@ -5,12 +5,16 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+# metric, label, line style
+CURVES = [("reward", "training, sampled", "-"), ("held_out_reward", "held out, greedy", "o--")]
+
 
 def write_metrics(folder: Path, history: list[dict[str, float]]) -> None:
     if dist.get_rank() == 0:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "metrics.partial").write_text("".join(json.dumps({"format": 1} | row) + "\n" for row in history))
-        (folder / "metrics.partial").replace(folder / "metrics.jsonl")
+        partial = folder / "metrics.partial"
+        partial.write_text("".join(json.dumps({"format": 1} | row) + "\n" for row in history))
+        partial.replace(folder / "metrics.jsonl")
 
 
 def plot_rewards(folder: Path, history: list[dict[str, float]]) -> None:
@@ -19,7 +23,7 @@ def plot_rewards(folder: Path, history: list[dict[str, float]]) -> None:
 
         figure = Figure(figsize=(6, 3.5), layout="constrained")
         axes = figure.add_subplot(xlabel="optimizer steps", ylabel="mean reward", ylim=(0, 1.05))
-        for key, label, style in (("reward", "training, sampled", "-"), ("held_out_reward", "held out, greedy", "o--")):
+        for key, label, style in CURVES:
             points = [(row["step"], row[key]) for row in history if key in row]
             axes.plot(*zip(*points), style, label=label)
         axes.legend()

@@ -32,8 +32,7 @@ say()
 model, optimizer = make_trainable(model, args.lr)
 rank, replicas = replica()
 own_rows = {name: field[rank::replicas] for name, field in batch.items()}
+loss = rlcore.LossPostProcessor(rlcore.NLLLoss())
 for step in range(args.steps):
-    metrics = train_step(
-        model, optimizer, own_rows, rlcore.LossPostProcessor(rlcore.NLLLoss()), max_tokens=args.max_tokens
-    )
+    metrics = train_step(model, optimizer, own_rows, loss, max_tokens=args.max_tokens)
     say(f"step {step}: loss {metrics['loss']:.4f}")

@@ -9,7 +9,8 @@ import rlcore
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-ids = AutoTokenizer.from_pretrained(name)("The capital of France is Paris.", return_tensors="pt").input_ids
+tokenizer = AutoTokenizer.from_pretrained(name)
+ids = tokenizer("The capital of France is Paris.", return_tensors="pt").input_ids
 
 hidden = model.model(ids).last_hidden_state
 scores = rlcore.linear_logprobs(hidden[:, :-1], model.lm_head.weight, ids[:, 1:], entropy=True)

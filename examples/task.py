@@ -10,11 +10,13 @@ from typing import Any
 
 import rlcore
 
+PROMPTS_HELP = 'JSON Lines of {"prompt": ..., "answer": ...}, instead of the built-in task'
 WORDS = "cat dog sun pen cup hat map box key car bed egg fish tree milk door book rain king ship"
 
 
 def built_in_problems() -> dict[str, str]:
-    return {f'The second word in "{a} {b} {c}" is "': b for a, b, c in itertools.permutations(WORDS.split(), 3)}
+    triples = itertools.permutations(WORDS.split(), 3)
+    return {f'The second word in "{a} {b} {c}" is "': b for a, b, c in triples}
 
 
 def read_problems(path: Path) -> dict[str, str]:
