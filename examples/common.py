@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import rlcore
 
+DTYPE_HELP = "of the weights; auto is the model's own on CUDA, and float32 without"
 PARALLELISMS = {"tp": "tensor", "pp": "pipeline", "vpp": "virtual pipeline", "cp": "context", "ep": "expert"}
 
 
@@ -15,7 +16,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     formatter = argparse.ArgumentDefaultsHelpFormatter
     parser = argparse.ArgumentParser(description=description, formatter_class=formatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the weights")
+    parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help=DTYPE_HELP)
     for flag, kind in PARALLELISMS.items():
         parser.add_argument(f"--{flag}", type=int, default=1, help=f"{kind} parallel size")
     parser.add_argument("--max-tokens", type=int, default=1024, help="per microbatch")
@@ -29,8 +30,22 @@ def start(args: argparse.Namespace) -> tuple[list[Any], Any]:
     rlcore.init_distributed(tp=args.tp, pp=args.pp, vpp=args.vpp, cp=args.cp, ep=args.ep, seed=args.seed)
     from transformers import AutoTokenizer
 
-    model = rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype))
-    return model, AutoTokenizer.from_pretrained(args.model)
+    return load_model(args), AutoTokenizer.from_pretrained(args.model)
+
+
+def on_cuda() -> bool:
+    return dist.get_backend() == "nccl"
+
+
+def load_model(args: argparse.Namespace, head: str = "lm") -> list[Any]:
+    if args.dtype != "auto":
+        return rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype), head=head)
+    if on_cuda():
+        model = rlcore.load_pretrained(args.model, dtype="auto", head=head)
+        if not model[0].config.fp16:
+            return model
+        del model  # training in float16 takes loss scaling, which the examples do not set up
+    return rlcore.load_pretrained(args.model, dtype=torch.float32, head=head)
 
 
 def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:

@@ -45,6 +45,8 @@ def parse_flags() -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> None:
+    if args.dtype == "auto" and (found := checkpoints.whole_checkpoints(args.output)):
+        args.dtype = checkpoints.read_settings(found[-1])["dtype"]  # a run goes on in the dtype that it began in
     model, tokenizer = start(args)
     try:
         task = Task(args.prompts, tokenizer, args.held_out)
@@ -68,6 +70,7 @@ def main(args: argparse.Namespace) -> None:
     loss = rlcore.LossPostProcessor(policy_loss, sampling=sampling)
 
     settings = {name: getattr(args, name) for name in FIXED_FLAGS.split()}
+    settings["dtype"] = str(model[0].config.params_dtype).removeprefix("torch.")  # never "auto"
     settings["ranks"] = dist.get_world_size()
     settings["prompts"] = zlib.crc32(repr(task.answers).encode())
     first_step, history = 0, []

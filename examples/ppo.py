@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from common import make_parser, make_trainable, mean_everywhere, replica, say, start, to_batch, train_step
+from common import load_model, make_parser, make_trainable, mean_everywhere, replica, say, start, to_batch, train_step
 from task import PROMPTS_HELP, Task
 
 import rlcore
@@ -22,7 +22,7 @@ from megatron.core import parallel_state  # noqa: E402 (start imports Megatron w
 task = Task(args.prompts, tokenizer, held_out=1)
 policy, policy_optimizer = make_trainable(policy, args.lr)
 rlcore.offload_after_refit(policy, policy_optimizer)
-critic = rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype), head="value")
+critic = load_model(args, head="value")
 critic, critic_optimizer = make_trainable(critic, args.lr)
 rlcore.offload_after_refit(critic, critic_optimizer)
 
