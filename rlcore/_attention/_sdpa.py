@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
 
-def without_cudnn(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Torch prefers cuDNN on an H100, but cuDNN builds a plan for each new shape, and here shapes rarely repeat."""
-    if device.type == "cpu":
-        return contextlib.nullcontext()
-    from torch.nn.attention import SDPBackend, sdpa_kernel
+@contextlib.contextmanager
+def without_cudnn(device: torch.device) -> Iterator[None]:
+    """Torch prefers cuDNN on an H100, but cuDNN builds a plan for each new shape, and here shapes rarely repeat.
 
-    others = [kind for kind in SDPBackend.__members__ if kind not in ("CUDNN_ATTENTION", "ERROR")]
-    return sdpa_kernel([getattr(SDPBackend, kind) for kind in others])
+    A caller who has chosen among the kernels, as with `sdpa_kernel`, keeps that choice.
+    """
+    flags = torch.backends.cuda
+    if device.type == "cpu" or not (flags.cudnn_sdp_enabled() and flags.flash_sdp_enabled()):
+        yield
+        return
+    flags.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        flags.enable_cudnn_sdp(True)

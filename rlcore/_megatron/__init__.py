@@ -4,7 +4,7 @@ Each patch is a function marked `@patch` or `@patch_before`, with its reason in 
 imported by the first call that needs it.
 """
 
-from ._building import mark_sharded_parameters, reduce_experts_over_tp, set_rotary_frequencies
+from ._building import define_router_gemm, mark_sharded_parameters, reduce_experts_over_tp, set_rotary_frequencies
 from ._cpu import in_cpu_mode, on_cuda, run_megatron_on_cpu
 from ._ddp import (
     accumulating,
@@ -21,10 +21,10 @@ from ._decoding import check_decodable, few_rows_products, plain_linears, replac
 from ._forward import LastStageOutput, run_chunk, scoring
 from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient
 from ._moe import (
-    define_router_gemm,
     reshape_expert_bias_mask,
     routers,
     set_auxiliary_loss_scale,
+    set_z_loss_coefficient,
     skip_fillers_in_expert_bias,
     take_auxiliary_losses,
     unscale_auxiliary_losses,
@@ -32,5 +32,5 @@ from ._moe import (
 from ._quiet import ignore_warnings_about_megatron, import_megatron, quiet_fallbacks
 from ._schedule import microbatch_count, run_schedule
 from ._settings import check_plain_attention, check_settings, experts_span_batches
-from ._transformer_engine import fusion_settings, mark_grouped_experts, uses_transformer_engine
+from ._transformer_engine import fusion_settings, mark_grouped_experts, parameters_by_expert, uses_transformer_engine
 from ._view import ModelView, chunks_of, unwrap

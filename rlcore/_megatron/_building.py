@@ -6,7 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ._versions import patch
+from ._versions import patch, patch_before
+
+
+@patch_before((0, 17, 0))
+def define_router_gemm() -> None:
+    """Without Transformer Engine, the router reads the name `te_general_gemm`, which was never defined."""
+    from megatron.core.transformer.moe import moe_utils
+
+    vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 @patch

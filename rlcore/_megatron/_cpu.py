@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._building import define_router_gemm
 from ._quiet import ignore_warnings_about_megatron, import_megatron
 from ._versions import patch
 
@@ -167,6 +168,7 @@ def run_megatron_on_cpu() -> None:
     """
     import_megatron()
     ignore_warnings_about_megatron()
+    define_router_gemm()
     from megatron.core.tensor_parallel import random
 
     proxy = _make_torch()

@@ -119,6 +119,7 @@ def drop_aliased_grads(parameters: list[nn.Parameter]) -> None:
             parameter.grad = None
 
 
+@patch
 @contextlib.contextmanager
 def accumulating(view: ModelView, sync_grads: bool, holds_reduced: bool) -> Iterator[dict[str, Any]]:
     """Yields the config settings for a training call.

@@ -19,14 +19,6 @@ def routers(view: ModelView) -> list[Any]:
     return [module for module in view.modules() if hasattr(module, "apply_z_loss")]
 
 
-@patch_before((0, 17, 0))
-def define_router_gemm() -> None:
-    """Without Transformer Engine, the router reads the name `te_general_gemm`, which was never defined."""
-    from megatron.core.transformer.moe import moe_utils
-
-    vars(moe_utils).setdefault("te_general_gemm", None)
-
-
 @patch
 def unscale_auxiliary_losses(router: Any, undo: contextlib.ExitStack) -> None:
     """In per-token mode, routers multiply their losses by a token count that depends on the layout and the version."""
@@ -54,6 +46,12 @@ def skip_fillers_in_expert_bias(router: Any, undo: contextlib.ExitStack, has_tok
             count(*args, **kwargs)
 
     undo.enter_context(override(router, _apply_expert_bias=count_real_tokens))
+
+
+@patch
+def set_z_loss_coefficient(router: Any, coefficient: float) -> None:
+    """The z-loss is a mean over one rank's tokens, and only its coefficient can weigh that rank against the others."""
+    router.config.moe_z_loss_coeff = coefficient
 
 
 def set_auxiliary_loss_scale(view: ModelView, scale: Tensor) -> None:

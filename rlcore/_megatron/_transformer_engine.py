@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import re
 from typing import Any
 
 import torch
 
+from .._override import override
 from ._cpu import on_cuda
 from ._quiet import quiet_fallbacks
-from ._versions import patch_before
+from ._versions import patch, patch_before
+
+_GROUPED_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.linear_fc\d\.(weight|bias)(?P<number>\d+)")
 
 
 def uses_transformer_engine(dtype: torch.dtype) -> bool:
@@ -55,3 +61,18 @@ def mark_grouped_experts(model: Any) -> None:
     for name, parameter in model.named_parameters():
         if ".experts." in name:
             parameter.tensor_model_parallel = True
+
+
+@patch
+def parameters_by_expert(chunk: Any) -> contextlib.AbstractContextManager[None]:
+    """Lists grouped experts' parameters in the order of separate ones, for DDP to lay out its buffers by.
+
+    The distributed optimizer can store its state by place in those buffers. In another order, state saved without
+    `moe_grouped_gemm` would load into the wrong experts without an error.
+    """
+    matches = [(_GROUPED_EXPERT.fullmatch(item[0]), item) for item in chunk.named_parameters()]
+    ordered = []
+    for _, neighbours in itertools.groupby(matches, key=lambda pair: pair[0] and pair[0]["experts"]):
+        by_expert = sorted(neighbours, key=lambda pair: int(pair[0]["number"]) if pair[0] else 0)
+        ordered += [item for _, item in by_expert]
+    return override(chunk, named_parameters=lambda *_, **__: iter(ordered))

@@ -4,8 +4,9 @@ from .._megatron import run_megatron_on_cpu
 from ._export import export_weights, save_pretrained
 from ._launch import init_distributed
 from ._layers import ValueHead
-from ._load import load_pretrained, wrap_ddp
+from ._load import load_pretrained
 from ._spec import layer_spec
+from ._wrap import wrap_ddp
 
 __all__ = [
     "ValueHead",

@@ -10,7 +10,7 @@ import torch
 from .. import _megatron
 from .._checks import check_choice
 from .._distributed import group_rank, megatron_group, or_world, own_device, run_or_raise
-from .._megatron import ModelView, chunks_of, on_cuda, quiet_fallbacks, unwrap
+from .._megatron import ModelView, on_cuda, quiet_fallbacks
 from ._architecture import Architecture, check_divisible, read_architecture
 from ._checkpoint import Checkpoint
 from ._layers import ValueHead
@@ -55,21 +55,6 @@ def load_pretrained(
     from megatron.core.transformer.module import Float16Module
 
     return [Float16Module(chunk.config, chunk) for chunk in chunks]
-
-
-def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
-    """Wraps each chunk in Megatron's DDP, ready for `get_megatron_optimizer`. By default, gradients are float32."""
-    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-
-    chunks = chunks_of(model)
-    if any(isinstance(chunk, DistributedDataParallel) for chunk in chunks):
-        raise ValueError("the model is already wrapped in DDP")
-    ModelView(chunks).check_resident(training=False)
-    ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
-    return [
-        DistributedDataParallel(unwrap(chunk).config, ddp_config, chunk, disable_bucketing=index > 0)
-        for index, chunk in enumerate(chunks)
-    ]
 
 
 def _make_config(architecture: Architecture, dtype: torch.dtype, overrides: dict[str, Any]) -> Any:

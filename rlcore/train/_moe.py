@@ -76,7 +76,7 @@ class AuxiliaryLosses:
         _megatron.set_auxiliary_loss_scale(self._view, torch.as_tensor(scale, device=self._view.device))
         if self._z_coefficient:
             for router in self._routers:
-                router.config.moe_z_loss_coeff = self._z_coefficient * weight.z_share
+                _megatron.set_z_loss_coefficient(router, self._z_coefficient * weight.z_share)
 
     def metrics(self) -> dict[str, float]:
         """Each loss without its coefficient, as a mean over the MoE layers."""

@@ -17,13 +17,13 @@ class ModelOutput:
     """The last stage's output for this rank's tokens. Scoring it skips the logits where the head allows."""
 
     def __init__(self, result: Tensor | DeferredHead, shard: VocabShard) -> None:
-        self._head = result
+        self._result = result
         self.shard = shard
 
     @functools.cached_property
     def logits(self) -> Tensor:
         """[b, s, V/tp] in the model's dtype, padding columns included."""
-        return self._head if isinstance(self._head, Tensor) else self._head.logits()
+        return self._result if isinstance(self._result, Tensor) else self._result.logits()
 
     def logprobs(self, targets: Tensor, **options: Any) -> TokenScores:
         """Takes the keywords of `linear_logprobs`, less `shard`, `bias` and `reduce_hidden_grad`."""
@@ -34,7 +34,7 @@ class ModelOutput:
         return self._score(token_topk, linear_topk, k, options)
 
     def _score(self, from_logits: Any, from_hidden: Any, argument: Any, options: dict[str, Any]) -> Any:
-        head = self._head
+        head = self._result
         if isinstance(head, Tensor):
             options.pop("cache_bytes", None)
             if options.pop("logits_dtype", None) not in (None, head.dtype):

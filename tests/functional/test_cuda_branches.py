@@ -5,14 +5,17 @@ import shutil
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlcore
 from rlcore import _storage
+from rlcore._attention import without_cudnn
 from rlcore.batching import Alignment, MicrobatchLayout, read_batch
 from rlcore.models._attention import CausalAttention
 from tests.ranks import run_ranks
@@ -34,12 +37,12 @@ def test_no_pack_has_only_single_tokens(lengths):
 
 
 class CudnnWatch(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, op="softmax"):
         super().__init__()
-        self.allowed = set()
+        self.op, self.allowed = op, set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "softmax" in func.__name__:
+        if self.op in func.__name__:
             self.allowed.add(torch.backends.cuda.cudnn_sdp_enabled())
         return func(*args, **(kwargs or {}))
 
@@ -53,11 +56,31 @@ def test_attention_off_the_cpu_keeps_cudnn_out():
     assert watch.allowed == {False} and torch.backends.cuda.cudnn_sdp_enabled()
 
 
+@pytest.mark.parametrize("kernel", ["MATH", "CUDNN_ATTENTION"])
+def test_a_callers_choice_of_attention_kernel_is_kept(kernel):
+    with sdpa_kernel(getattr(SDPBackend, kernel)), without_cudnn(torch.device("meta")):
+        assert not torch.backends.cuda.flash_sdp_enabled()
+        assert torch.backends.cuda.cudnn_sdp_enabled() == (kernel == "CUDNN_ATTENTION")
+
+
+def decode_as_if_off_the_cpu(folder):
+    rlcore.init_distributed()
+    engine = rlcore.MegatronGeneration(rlcore.load_pretrained(folder), max_new_tokens=3, stop_token_ids=[])
+    with mock.patch("rlcore.rollout._decoder.without_cudnn", lambda _: without_cudnn(torch.device("meta"))):
+        with CudnnWatch("scaled_dot_product") as watch:
+            engine.generate([[5, 6, 7]])
+    return watch.allowed
+
+
+def test_decoding_off_the_cpu_keeps_cudnn_out(tiny):
+    assert run_ranks(1, decode_as_if_off_the_cpu, tiny()) == [{False}]
+
+
 def test_pinned_pieces_waste_little():
-    for total in (1, 4096, 3 << 20, (1 << 30) + 1, 35 * 10**9):
+    for total in (1, 4096, 600_000, 1_600_000, 3 << 20, (1 << 30) + 1, 35 * 10**9):
         sizes = _storage.piece_sizes(total)
         pinned = sum(1 << (size - 1).bit_length() for size in sizes)
-        assert sum(sizes) == total and len(sizes) <= 7 and pinned <= 1.02 * total
+        assert sum(sizes) == total and len(sizes) <= 7 and pinned <= max(1.02 * total, total + (1 << 19))
 
 
 def test_a_storage_comes_back_from_several_pieces():

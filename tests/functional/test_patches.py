@@ -1,6 +1,7 @@
 """What rlcore changes inside Megatron: each workaround is needed by just the versions that get it."""
 
 import contextlib
+import math
 import re
 import types
 import warnings
@@ -154,3 +155,22 @@ def score_in_own_groups(folder):
 def test_a_framework_turns_on_cpu_mode_itself(tiny):
     scores, _ = run_ranks(2, score_in_own_groups, tiny())
     t.assert_matches(scores, {"logprobs": t.expected(tiny(), BATCH)["tokens"]["logprobs"]})
+
+
+def train_own_experts():
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer import TransformerConfig
+
+    rlcore.run_megatron_on_cpu()
+    parallel_state.initialize_model_parallel()
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    sizes = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "num_moe_experts": 4}
+    config = TransformerConfig(**sizes, use_cpu_initialization=True, add_bias_linear=False)
+    model = GPTModel(config, get_gpt_layer_local_spec(num_experts=4), vocab_size=t.VOCAB, max_sequence_length=16)
+    return rlcore.megatron_forward_backward(model, BATCH, rlcore.LossPostProcessor(rlcore.NLLLoss()))["loss"]
+
+
+def test_cpu_mode_runs_experts_of_megatrons_own_spec():
+    assert run_ranks(1, train_own_experts) == [pytest.approx(math.log(t.VOCAB), abs=0.1)]

@@ -76,3 +76,23 @@ def weights_with_and_without_resuming(load, folder):
 def test_resuming_from_a_checkpoint_changes_no_bit(run, case, tmp_path):
     for resumed, uninterrupted in run(case, weights_with_and_without_resuming, tmp_path):
         t.assert_matches(resumed, uninterrupted, tolerance=0)
+
+
+def weights_after_resuming_with_grouped_experts(load, folder):
+    model, optimizer = trainable(load(moe_grouped_gemm=False), clip_grad=0.0)
+    train(model, optimizer)
+    checkpoints.save(folder, 1, model, optimizer, settings={}, loop={})
+    resumed = trainable(load(), clip_grad=0.0)
+    checkpoints.resume(folder, *resumed, settings={})
+    weights = []
+    for chunks, stepper in (resumed, (model, optimizer)):
+        t.zero_gradients(chunks)
+        stepper.step()  # on its momentum
+        weights.append(on_host(rlcore.export_weights(chunks)))
+    return weights
+
+
+@cases("moe")
+def test_state_of_separate_experts_loads_into_grouped_ones(run, case, tmp_path):
+    for grouped, separate in run(case, weights_after_resuming_with_grouped_experts, tmp_path):
+        t.assert_matches(grouped, separate, tolerance=0)
