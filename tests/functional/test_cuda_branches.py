@@ -66,9 +66,9 @@ def test_a_callers_choice_of_attention_kernel_is_kept(kernel):
 def decode_as_if_off_the_cpu(folder):
     rlcore.init_distributed()
     engine = rlcore.MegatronGeneration(rlcore.load_pretrained(folder), max_new_tokens=3, stop_token_ids=[])
-    with mock.patch("rlcore.rollout._decoder.without_cudnn", lambda _: without_cudnn(torch.device("meta"))):
-        with CudnnWatch("scaled_dot_product") as watch:
-            engine.generate([[5, 6, 7]])
+    off_the_cpu = mock.patch("rlcore.rollout._decoder.without_cudnn", lambda _: without_cudnn(torch.device("meta")))
+    with off_the_cpu, CudnnWatch("scaled_dot_product") as watch:
+        engine.generate([[5, 6, 7]])
     return watch.allowed
 
 
