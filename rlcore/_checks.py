@@ -1,7 +1,9 @@
 """Argument checks that every package shares."""
 
+import functools
 import math
 import numbers
+import warnings
 from typing import Any
 
 
@@ -31,3 +33,9 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 def check_type(name: str, value: Any, kind: type, *, optional: bool = False) -> None:
     if not isinstance(value, kind) and not (value is None and optional):
         raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For input that may be meant either way. Once in a process, whatever the warning filters say."""
+    warnings.warn(message, stacklevel=2)

@@ -19,6 +19,7 @@ from ._ddp import (
 )
 from ._decoding import check_decodable, few_rows_products, plain_linears, replace_attention
 from ._forward import LastStageOutput, run_chunk, scoring
+from ._frozen import freeze_tied_copies_alike, trainable_settings
 from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient
 from ._moe import (
     reshape_expert_bias_mask,
@@ -31,6 +32,6 @@ from ._moe import (
 )
 from ._quiet import ignore_warnings_about_megatron, import_megatron, quiet_fallbacks
 from ._schedule import microbatch_count, run_schedule
-from ._settings import check_plain_attention, check_settings, experts_span_batches
+from ._settings import check_model_fields, check_plain_attention, check_settings, experts_span_batches
 from ._transformer_engine import fusion_settings, mark_grouped_experts, parameters_by_expert, uses_transformer_engine
 from ._view import ModelView, chunks_of, unwrap

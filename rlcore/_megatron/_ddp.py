@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._checks import warn_once
 from .._distributed import group_size
 from ._versions import patch
-from ._view import ModelView
+from ._view import ModelView, unwrap
 
 _reduced: weakref.WeakSet[Any] = weakref.WeakSet()  # chunks whose last backward ended in a reduction
 _backward_calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -109,6 +110,26 @@ def check_reducible(view: ModelView, sync_grads: bool, holds_reduced: bool) -> N
     if needs_reduction and not _is_wrapped(view):
         remedy = "wrap the model with rlcore.wrap_ddp or Megatron's DDP"
         raise ValueError(f"on this layout gradients need a reduction; {remedy}")
+    for chunk in view.chunks if _is_wrapped(view) else ():
+        _check_frozen_before_wrapping(chunk, needs_reduction)
+
+
+def _check_frozen_before_wrapping(chunk: Any, needs_reduction: bool) -> None:
+    """DDP looks once at which parameters train."""
+    if not hasattr(chunk, "params_with_grad"):  # one of the FSDP wrappers
+        return
+    remedy = "add, freeze and unfreeze parameters before wrap_ddp"
+    known = set(chunk.params_with_grad)
+    overlaps = ddp_setting(chunk, "overlap_grad_reduce") or ddp_setting(chunk, "overlap_param_gather")
+    for name, parameter in unwrap(chunk).named_parameters():
+        if parameter.requires_grad and parameter not in known:
+            message = f"{name} trains, but DDP and Megatron's optimizer do not know of it; {remedy}"
+            if needs_reduction:
+                raise ValueError(message)
+            warn_once(message)  # a torch optimizer would find its gradient
+            return
+        if overlaps and parameter in known and not parameter.requires_grad:
+            raise ValueError(f"{name} is frozen, but DDP's overlap would wait for its gradient; {remedy}")
 
 
 @patch

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..ops import VocabShard
 from ._ddp import whole_parameters
+from ._frozen import recompute_after_frozen_layers
 from ._head import DeferredHead, can_defer_head, run_up_to_head
 from ._view import ModelView, wrappers
 
@@ -28,16 +29,17 @@ def run_chunk(view: ModelView, chunk: Any, arguments: dict[str, Any], *, fused_h
     if any(hasattr(layer, "float16_convertor") for layer in layers):
         defaults["fp32_output"] = False  # Float16Module would make a float32 copy of the logits
     arguments = defaults | arguments
-    if not core.post_process:
-        return chunk(**arguments)
+    with recompute_after_frozen_layers(core):
+        if not core.post_process:
+            return chunk(**arguments)
 
-    gathered = arguments.get("runtime_gather_output")
-    if gathered is None:
-        gathered = not getattr(core, "parallel_output", True)
-    shard = VocabShard(None if gathered else view.tp, view.vocab_size)
-    if fused_head and not gathered and can_defer_head(chunk):
-        return LastStageOutput(run_up_to_head(chunk, arguments), shard)
-    return LastStageOutput(chunk(**arguments), shard)
+        gathered = arguments.get("runtime_gather_output")
+        if gathered is None:
+            gathered = not getattr(core, "parallel_output", True)
+        shard = VocabShard(None if gathered else view.tp, view.vocab_size)
+        if fused_head and not gathered and can_defer_head(chunk):
+            return LastStageOutput(run_up_to_head(chunk, arguments), shard)
+        return LastStageOutput(chunk(**arguments), shard)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from .._distributed import group_size
@@ -64,3 +66,22 @@ def check_plain_attention(config: Any) -> None:
             raise ValueError(f"rlcore's attention does not support {name}")
     if config.softmax_type != "vanilla":
         raise ValueError(f"rlcore's attention does not support softmax_type={config.softmax_type!r}")
+
+
+def check_model_fields(view: ModelView, dimensions: Mapping[str, int | None], *, needs_logits: bool) -> None:
+    """Refuses keywords, given with their numbers of dimensions, that would fail or mislead inside the schedule."""
+    forward = view.cores[0].forward
+    accepted = inspect.signature(forward).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    for name in dimensions:
+        if name not in accepted and not takes_any:
+            raise ValueError(f"model_fields names {name!r}, which {type(view.cores[0]).__name__}.forward does not take")
+    if "labels" in dimensions and needs_logits and getattr(forward, "__module__", "").startswith("megatron."):
+        raise ValueError("model_fields names 'labels', with which the model would return its own loss, not logits")
+    if "attention_mask" in dimensions:
+        from_tokenizer = dimensions["attention_mask"] == 2
+        if view.has_module("CausalAttention") or (from_tokenizer and view.has_module("DotProductAttention")):
+            raise ValueError(
+                "model_fields names 'attention_mask', which this model's attention cannot take; "
+                "leave it out, since rlcore reads a tokenizer's mask from the batch by itself"
+            )

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import numbers
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._distributed import as_bytes
 from ._rows import Rows
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_AT_ONCE = 1 << 22
+_OPAQUE = "object"
 _MIXER = -7046029254386353131  # 2^64 over the golden ratio
 
 
@@ -35,16 +39,66 @@ def _row_checksums(value: Tensor) -> np.ndarray:
     return torch.cat(sums).cpu().numpy()
 
 
+def _describe(value: Any, tensors: list[Tensor], parents: tuple[int, ...] = ()) -> str:
+    """Plain data by its content, and other objects not at all: equal ones may differ in any attribute or address.
+
+    The contents of tensors are left to the caller, in `tensors`.
+    """
+    if value is None or isinstance(value, str | bytes):
+        return repr(value.item() if isinstance(value, np.generic) else value)
+    if isinstance(value, numbers.Integral | np.bool_):
+        return str(int(value))
+    if isinstance(value, numbers.Real):
+        return repr(float(value)).removesuffix(".0")
+    if type(value) is Tensor and value.layout == torch.strided and not value.is_meta:
+        tensors.append(value)
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return f"{value.dtype}{value.shape}{zlib.crc32(value.tobytes())}"
+    if id(value) in parents:
+        return "itself"
+    parents += (id(value),)
+    if isinstance(value, np.ndarray):
+        return _describe(value.tolist(), tensors, parents)
+    if isinstance(value, list | tuple):
+        return _listing(_describe(item, tensors, parents) for item in value)
+    if isinstance(value, set | frozenset):
+        return _listing(sorted(_describe(item, [], parents) for item in value))
+    if isinstance(value, dict):
+        items = sorted(((_describe(key, [], parents), item) for key, item in value.items()), key=lambda pair: pair[0])
+        return _listing(f"{key}: {_describe(item, tensors, parents)}" for key, item in items if key != _OPAQUE)
+    return _OPAQUE
+
+
+def _listing(parts: Iterable[str]) -> str:
+    return f"[{', '.join(parts)}]"
+
+
+def _item_checksums(items: Sequence[Any]) -> np.ndarray:
+    checksums = []
+    tensors: dict[torch.device, list[tuple[int, Tensor]]] = {}
+    for row, item in enumerate(items):
+        found: list[Tensor] = []
+        checksums.append(zlib.crc32(_describe(item, found).encode(errors="backslashreplace")))
+        for tensor in found:
+            tensors.setdefault(tensor.device, []).append((row, as_bytes(tensor)))
+    for on_device in tensors.values():  # one wait for each device
+        on_host = torch.cat([data for _, data in on_device]).cpu().split([len(data) for _, data in on_device])
+        for (row, _), data in zip(on_device, on_host):
+            checksums[row] = zlib.crc32(data.numpy().data, checksums[row])
+    return np.array(checksums, np.int64)
+
+
 def fingerprint(rows: Rows) -> Fingerprint:
-    """The shape and per-row checksums of each tensor field. Lists of other objects count only by their length."""
+    """The shape and per-row checksums of each field."""
     prints: Fingerprint = {}
     for name, value in rows.fields.items():
-        if name in ("token_mask", "sample_mask"):
+        if name in ("token_mask", "sample_mask", "attention_mask") and isinstance(value, Tensor):
             value = value.bool()
         if isinstance(value, Tensor):
             prints[name] = FieldPrint(tuple(value.shape), _row_checksums(value))
         else:
-            prints[name] = FieldPrint((len(value),), np.zeros(0))
+            prints[name] = FieldPrint((len(value),), _item_checksums(value))
     return prints
 
 

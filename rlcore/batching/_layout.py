@@ -75,10 +75,6 @@ class MicrobatchLayout:
 
     def gather(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """From this rank's [b, s, ...] to all of the microbatch's tokens, flat. One collective under CP."""
-        for name, value in outputs.items():
-            if not isinstance(value, Tensor) or value.shape[:2] != self._column.shape:
-                shape = [*self._column.shape, "..."]
-                raise ValueError(f"the post-processor's output {name!r} must be a tensor {shape}")
         positions = torch.as_tensor(self._positions, device=self.device)
         whole = gather_sequences(list(outputs.values()), positions, self.cp_group)
         return {name: value.flatten(0, 1) for name, value in zip(outputs, whole)}
@@ -97,12 +93,14 @@ class MicrobatchLayout:
         counts = np.maximum(self.lengths - 1, 0) * (not self.is_filler)
         sequence = np.repeat(np.arange(len(counts)), counts)
         before = np.arange(counts.sum()) - (np.cumsum(counts) - counts)[sequence]
-        rows, columns = torch.as_tensor(np.stack([self.members[sequence], before + 1]), device=scored.device)
+        row = self.members[sequence]
+        places = np.stack([row, before + 1, before + 1 + self.rows.left_padding[row]])
+        rows, columns, callers_columns = torch.as_tensor(places, device=scored.device)
         for name, value in flat.items():
             if name not in results:
                 results[name] = torch.zeros(*scored.shape, *value.shape[1:], dtype=value.dtype, device=scored.device)
             picked = _pick(value.detach(), (self._starts[sequence] + before,), scored[rows, columns])
-            results[name][rows, columns] = picked.to(scored.device)
+            results[name][rows, callers_columns] = picked.to(scored.device)
 
     def _packed_seq_params(self) -> Any:
         if not self.packed:

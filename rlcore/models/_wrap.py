@@ -4,22 +4,50 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._megatron import ModelView, chunks_of, parameters_by_expert, unwrap
+import torch.distributed as dist
+
+from .._checks import check_type
+from .._distributed import check_equal, gather_or_raise, group_rank, megatron_group, own_rank
+from .._megatron import ModelView, freeze_tied_copies_alike, parameters_by_expert
+
+# Ranks that differ in one of these would make different collectives.
+_SHARED_SETTINGS = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather", "grad_reduce_in_fp32")
 
 
 def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
-    """Wraps each chunk in Megatron's DDP, ready for `get_megatron_optimizer`. By default, gradients are float32."""
+    """Wraps each chunk in Megatron's DDP, ready for `get_megatron_optimizer`. By default, gradients are float32.
+
+    Every rank of the model must call it, after freezing what is not to train. DDP takes the model's process groups.
+    """
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
-    chunks = chunks_of(model)
-    if any(isinstance(chunk, DistributedDataParallel) for chunk in chunks):
-        raise ValueError("the model is already wrapped in DDP")
-    ModelView(chunks).check_resident(training=False)
+    view = ModelView(model)
     ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+
+    def check() -> tuple[int, dict[str, Any]]:
+        check_type("ddp_config", ddp_config, DistributedDataParallelConfig)
+        if any(isinstance(chunk, DistributedDataParallel) for chunk in view.chunks):
+            raise ValueError("the model is already wrapped in DDP")
+        view.check_resident(training=False)
+        stage = group_rank(view.pp)
+        return own_rank(), {f"{name} of stage {stage}": getattr(ddp_config, name) for name in _SHARED_SETTINGS}
+
+    check_equal(dict(gather_or_raise(check, view.all_ranks)))
+    freeze_tied_copies_alike(view)
+    groups = view.groups if _has_own_data_groups(view) else None
     wrapped = []
-    for index, chunk in enumerate(chunks):
+    for index, (chunk, core) in enumerate(zip(view.chunks, view.cores)):
+        options = {"disable_bucketing": index > 0, "pg_collection": groups}
         with parameters_by_expert(chunk):
-            wrapped.append(
-                DistributedDataParallel(unwrap(chunk).config, ddp_config, chunk, disable_bucketing=index > 0)
-            )
+            wrapped.append(DistributedDataParallel(core.config, ddp_config, chunk, **options))
     return wrapped
+
+
+def _has_own_data_groups(view: ModelView) -> bool:
+    """If not, DDP takes Megatron's global groups, since a model's collection may lack some that it needs."""
+    if view.dp is None:
+        return False
+    own = {"data": view.dp, "context": view.cp, "expert_data": getattr(view.groups, "expt_dp", None)}
+    pairs = [(group, megatron_group(kind)) for kind, group in own.items() if group is not None]
+    ranks = dist.get_process_group_ranks
+    return any(default is None or ranks(group) != ranks(default) for group, default in pairs)

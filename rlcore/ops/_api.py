@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_int, check_type
+from ._dtensor import is_dtensor, whole_tensor
 from ._forward import Outputs
 from ._head_tiles import HeadOptions
 from ._linear import ScoreHidden
@@ -124,11 +125,13 @@ def linear_logprobs(
     `hidden` is [..., H], the same on every rank, and `weight` is [V/tp, H]. Masked rows enter no
     GEMM, and rows whose upstream gradient is zero no backward GEMM. Up to `cache_bytes` of logits
     are kept for backward, and the rest recomputed. `logits_dtype=torch.float32` computes a float32
-    head over 16-bit inputs.
+    head over 16-bit inputs. A weight or bias that FSDP2 has sharded is gathered, and its gradient
+    averaged over its mesh.
 
     Forward has the collectives of `token_logprobs`. Backward has one all-reduce for the hidden
     gradient, which `reduce_hidden_grad=False` leaves to the caller.
     """
+    weight, bias = whole_tensor("weight", weight, shard), whole_tensor("bias", bias, shard)
     _check_head(hidden, weight, bias)
     options = make_options(
         len(weight),
@@ -172,6 +175,7 @@ def linear_topk(
     backend: str | None = None,
 ) -> TopK:
     """`token_topk(F.linear(hidden, weight, bias), k)`. Otherwise as `linear_logprobs`."""
+    weight, bias = whole_tensor("weight", weight, shard), whole_tensor("bias", bias, shard)
     _check_head(hidden, weight, bias)
     options = make_options(
         len(weight),
@@ -270,6 +274,8 @@ def _top_k(outputs: Outputs, inputs: Tensor) -> TopK:
 
 def _check_floats(name: str, tensor: Tensor) -> None:
     check_type(name, tensor, Tensor)
+    if is_dtensor(tensor):
+        raise TypeError(f"{name} is a DTensor; pass its to_local(), with shard= if the vocabulary is split")
     if tensor.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
     if tensor.ndim == 0:

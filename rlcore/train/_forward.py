@@ -41,11 +41,13 @@ def model_forward(
 def run_microbatch(
     view: ModelView, chunk: Any, microbatch: Microbatch, fused_head: bool, model_kwargs: dict[str, Any]
 ) -> Tensor | ModelOutput:
-    ids, positions = microbatch.input_ids, microbatch.position_ids
+    ids, positions = microbatch.input_ids, model_kwargs.get("position_ids")
+    if positions is None:
+        positions = microbatch.position_ids
     if positions is None:
         positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
-    arguments = {"input_ids": ids, "position_ids": positions}
+    arguments = {"input_ids": ids}
     if microbatch.packed_seq_params is not None:
         arguments["packed_seq_params"] = microbatch.packed_seq_params
-    output = run_chunk(view, chunk, arguments | model_kwargs, fused_head=fused_head)
+    output = run_chunk(view, chunk, arguments | model_kwargs | {"position_ids": positions}, fused_head=fused_head)
     return output if isinstance(output, Tensor) else ModelOutput(output.head, output.shard)

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from .. import _megatron
-from .._distributed import group_rank, group_size
+from .._distributed import gather_objects, group_rank, group_size
 from .._override import override
 from ..batching import MicrobatchLayout
-from ._metrics import MetricLog
+from ._metrics import MetricLog, reduce_metrics
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class AuxiliaryLosses:
         """Each loss without its coefficient, as a mean over the MoE layers."""
         view = self._view
         self._log.add({"layers": len(self._routers) / (self._shards * group_size(view.dp))})
-        sums = self._log.reduce(view.all_ranks, view.device)
+        sums = reduce_metrics(gather_objects(self._log.own(view.device), view.all_ranks))
         layers = round(sums.pop("layers"))
         return {f"moe_{name}": value / layers for name, value in sums.items()}
 

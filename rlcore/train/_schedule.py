@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from .._distributed import group_size
-from .._megatron import ModelView, accumulating, run_schedule, scoring, unwrap
-from ..batching import Batch, MicrobatchLayout, similar_lengths
+from .._distributed import gather_or_raise, group_size, own_rank, same_on_all_ranks
+from .._megatron import ModelView, accumulating, run_schedule, scoring
+from ..batching import Batch
 from ..losses import Totals
 from ..parallel import broadcast_tensors_from_last_stage
-from ._forward import run_microbatch
-from ._metrics import MetricLog
-from ._moe import AuxiliaryLosses
-from ._output import ModelOutput
+from ._forward_step import ForwardStep
+from ._metrics import Entry, reduce_metrics
 from ._processors import PostProcessor
-from ._validation import Arguments, Step, agree_on_step
+from ._validation import Arguments, agree_on_step
 
 
 def megatron_forward_backward(
@@ -40,9 +37,10 @@ def megatron_forward_backward(
 ) -> dict[str, Any]:
     """`get_forward_backward_func()(...)`, with a result that does not depend on the parallel layout.
 
-    `batch` holds this data-parallel rank's rows: `input_ids` [B, S], right-padded, and optionally `input_lengths` [B],
-    `token_mask` [B, S], `sample_mask` [B] and any other per-row field. `micro_batch_size` cuts it into padded
-    microbatches (one row each by default) and `max_tokens` into packed ones. A list of batches is taken as ready-cut.
+    `batch` holds this data-parallel rank's rows: `input_ids` [B, S], and optionally `input_lengths` [B] or a
+    tokenizer's `attention_mask`, `token_mask` [B, S], `sample_mask` [B] and any other per-row field.
+    `micro_batch_size` cuts it into padded microbatches (one row each by default) and `max_tokens` into packed ones.
+    A list of batches is taken as ready-cut.
 
     Scoring returns tensors [B, S, ...] in which entry t is about token t; with `broadcast_results=False`, only on the
     last stage. A loss returns "loss" and its metrics as floats, and adds the gradient of that loss to `main_grad`.
@@ -67,7 +65,7 @@ def megatron_forward_backward(
     step = agree_on_step(view, arguments)
 
     # 2. Megatron's schedule takes each microbatch through the stages. The last one scores it, or takes its loss.
-    forward = _ForwardStep(step)
+    forward = ForwardStep(step)
     with contextlib.ExitStack() as stack:
         settings = {}
         if step.training:
@@ -80,8 +78,8 @@ def megatron_forward_backward(
         run_schedule(view, forward, step.count, training=step.training, settings=settings)
 
     # 3. The metrics go to all ranks, or the scores to all stages.
+    metrics = {"loss": 0.0} | _agree_on_outcome(view, forward)
     if step.traits.loss is not None:
-        metrics = {"loss": 0.0} | forward.metrics.reduce([view.pp, view.dp], view.device)
         return metrics if forward.auxiliary is None else metrics | forward.auxiliary.metrics()
     if broadcast_results and group_size(view.pp) > 1:
         results = broadcast_tensors_from_last_stage(forward.results, group=view.pp)
@@ -89,63 +87,29 @@ def megatron_forward_backward(
     return forward.results
 
 
-class _ForwardStep:
-    """Runs one microbatch on one chunk, and keeps the last stage's results and metrics."""
+def _agree_on_outcome(view: ModelView, forward: ForwardStep) -> dict[str, float]:
+    """Returns the metrics of all ranks, or raises what any of them had to refuse."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self.results: dict[str, Tensor] = {}
-        self.metrics = MetricLog()
-        trains_experts = step.training and step.view.config.num_moe_experts
-        self.auxiliary = AuxiliaryLosses(step.view) if trains_experts else None
+    def own_outcome() -> tuple[int, list[Entry]]:
+        if forward.refusal is not None:
+            raise forward.refusal
+        return own_rank(), forward.metrics.own(view.device)
 
-    def __call__(self, index: int, chunk: Any) -> Tensor:
-        """Returns the activations, or on the last stage the loss."""
-        step, auxiliary = self._step, self.auxiliary
-        layout = step.layout(index)
-        microbatch = layout.microbatch(step.traits.target_fields)
-        model_kwargs = {name: layout.model_field(name) for name in step.arguments.model_fields}
-        if auxiliary is not None:
-            weight = auxiliary.weigh(layout, unwrap(chunk), layout.scored_tokens() / step.totals.tokens)
-            auxiliary.switch_to(weight)
-            if weight.padding_mask is not None:
-                model_kwargs.setdefault("padding_mask", weight.padding_mask)
+    def stage_outcome() -> list[Entry]:
+        entries = dict(gather_or_raise(own_outcome, [view.tp, view.cp]))
+        _check_same_loss({rank: reduce_metrics([own]).get("loss", 0.0) for rank, own in entries.items()})
+        return entries[own_rank()]
 
-        output = run_microbatch(step.view, chunk, microbatch, step.traits.fused_head, model_kwargs)
-        if isinstance(output, ModelOutput):
-            outputs = step.arguments.post_processor.token_outputs(output, microbatch)
-            output = self._finish(layout, layout.gather(outputs))
-        if auxiliary is not None and output.requires_grad:
-            output.register_hook(lambda _: auxiliary.switch_to(weight))
-        return output
+    return reduce_metrics(gather_or_raise(stage_outcome, [view.pp, view.dp]))
 
-    def _finish(self, layout: MicrobatchLayout, outputs: dict[str, Tensor]) -> Tensor:
-        """Stores the scores or takes the loss. Returns what Megatron is to differentiate."""
-        step = self._step
-        total = torch.zeros((), device=step.view.device)
-        # Empty sums tie every output into the graph, so all ranks run the same backward whatever the loss reads.
-        for output in outputs.values():
-            if output.requires_grad:
-                total = total + output[:0].sum()
-        if step.traits.loss is None:
-            layout.write(outputs, self.results)
-        elif not layout.is_filler:
-            for which in similar_lengths(layout.lengths, step.traits.rows_per_group):
-                total = total + self._loss(layout, outputs, which)
-        return total
 
-    def _loss(self, layout: MicrobatchLayout, outputs: dict[str, Tensor], which: np.ndarray) -> Tensor:
-        step, rows = self._step, self._step.rows
-        assert step.traits.loss is not None
-        sequences, mask = layout.unpack(outputs, which)
-        members, width = layout.members[which], mask.shape[1]
-        batch = {name: rows.take(name, members, width, mask.device) for name in rows.fields}
-        match step.traits.loss(sequences | {"mask": mask}, batch, step.totals):
-            case tuple([loss, Mapping() as metrics]):
-                pass
-            case _:
-                raise TypeError("a loss must return (loss, metrics), where metrics is a dict")
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise TypeError("the loss must be a tensor with one element; sum it and divide by totals")
-        self.metrics.add({**metrics, "loss": loss})
-        return loss.reshape(())
+def _check_same_loss(loss_by_rank: dict[int, float]) -> None:
+    """Each TP and CP rank takes the whole loss, and differentiates it for its own part of the model or the tokens."""
+    (first_rank, first), *others = loss_by_rank.items()
+    for rank, loss in others:
+        if not np.isclose(loss, first, rtol=1e-4, atol=1e-6, equal_nan=True):
+            message = (
+                f"the loss came to {first:.6g} on rank {first_rank}, but {loss:.6g} on rank {rank} of the same "
+                "replica, so the gradients are wrong; it must not depend on the rank or on its random numbers"
+            )
+            raise same_on_all_ranks(ValueError(message))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ class LossTraits:
 class ProcessorTraits(LossTraits):
     name: str
     loss: Callable[..., Any] | None
+    loss_name: str | None
     fused_head: bool
     target_fields: Collection[str]
     needs_value_head: bool | None  # None: either head will do
@@ -45,6 +47,7 @@ def read_processor(processor: Any) -> ProcessorTraits:
         entropy=bool(_if_instance(getattr(processor, "entropy", False), int)),
         name=type(processor).__name__,
         loss=getattr(processor, "loss", None),
+        loss_name=_name_loss(processor.loss_fn) if hasattr(processor, "loss_fn") else None,
         fused_head=bool(getattr(processor, "fused_head", False)),
         target_fields=getattr(processor, "target_fields", ()),
         needs_value_head=getattr(processor, "_needs_value_head", None),
@@ -61,6 +64,15 @@ def _read_fields(owner: Any) -> dict[str, Any]:
         "rows_per_group": getattr(owner, "rows_per_group", 1),
         "candidates": getattr(owner, "candidates", None),
     }
+
+
+def _name_loss(loss: Any) -> str:
+    """Tells losses apart as far as is safe. What a user's own loss holds may differ between ranks and do no harm."""
+    while isinstance(loss, functools.partial):
+        loss = loss.func
+    if type(loss).__module__.startswith("rlcore.losses."):
+        return repr(loss)
+    return getattr(loss, "__qualname__", type(loss).__qualname__)
 
 
 def _if_instance(value: Any, kind: Any) -> Any:

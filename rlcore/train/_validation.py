@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._checks import check_type
-from .._distributed import gather_or_raise, group_size, own_rank, same_on_all_ranks
+from .._checks import check_type, warn_once
+from .._distributed import check_equal, gather_or_raise, group_size, own_rank, same_on_all_ranks
 from .._megatron import (
     ModelView,
     can_defer_head,
+    check_model_fields,
     check_reducible,
     check_settings,
     holds_reduced_gradients,
     microbatch_count,
+    trainable_settings,
 )
 from ..batching import (
     Alignment,
@@ -25,9 +27,12 @@ from ..batching import (
     Rows,
     check_fields,
     check_ids,
+    check_positions,
+    find_non_finite,
     fingerprint,
     first_difference,
     read_batch,
+    warn_of_foreign_masks,
 )
 from ..losses import Totals
 from ._output import NEEDS_FUSED_HEAD
@@ -62,6 +67,7 @@ class CheckedInput:
     training: bool
     holds_reduced_gradients: bool
     rows: Rows
+    non_finite: str | None  # names a NaN or an infinity that the loss may or may not read
     alignment: Alignment
     planner: Planner
 
@@ -75,6 +81,7 @@ class Step:
         self.view, self.arguments, self.totals, self.count = view, arguments, totals, count
         self.traits, self.training, self.rows = checked.traits, checked.training, checked.rows
         self.holds_reduced_gradients = checked.holds_reduced_gradients
+        self.non_finite = checked.non_finite
         self._alignment = checked.alignment
         self._members = checked.planner.cut(count)
 
@@ -110,15 +117,15 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
     # 2. The ranks of a replica compare their settings and batches.
     def check_replica() -> _ReplicaReport:
         reports = gather_or_raise(check_rank, view.replica)
-        _check_equal({report.rank: report.step_settings | report.replica_settings for report in reports})
+        check_equal({report.rank: report.replica_settings for report in reports})
+        step_settings = check_equal({report.rank: report.step_settings for report in reports})
         if difference := first_difference({report.rank: report.fingerprint for report in reports}):
             raise same_on_all_ranks(ValueError(difference))
-        first = reports[0]
-        return _ReplicaReport(first.rank, first.step_settings, checked.planner.fewest, count_rows(checked.rows))
+        return _ReplicaReport(reports[0].rank, step_settings, checked.planner.fewest, count_rows(checked.rows))
 
     # 3. The replicas compare their settings, add up their counts, and take the same number of microbatches.
     replicas = gather_or_raise(check_replica, [view.dp])
-    _check_equal({replica.first_rank: replica.step_settings for replica in replicas})
+    check_equal({replica.first_rank: replica.step_settings for replica in replicas})
     totals = arguments.totals or sum_counts(replica.counts for replica in replicas)
     count = microbatch_count(view, max(replica.fewest_microbatches for replica in replicas))
     return Step(view, arguments, checked, totals, count)
@@ -143,7 +150,8 @@ def _check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
 
     rows = read_batch(arguments.batch)
     _check_declared_fields(rows, traits)
-    check_fields(rows, arguments.model_fields)
+    _check_model_fields(view, rows, arguments.model_fields, traits)
+    non_finite = _check_finite(rows, traits) if has_loss else None
     check_ids(rows, view.vocab_size, traits.candidates)
     alignment = _alignment(view)
     planner = Planner(
@@ -154,7 +162,7 @@ def _check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
         rows_per_group=traits.rows_per_group,
         cuts=rows.cuts,
     )
-    return CheckedInput(traits, training, holds_reduced, rows, alignment, planner)
+    return CheckedInput(traits, training, holds_reduced, rows, non_finite, alignment, planner)
 
 
 def _check_head(view: ModelView, processor: Any, traits: ProcessorTraits) -> None:
@@ -177,6 +185,28 @@ def _check_declared_fields(rows: Rows, traits: ProcessorTraits) -> None:
         check_fields(rows, fields)
 
 
+def _check_model_fields(view: ModelView, rows: Rows, names: Sequence[str], traits: ProcessorTraits) -> None:
+    check_fields(rows, names)
+    dimensions = {name: getattr(rows.fields.get(name), "ndim", None) for name in names}
+    check_model_fields(view, dimensions, needs_logits=traits.needs_value_head is not None)
+    declared = {*traits.required_fields, *traits.optional_fields, *traits.target_fields, *names}
+    warn_of_foreign_masks(rows, declared)
+    is_rotary = getattr(view.cores[0], "position_embedding_type", None) in ("rope", "yarn")
+    check_positions(rows, model_reads_them="position_ids" in names and not is_rotary)
+
+
+def _check_finite(rows: Rows, traits: ProcessorTraits) -> str | None:
+    """Refuses what would reach the gradient for certain. Returns a place that the loss might read."""
+    doubtful = None
+    for name in rows.fields:
+        if found := find_non_finite(rows, name):
+            if name in traits.required_fields:
+                raise ValueError(f"{found}, which is scored; mend it, or mask it with 'sample_mask' or 'token_mask'")
+            warn_once(f"field {name!r} is NaN or infinite at a scored place; make sure that the loss avoids it")
+            doubtful = doubtful or found
+    return doubtful
+
+
 def _alignment(view: ModelView) -> Alignment:
     local_multiple = view.sequence_shards * (_FP8_MULTIPLE if view.config.fp8 else 1)
     # cuDNN builds a plan for each new width, which takes far longer than a few more columns.
@@ -192,12 +222,16 @@ def _report(view: ModelView, arguments: Arguments, checked: CheckedInput) -> _Ra
         "sync_grads": bool(arguments.sync_grads),
         "totals": arguments.totals,
         "broadcast_results": bool(arguments.broadcast_results),
+        "vocab_size": view.vocab_size,
     }
-    replica_settings = {
+    if checked.training:
+        step_settings |= trainable_settings(view)
+    replica_settings: dict[str, Any] = {
         "micro_batch_size": arguments.micro_batch_size,
         "max_tokens": arguments.max_tokens,
         "rows_per_group": traits.rows_per_group,
         "cuts": checked.rows.cuts,
+        "model_fields": sorted(arguments.model_fields),
         # These shape the head's collectives.
         "sampling": traits.sampling,
         "entropy": traits.entropy,
@@ -205,14 +239,8 @@ def _report(view: ModelView, arguments: Arguments, checked: CheckedInput) -> _Ra
         "candidates": traits.candidates,
         "fused_head": traits.fused_head,
     }
+    if view.is_last_stage:
+        replica_settings["the loss"] = traits.loss_name
+        replica_settings["logits_dtype"] = traits.logits_dtype or view.config.params_dtype
     has_peers = max(map(group_size, view.replica)) > 1
     return _RankReport(own_rank(), step_settings, replica_settings, fingerprint(checked.rows) if has_peers else {})
-
-
-def _check_equal(settings_by_rank: Mapping[int, Mapping[str, Any]]) -> None:
-    (first_rank, first), *others = settings_by_rank.items()
-    for rank, settings in others:
-        for name, value in settings.items():
-            if value != first.get(name):
-                message = f"{name} is {first.get(name)} on rank {first_rank}, but {value} on rank {rank}"
-                raise same_on_all_ranks(ValueError(message))

@@ -70,8 +70,9 @@ def test_no_temporary_outgrows_a_ranks_logits(long_row):
 
 
 def test_gathers_do_not_grow_with_the_rows(long_row):
-    # Per microbatch, one for the layer's keys and values and one for the results; the rest agree on the batch.
-    assert [costs["gathers"] for costs in long_row] == [2 + 2] * 2
+    # Per microbatch, one for the layer's keys and values and one for the results; the rest agree on the batch
+    # and on the outcome.
+    assert [costs["gathers"] for costs in long_row] == [2 + 4] * 2
 
 
 def count_multiply_adds(folder, scored_tokens):

@@ -1,0 +1,117 @@
+"""What the schedule does with each microbatch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._megatron import unwrap
+from ..batching import Microbatch, MicrobatchLayout, similar_lengths
+from ._forward import run_microbatch
+from ._metrics import MetricLog
+from ._moe import AuxiliaryLosses
+from ._output import ModelOutput
+from ._validation import Step
+
+
+class ForwardStep:
+    """Runs one microbatch on one chunk, and keeps the last stage's results and metrics.
+
+    Other ranks wait for this one in the schedule. So what it has to refuse there it keeps in `refusal`, and it goes on
+    with a loss of zero.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self.results: dict[str, Tensor] = {}
+        self.metrics = MetricLog()
+        self.refusal: Exception | None = None
+        trains_experts = step.training and step.view.config.num_moe_experts
+        self.auxiliary = AuxiliaryLosses(step.view) if trains_experts else None
+
+    def __call__(self, index: int, chunk: Any) -> Tensor:
+        """Returns the activations, or on the last stage the loss."""
+        step, auxiliary = self._step, self.auxiliary
+        layout = step.layout(index)
+        microbatch = layout.microbatch(step.traits.target_fields)
+        model_kwargs = {name: layout.model_field(name) for name in step.arguments.model_fields}
+        if auxiliary is not None:
+            weight = auxiliary.weigh(layout, unwrap(chunk), layout.scored_tokens() / step.totals.tokens)
+            auxiliary.switch_to(weight)
+            if weight.padding_mask is not None:
+                model_kwargs.setdefault("padding_mask", weight.padding_mask)
+
+        output = run_microbatch(step.view, chunk, microbatch, step.traits.fused_head, model_kwargs)
+        if isinstance(output, ModelOutput):
+            output = self._finish(layout, microbatch, output)
+        if auxiliary is not None and output.requires_grad:
+            output.register_hook(lambda _: auxiliary.switch_to(weight))
+        return output
+
+    @contextlib.contextmanager
+    def _keeping_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            self.refusal = self.refusal or error
+
+    def _finish(self, layout: MicrobatchLayout, microbatch: Microbatch, output: ModelOutput) -> Tensor:
+        """Stores the scores or takes the loss. Returns what Megatron is to differentiate."""
+        step = self._step
+        own_outputs = step.arguments.post_processor.token_outputs(output, microbatch)
+        outputs = None
+        with self._keeping_refusals():
+            _check_outputs(own_outputs, microbatch)
+            outputs = layout.gather(own_outputs)
+        if outputs is None:  # the earlier stages still wait for a gradient
+            return output.logits[:0].sum().float()
+
+        total = torch.zeros((), device=step.view.device)
+        # Empty sums tie every output into the graph, so all ranks run the same backward whatever the loss reads.
+        for value in outputs.values():
+            if value.requires_grad:
+                total = total + value[:0].sum()
+        if step.traits.loss is None:
+            layout.write(outputs, self.results)
+        elif not layout.is_filler:
+            for which in similar_lengths(layout.lengths, step.traits.rows_per_group):
+                total = total + self._loss(layout, outputs, which)
+        return total
+
+    def _loss(self, layout: MicrobatchLayout, outputs: dict[str, Tensor], which: np.ndarray) -> Tensor | float:
+        step, rows = self._step, self._step.rows
+        assert step.traits.loss is not None
+        sequences, mask = layout.unpack(outputs, which)
+        members, width = layout.members[which], mask.shape[1]
+        batch = {name: rows.take(name, members, width, mask.device) for name in rows.fields}
+        result = step.traits.loss(sequences | {"mask": mask}, batch, step.totals)
+        with self._keeping_refusals():
+            loss, metrics = _check_result(result)
+            if step.non_finite and not loss.isfinite():  # waits for the device, but only on a doubtful batch
+                raise ValueError(f"the loss is {loss.item()}, and {step.non_finite}")
+            self.metrics.add({**metrics, "loss": loss})
+            return loss
+        return 0.0
+
+
+def _check_outputs(outputs: Any, microbatch: Microbatch) -> None:
+    if not isinstance(outputs, Mapping):
+        raise TypeError(f"token_outputs must return a dict of tensors, not {type(outputs).__name__}")
+    for name, value in outputs.items():
+        if not isinstance(value, Tensor) or value.shape[:2] != microbatch.targets.shape:
+            shape = [*microbatch.targets.shape, "..."]
+            raise ValueError(f"the post-processor's output {name!r} must be a tensor {shape}")
+
+
+def _check_result(result: Any) -> tuple[Tensor, Mapping[str, Any]]:
+    match result:
+        case tuple([loss, Mapping() as metrics]):
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                raise TypeError("the loss must be a tensor with one element; sum it and divide by totals")
+            return loss.reshape(()), metrics
+    raise TypeError("a loss must return (loss, metrics), where metrics is a dict")
