@@ -10,8 +10,8 @@ _EXPORTS = {
     "parallel": """broadcast_loss_metrics_from_last_stage broadcast_object_across_pp broadcast_rollouts broadcast_tensor
         broadcast_tensors_from_last_stage scatter_rollouts""",
     "batching": "Microbatch",
-    "losses": """ClippedPolicyLoss ClippedValueLoss DPOLoss DistillationLoss Max Min NLLLoss Scores Totals gae
-        group_advantages whiten""",
+    "losses": """ClippedPolicyLoss ClippedValueLoss DPOLoss DPPOLoss DistillationLoss Max Min NLLLoss ReinforceLoss
+        SAPOLoss SamplerCorrection Scores Totals gae group_advantages whiten""",
     "train": """LogprobsPostProcessor LossPostProcessor ModelOutput PostProcessor TopkLogitsPostProcessor
         ValueLossPostProcessor ValuesPostProcessor count_totals megatron_forward_backward model_forward""",
     "rollout": """Generation MegatronGeneration ReplayBuffer Rollout check_colocated memory_report offload_after_refit

@@ -2,7 +2,8 @@
 
 from ._advantages import gae, group_advantages, whiten
 from ._contract import LossFn, Max, Metrics, Min, Scores, Totals
-from ._policy import ClippedPolicyLoss
+from ._correction import SamplerCorrection
+from ._policy import ClippedPolicyLoss, DPPOLoss, ReinforceLoss, SAPOLoss
 from ._supervised import DistillationLoss, DPOLoss, NLLLoss
 from ._value import ClippedValueLoss
 
@@ -10,10 +11,14 @@ __all__ = [
     "ClippedPolicyLoss",
     "ClippedValueLoss",
     "DPOLoss",
+    "DPPOLoss",
     "DistillationLoss",
     "Max",
     "Min",
     "NLLLoss",
+    "ReinforceLoss",
+    "SAPOLoss",
+    "SamplerCorrection",
     "Scores",
     "Totals",
     "gae",

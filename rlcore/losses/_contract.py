@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .._checks import check_positive
 
+LOG_RATIO_LIMIT = 20.0  # keeps exp finite
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -58,6 +60,11 @@ def masked(value: Tensor, mask: Tensor) -> Tensor:
     """`value`, [b] or [b, s], as [b, s] in float32 or wider with 0 outside `mask`. A product would let NaN in."""
     value = value[:, None] if value.ndim == 1 else value
     return torch.where(mask, value.to(torch.promote_types(value.dtype, torch.float32)), 0)
+
+
+def row_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """[b, 1], of `values` [b, s] that are 0 outside `mask`. An empty row gives 0."""
+    return values.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
 
 
 def reachable(scores: Scores, *others: Tensor) -> tuple[Tensor, Metrics]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .._checks import check_choice, check_positive
+from .._checks import check_choice, check_int, check_positive
 from ._contract import Metrics, Scores, Totals, masked, reachable
 
 
@@ -29,28 +29,46 @@ class DPOLoss:
 
     Reads `reference_logprobs` [B, S]. A pair in which a row has nothing to score adds nothing, but its
     other row still counts in `totals`, so mask pairs whole.
+
+    `length_average` divides each row's log ratio by its number of scored tokens. `sft_coef` adds the chosen row's
+    negative log-likelihood: per token, or without `sft_length_average` in total.
     """
 
     beta: float = 0.1
     label_smoothing: float = 0.0
+    _: KW_ONLY
+    length_average: bool = False
+    sft_coef: float = 0.0
+    sft_length_average: bool = True
 
     rows_per_group: ClassVar[int] = 2
     required_fields: ClassVar[Mapping[str, str]] = {"reference_logprobs": "BS"}
 
     def __post_init__(self) -> None:
         check_positive("beta", self.beta)
+        check_positive("sft_coef", self.sft_coef, or_zero=True)
         if not 0 <= self.label_smoothing < 0.5:
             raise ValueError(f"label_smoothing must be in [0, 0.5), not {self.label_smoothing}")
 
     def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
         mask, metrics = reachable(scores, batch["reference_logprobs"])
-        whole = scores.mask.bool().any(1).view(-1, 2).all(1)
+        lengths = scores.mask.bool().sum(1)
+        whole = (lengths > 0).view(-1, 2).all(1)
         mask = mask & whole.repeat_interleave(2)[:, None]
-        rewards = self.beta * (masked(scores.logprobs, mask) - masked(batch["reference_logprobs"], mask)).sum(1)
+        logprobs = masked(scores.logprobs, mask)
+
+        def per_row(values: Tensor, average: bool) -> Tensor:
+            return values.sum(1) / lengths.clamp(min=1) if average else values.sum(1)
+
+        rewards = self.beta * per_row(logprobs - masked(batch["reference_logprobs"], mask), self.length_average)
         margin = rewards[0::2] - rewards[1::2]
         losses = -(1 - self.label_smoothing) * logsigmoid(margin) - self.label_smoothing * logsigmoid(-margin)
         pairs = totals.sequences / 2
         metrics |= {"accuracy": (margin > 0).sum() / pairs, "reward_margin": margin.detach().sum() / pairs}
+        if self.sft_coef:
+            sft_losses = -per_row(logprobs, self.sft_length_average)[0::2]
+            metrics["sft_loss"] = sft_losses.detach().sum() / pairs
+            losses = losses + self.sft_coef * sft_losses
         return (losses * whole).sum() / pairs, metrics
 
 
@@ -59,27 +77,47 @@ class DistillationLoss:
     """The mean KL divergence between a teacher and the model, on the teacher's top k tokens.
 
     Reads `topk_indices` and `topk_logprobs` [B, S, k], as `TopkLogitsPostProcessor` returns them. "forward" is
-    KL(teacher || model). With `renormalize`, both are conditioned on the k tokens; without, the rest of the vocabulary
-    counts as one more token.
+    KL(teacher || model), and "mixed" is `forward_weight` of that and the remainder of "reverse". With `renormalize`,
+    both are conditioned on the k tokens; without, the rest of the vocabulary counts as one more token.
+
+    Give `teacher_vocab_size` if the teacher's vocabulary is the model's with more ids at its end. Otherwise such ids
+    are refused, since they may also mean a teacher with another tokenizer.
     """
 
     direction: str = "forward"
     renormalize: bool = False
+    _: KW_ONLY
+    forward_weight: float = 0.5
+    teacher_vocab_size: int | None = None
 
     candidates: ClassVar[str] = "topk_indices"
     required_fields: ClassVar[Mapping[str, str]] = {"topk_indices": "BSK", "topk_logprobs": "BSK"}
 
     def __post_init__(self) -> None:
-        check_choice("direction", self.direction, ("forward", "reverse"))
+        check_choice("direction", self.direction, ("forward", "reverse", "mixed"))
+        check_int("teacher_vocab_size", self.teacher_vocab_size, optional=True)
+        if not 0 <= self.forward_weight <= 1:
+            raise ValueError(f"forward_weight must be in [0, 1], not {self.forward_weight}")
+        if self.direction != "mixed" and self.forward_weight != DistillationLoss.forward_weight:
+            raise ValueError(f"forward_weight needs direction='mixed', not {self.direction!r}")
+
+    @property
+    def candidate_vocab_size(self) -> int | None:
+        return self.teacher_vocab_size
 
     def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
         mask = scores.mask.bool()[..., None]
         teacher, student = masked(batch["topk_logprobs"], mask), masked(scores.candidate_logprobs, mask)
-        # A candidate that either side has truncated away joins the rest of the vocabulary.
+        metrics: Metrics = {}
+        if self.teacher_vocab_size is not None:
+            metrics["unreachable_teacher_mass"] = masked(teacher.exp(), student.isneginf()).sum() / totals.tokens
+        # A candidate that either side has truncated away, or that the model lacks, joins the rest of the vocabulary.
         shared = mask & ~(teacher.isneginf() | student.isneginf())
         teacher, student = (self._distribution(side, shared) for side in (teacher, student))
-        first, second = (teacher, student) if self.direction == "forward" else (student, teacher)
-        return (first.exp() * (first - second)).sum() / totals.tokens, {}
+        forward = {"forward": 1.0, "reverse": 0.0, "mixed": self.forward_weight}[self.direction]
+        # KL(teacher || student) weighs the log ratio by the teacher; the reverse weighs its negative by the student.
+        weights = forward * teacher.exp() - (1 - forward) * student.exp()
+        return (weights * (teacher - student)).sum() / totals.tokens, metrics
 
     def _distribution(self, logprobs: Tensor, shared: Tensor) -> Tensor:
         logprobs = torch.where(shared, logprobs, -1e4)

@@ -80,6 +80,7 @@ def by_the_papers(loss, new, untruncated, entropy, batch):
     ids=str,
 )
 @pytest.mark.parametrize("seed", [0, 10, 20])
+@pytest.mark.filterwarnings("ignore:the gradient of a k1 penalty")
 def test_policy_loss(options, seed):
     loss = ClippedPolicyLoss(**{"kl_coef": 0.01, "entropy_coef": 0.05} | options)
     inputs = [field(seed + index).requires_grad_() for index in range(3)]
@@ -127,7 +128,14 @@ def test_policy_metrics():
     assert {name: metric_value(metric) for name, metric in metrics.items()} == pytest.approx(wanted, abs=1e-6)
 
 
-TOKEN_LOSSES = [rlcore.NLLLoss(), ClippedPolicyLoss(kl_coef=0.1), ClippedPolicyLoss(on_policy=True, cispo=True)]
+TOKEN_LOSSES = [
+    rlcore.NLLLoss(),
+    ClippedPolicyLoss(kl_coef=0.1),
+    ClippedPolicyLoss(on_policy=True, cispo=True),
+    rlcore.SAPOLoss(kl_coef=0.1, unbiased_kl=True, average="token"),
+    rlcore.DPPOLoss(correction=rlcore.SamplerCorrection(level="sequence")),
+    rlcore.ReinforceLoss(correction=rlcore.SamplerCorrection(mask_sequences=(0.5, 2))),
+]
 
 
 def with_a_truncated_token(loss, scored):
@@ -136,7 +144,7 @@ def with_a_truncated_token(loss, scored):
     logits = torch.tensor([[[3.0, 2, 1, 0]] * 2], requires_grad=True)
     scores = rlcore.token_logprobs(logits, torch.tensor([[3, 0]]), mask=mask, sampling=Sampling(top_k=2))
     old = scores.logprobs.detach()
-    batch = {"advantages": torch.ones(1), "old_logprobs": old, "reference_logprobs": old - 1}
+    batch = {"advantages": torch.ones(1), "old_logprobs": old, "reference_logprobs": old - 1, "sampler_logprobs": old}
     value, metrics = loss(Scores(mask, scores.logprobs, scores.untruncated_logprobs), batch, Totals(2, 1))
     (gradient,) = torch.autograd.grad(value, logits)
     return value, gradient, metrics
@@ -210,6 +218,50 @@ def test_dpo_metrics():
     _, metrics, margin = dpo_loss()
     assert metrics["reward_margin"].item() == pytest.approx(margin / 2)
     assert metrics["accuracy"] == (margin > 0) / 2
+
+
+@pytest.mark.parametrize("length_average", [False, True])
+@pytest.mark.parametrize("sft_length_average", [False, True])
+def test_dpo_with_an_sft_term_and_length_averaging(length_average, sft_length_average):
+    mask = MASK[[1, 0, 0, 1, 2, 3]]  # two pairs of unequal lengths, and a lone row
+    new, reference = (torch.cat([field(seed)[[1, 0]], field(seed + 2)]) for seed in (0, 1))
+    new.requires_grad_()
+    loss_fn = rlcore.DPOLoss(0.5, sft_coef=0.3, length_average=length_average, sft_length_average=sft_length_average)
+    got, metrics = loss_fn(Scores(mask, new), {"reference_logprobs": reference}, Totals(20, 8))
+
+    def of_row(values, row, average):
+        return values[row, mask[row]].mean() if average else values[row, mask[row]].sum()
+
+    preference = sft = 0
+    for first in (0, 2):
+        chosen, rejected = (of_row(new - reference, row, length_average) for row in (first, first + 1))
+        preference = preference + (1 + (-0.5 * (chosen - rejected)).exp()).log() / 4
+        sft = sft - of_row(new, first, sft_length_average) / 4
+    assert_same_value_and_gradients(got, preference + 0.3 * sft, new)
+    assert_close(metrics["sft_loss"], sft)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("forward_weight", [0, 0.3, 1])
+def test_distillation_in_both_directions(renormalize, forward_weight):
+    logits, teacher = (field(seed)[:3, None].nan_to_num(0, 0) for seed in (0, 1))
+    logits.requires_grad_()
+    student, teacher = (side.log_softmax(-1)[..., :3] for side in (logits, teacher))
+    loss_fn = rlcore.DistillationLoss("mixed", renormalize, forward_weight=forward_weight)
+    got, _ = loss_fn(Scores(torch.ones(3, 1), candidate_logprobs=student), {"topk_logprobs": teacher}, TOTALS)
+
+    def distribution(top):
+        return top / top.sum(-1, keepdim=True) if renormalize else torch.cat([top, 1 - top.sum(-1, keepdim=True)], -1)
+
+    p, q = distribution(teacher.exp()), distribution(logits.softmax(-1)[..., :3])
+    wanted = forward_weight * (p * (p / q).log()).sum() + (1 - forward_weight) * (q * (q / p).log()).sum()
+    assert_same_value_and_gradients(got, wanted / TOTALS.tokens, logits)
+
+
+@pytest.mark.parametrize("options", [{"forward_weight": 0.3}, {"direction": "mixed", "forward_weight": 1.5}])
+def test_a_forward_weight_that_cannot_apply_is_refused(options):
+    with pytest.raises(ValueError, match="forward_weight"):
+        rlcore.DistillationLoss(**options)
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse"])
