@@ -152,7 +152,7 @@ def check_fields(rows: Rows, required: Collection[str]) -> None:
                 raise ValueError(f"field {name!r} must be {expected} with {sizes}, not {list(value.shape)}")
 
 
-def check_ids(rows: Rows, vocab_size: int, candidates: str | None) -> None:
+def check_ids(rows: Rows, vocab_size: int, candidates: str | None, candidate_vocab_size: int | None = None) -> None:
     """Padding may hold any id, and so may candidates that are not scored."""
     ids = rows.fields["input_ids"]
     real = torch.arange(rows.width, device=ids.device) < torch.as_tensor(rows.lengths, device=ids.device)[:, None]
@@ -160,4 +160,6 @@ def check_ids(rows: Rows, vocab_size: int, candidates: str | None) -> None:
     _refuse("input_ids", ids, ((ids < 0) | (ids >= vocab_size)) & real, reason)
     if candidates is not None and len(rows):
         ids = _integers(candidates, rows.fields[candidates])
+        vocab_size = candidate_vocab_size or vocab_size
+        reason = f"outside the vocabulary of {vocab_size}; a larger teacher needs DistillationLoss(teacher_vocab_size=)"
         _refuse(candidates, ids, ((ids < 0) | (ids >= vocab_size)) & rows.mask.to(ids.device)[..., None], reason)

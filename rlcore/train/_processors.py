@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Protocol
@@ -122,15 +123,28 @@ class LossPostProcessor(_Loss, _LanguageHead):
     def target_fields(self) -> tuple[str, ...]:
         return () if self.candidates is None else (self.candidates,)
 
+    @property
+    def candidate_vocab_size(self) -> int | None:
+        return read_loss(self.loss_fn).candidate_vocab_size
+
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
         ids = microbatch.targets[..., None]
         if self.candidates is not None:
-            ids = torch.cat([ids, microbatch.fields[self.candidates].to(ids.dtype)], -1)
+            candidates = microbatch.fields[self.candidates].to(ids.dtype)
+            lacking = self._lacking(candidates, output.shard.vocab_size, microbatch.mask)
+            ids = torch.cat([ids, candidates.masked_fill(lacking, 0)], -1)
         scores = output.logprobs(ids, entropy=self.entropy, **self._options(microbatch))
         outputs = {"logprobs": scores.logprobs[..., 0], "untruncated_logprobs": scores.untruncated_logprobs[..., 0]}
         if self.candidates is not None:
-            outputs["candidate_logprobs"] = scores.logprobs[..., 1:]
+            outputs["candidate_logprobs"] = scores.logprobs[..., 1:].masked_fill(lacking, -math.inf)
         return outputs if scores.entropy is None else outputs | {"entropy": scores.entropy}
+
+    def _lacking(self, candidates: Tensor, vocab_size: int | None, mask: Tensor | None) -> Tensor:
+        """The scored candidates that are in the loss's larger vocabulary, and not in the model's."""
+        if self.candidate_vocab_size is None or vocab_size is None:
+            return torch.zeros_like(candidates, dtype=torch.bool)
+        lacking = (candidates >= vocab_size) & (candidates < self.candidate_vocab_size)
+        return lacking if mask is None else lacking & (mask != 0)[..., None]
 
 
 class ValuesPostProcessor:

@@ -18,6 +18,7 @@ class LossTraits:
     rows_per_group: int
     entropy: bool
     candidates: str | None
+    candidate_vocab_size: int | None
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def _read_fields(owner: Any) -> dict[str, Any]:
         "optional_fields": getattr(owner, "optional_fields", {}),
         "rows_per_group": getattr(owner, "rows_per_group", 1),
         "candidates": getattr(owner, "candidates", None),
+        "candidate_vocab_size": getattr(owner, "candidate_vocab_size", None),
     }
 
 

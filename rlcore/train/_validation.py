@@ -144,7 +144,7 @@ def _check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
     rows = read_batch(arguments.batch)
     _check_declared_fields(rows, traits)
     check_fields(rows, arguments.model_fields)
-    check_ids(rows, view.vocab_size, traits.candidates)
+    check_ids(rows, view.vocab_size, traits.candidates, traits.candidate_vocab_size)
     alignment = _alignment(view)
     planner = Planner(
         rows.lengths,
