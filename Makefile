@@ -28,8 +28,15 @@ demo-score: install
 test: install
 	$(PYTEST) $(ARGS)
 
-test-slow: install
-	$(PYTEST) -m slow $(ARGS)
+# The losses are compared with three files of verl, so it stays off the path and its many dependencies stay out.
+VERL = $(VENV)/verl
+$(VERL)/.installed: constraints.txt | $(VENV)/.installed
+	rm -rf $(VERL)
+	$(PIP) --target $(VERL) --no-deps verl
+	touch $@
+
+test-slow: install $(VERL)/.installed
+	RLCORE_TEST_VERL=$(abspath $(VERL)) $(PYTEST) -m slow $(ARGS)
 
 # Transformer Engine's Python stays off the path: without its kernels, it would break `import megatron.core`.
 TE = $(VENV)/transformer-engine
