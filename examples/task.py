@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ import rlcore
 
 PROMPTS_HELP = 'JSON Lines of {"prompt": ..., "answer": ...}, instead of the built-in task'
 WORDS = "cat dog sun pen cup hat map box key car bed egg fish tree milk door book rain king ship"
+QUOTES = "\"'\u201c\u201d\u201e\u2018\u2019«»「『"
+# Scripts in which the next word, or a particle, follows without a space. Their letters' Unicode names begin so.
+UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 
 def built_in_problems() -> dict[str, str]:
@@ -50,6 +54,26 @@ def read_line(line: str) -> tuple[str, str]:
     return record["prompt"], record["answer"].strip()
 
 
+def begins_with(completion: str, answer: str) -> bool:
+    completion, answer = (unicodedata.normalize("NFC", text) for text in (completion, answer))
+    match = re.match(rf"[\s{QUOTES}]*{re.escape(answer)}", completion)
+    return match is not None and not goes_on(answer[-1], completion[match.end() :])
+
+
+def goes_on(last: str, rest: str) -> bool:
+    """Whether `rest` makes a longer word or number of one that ends in the character `last`."""
+    if not rest:
+        return False
+    if unicodedata.category(rest[0]) in ("Mn", "Mc", "Me", "Lm"):  # an accent, a vowel sign or a length mark
+        return True
+    if last.isnumeric() and rest[0].isnumeric():
+        return True
+    if last.isdigit() and re.match(r"([^\w\s]| */ *)\d", rest):  # 1.5, 1,000, 1:30, 1/2
+        return True
+    unspaced = any(unicodedata.name(letter, "").startswith(UNSPACED) for letter in (last, rest[0]))
+    return not unspaced and bool(re.match(r"\w", rest))
+
+
 class Task:
     """The reward is 1 if the completion begins with the answer, quotes and spaces aside."""
 
@@ -67,9 +91,8 @@ class Task:
         return random.Random(key).choice(self.training)
 
     def reward(self, rollout: rlcore.Rollout) -> float:
-        answer = re.escape(self.answers[tuple(rollout.prompt_ids)])
         completion = self.tokenizer.decode(rollout.token_ids, skip_special_tokens=True)
-        return float(bool(re.match(rf"""[\s"']*{answer}(?!\w|[.,]\d)""", completion)))
+        return float(begins_with(completion, self.answers[tuple(rollout.prompt_ids)]))
 
     def show(self, rollout: rlcore.Rollout) -> str:
         prompt, completion = map(self.tokenizer.decode, (rollout.prompt_ids, rollout.token_ids))
