@@ -34,7 +34,7 @@ def check_fields(rows: Rows, required: Collection[str]) -> None:
                 raise ValueError(f"field {name!r} must be {expected} with {sizes}, not {list(value.shape)}")
 
 
-def check_ids(rows: Rows, vocab_size: int, candidates: str | None) -> None:
+def check_ids(rows: Rows, vocab_size: int, candidates: str | None, candidate_vocab_size: int | None) -> None:
     """Padding may hold any id, and so may candidates that are not scored."""
     ids = rows.fields["input_ids"]
     real = rows.columns_below(rows.lengths, ids.device)
@@ -44,6 +44,8 @@ def check_ids(rows: Rows, vocab_size: int, candidates: str | None) -> None:
         ids = as_integers(candidates, rows.fields[candidates])
         if not ids.shape[2]:
             raise ValueError(f"field {candidates!r} must have at least one candidate per token, but k is 0")
+        vocab_size = candidate_vocab_size or vocab_size
+        reason = f"outside the vocabulary of {vocab_size}; a larger teacher needs DistillationLoss(teacher_vocab_size=)"
         scored = rows.mask.to(ids.device)[..., None]
         refuse(candidates, ids, ((ids < 0) | (ids >= vocab_size)) & scored, reason, rows.left_padding)
 

@@ -152,7 +152,7 @@ def _check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
     _check_declared_fields(rows, traits)
     _check_model_fields(view, rows, arguments.model_fields, traits)
     non_finite = _check_finite(rows, traits) if has_loss else None
-    check_ids(rows, view.vocab_size, traits.candidates)
+    check_ids(rows, view.vocab_size, traits.candidates, traits.candidate_vocab_size)
     alignment = _alignment(view)
     planner = Planner(
         rows.lengths,
