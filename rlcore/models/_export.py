@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
+import warnings
+import zlib
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,27 +15,36 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checks import check_int
-from .._distributed import all_gather, gather_objects, gather_or_raise, group_rank, group_size, run_or_raise
+from .._distributed import (
+    all_gather,
+    gather_objects,
+    gather_or_raise,
+    group_rank,
+    group_size,
+    megatron_group,
+    own_rank,
+    run_or_raise,
+)
 from .._megatron import ModelView, gather_parameters
 from ..parallel import broadcast_tensor
+from ._agreement import check_same
+from ._checkpoint import LM_HEAD
+from ._folder import write_folder
 from ._naming import Piece, expert_name, local_pieces
-
-_TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "*.jinja", "generation_config.json")
+from ._saved_config import describe_decoder
+from ._tokenizer import read_tokenizer_files
+from ._unportable import CHANGE_THE_TENSORS, settings_in_use
 
 
 def export_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     """`named_parameters()` of the Hugging Face model, one whole tensor at a time, as `load_weights` takes them.
 
-    Every rank of the model must iterate to the end, and each gets every tensor, as a copy on its device.
+    Every rank of the model must iterate to the end, and each gets every tensor, as a copy on its device. A model whose
+    tensors are not laid out as Llama's or Qwen's is refused.
     """
-    view = ModelView(model)
-
-    def list_pieces() -> list[Piece]:
-        view.check_resident(training=False)
-        tied = view.cores[0].share_embeddings_and_output_weights
-        return [piece for piece in local_pieces(view) if not (tied and piece.name == "lm_head.weight")]
-
-    pieces = run_or_raise(list_pieces, view.all_ranks)
+    view = _view_or_raise(model)
+    pieces = run_or_raise(lambda: _list_pieces(view), view.all_ranks)
+    _check_same_model(view, pieces)
     gather_parameters(view.chunks)
     experts = range(group_size(view.groups.ep))
     sources = {
@@ -53,6 +63,50 @@ def export_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     return stream()
 
 
+def _view_or_raise(model: Any) -> ModelView:
+    try:
+        return ModelView(model)
+    except TypeError:
+        # With no model to name its groups, meet the other ranks' first check on Megatron's own.
+        groups = [megatron_group(kind) for kind in ("tensor_model", "context", "pipeline_model", "data")]
+        return run_or_raise(lambda: ModelView(model), groups)
+
+
+def _list_pieces(view: ModelView) -> list[Piece]:
+    view.check_resident(training=False)
+    unusual = settings_in_use(view.config, CHANGE_THE_TENSORS)
+    if not view.config.gated_linear_unit:
+        unusual.append("gated_linear_unit=False")
+    if unusual:
+        raise ValueError(f"with {', '.join(unusual)}, the model's tensors are not those of Llama or Qwen")
+    tied = view.cores[0].share_embeddings_and_output_weights
+    pieces = [piece for piece in local_pieces(view) if not (tied and piece.name == LM_HEAD)]
+    for name, count in Counter(expert_name(piece, view) for piece in pieces).items():
+        if count > 1:
+            raise ValueError(f"{count} of the model's parameters would be named {name!r}")
+    if buffers := sorted(set(_persistent_buffers(view))):
+        warnings.warn(f"buffers have no Hugging Face name, and are left out: {', '.join(buffers)}", stacklevel=1)
+    return pieces
+
+
+def _persistent_buffers(view: ModelView) -> Iterator[str]:
+    for module in view.modules():
+        for name, _ in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:  # noqa: SLF001 (torch's)
+                yield f"{type(module).__name__}.{name}"
+
+
+def _check_same_model(view: ModelView, pieces: list[Piece]) -> None:
+    """Ranks that were given a policy and a critic would wait for each other, or mix the two."""
+    sizes = {name: getattr(view.config, name) for name in ("params_dtype", "num_layers", "hidden_size")}
+    listing = repr([(piece.name, piece.shape, piece.view.dtype) for piece in pieces])
+    tensors = {"the model's tensors": f"{len(pieces)} (checksum {zlib.crc32(listing.encode()):08x})"}
+    ranks = gather_objects((own_rank(), group_rank(view.pp), sizes, tensors), view.all_ranks)
+    check_same({rank: sizes for rank, _, sizes, _ in ranks})
+    for wanted in range(group_size(view.pp)):
+        check_same({rank: tensors for rank, stage, _, tensors in ranks if stage == wanted})
+
+
 def _assemble(view: ModelView, piece: Piece, ep_rank: int) -> Tensor:
     (parts,) = all_gather([piece.view.reshape(piece.shape)], piece.group)
     whole = torch.cat(list(parts), piece.dim).narrow(piece.dim, 0, piece.whole_shape[piece.dim])
@@ -64,73 +118,34 @@ def _assemble(view: ModelView, piece: Piece, ep_rank: int) -> Tensor:
 def save_pretrained(model: Any, path: str | os.PathLike[str], *, max_shard_bytes: int = 2 << 30) -> None:
     """Writes a folder for transformers and `load_pretrained`, with the tokenizer of the model that was loaded.
 
-    Every rank of the model must call it, and the first writes. An earlier model in the folder stays whole until all
-    the new weights are on disk.
+    Every rank of the model must call it, and the first writes. Overrides go into the config; one that changes the
+    function and has no field there is refused. An earlier model in the folder stays whole until all the new weights
+    are on disk.
     """
-    view = ModelView(model)
-    groups = view.all_ranks
+    view = _view_or_raise(model)
+    groups, core = view.all_ranks, view.cores[0]
 
-    def check() -> None:
+    def check() -> tuple[Path, dict[str, Any]]:
         check_int("max_shard_bytes", max_shard_bytes)
-        if not hasattr(view.cores[0], "rlcore_source"):
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"path must be a string or a path, not {type(path).__name__}")
+        if not hasattr(core, "rlcore_source"):
             raise ValueError("save_pretrained needs a model from load_pretrained; for another, use export_weights")
+        _list_pieces(view)  # its refusals name the cause best
+        source, stored = core.rlcore_source
+        return source, describe_decoder(view, stored)
 
-    gather_or_raise(check, groups)
+    source, config = run_or_raise(check, groups)
     weights = export_weights(model)
 
     def write() -> None:
         try:
             if not any(map(group_rank, groups)):
-                _write_folder(Path(path), weights, view, max_shard_bytes)
+                # The source may be gone by now, as an old checkpoint or a temporary folder often is.
+                tokenizer_files = read_tokenizer_files(source) or getattr(core, "rlcore_tokenizer_files", {})
+                write_folder(Path(path).expanduser(), weights, config, tokenizer_files, max_shard_bytes)
         finally:
             for _ in weights:  # a writer that failed still takes part in the collectives
                 pass
 
     gather_or_raise(write, groups)
-
-
-def _write_folder(folder: Path, weights: Iterator[tuple[str, Tensor]], view: ModelView, max_shard_bytes: int) -> None:
-    from safetensors.torch import save_file
-
-    staging = folder / ".incomplete"
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    files: dict[str, str] = {}
-    total = 0
-    for number, shard in enumerate(_shards(weights, max_shard_bytes), 1):
-        files |= dict.fromkeys(shard, f"model-{number:05}.safetensors")
-        total += sum(tensor.nbytes for tensor in shard.values())
-        save_file(shard, staging / f"model-{number:05}.safetensors", {"format": "pt"})
-    index = {"metadata": {"total_size": total}, "weight_map": files}
-    (staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-    source, config = view.cores[0].rlcore_source
-    config = {name: value for name, value in config.items() if name != "torch_dtype"}
-    config["dtype"] = str(view.config.params_dtype).removeprefix("torch.")
-    if "score.weight" in files:
-        classes = config.get("architectures") or ()
-        config["architectures"] = [name.replace("CausalLM", "TokenClassification") for name in classes]
-        config |= {"id2label": {"0": "value"}, "label2id": {"value": 0}}
-    (staging / "config.json").write_text(json.dumps(config, indent=2))
-    for file in (file for pattern in _TOKENIZER_FILES for file in source.glob(pattern) if file.is_file()):
-        shutil.copyfile(file, staging / file.name)
-
-    # The index goes first and returns last, so a folder caught halfway fails to load instead of mixing two models.
-    old_weights = [folder / "model.safetensors", *folder.glob("model-*.safetensors")]
-    for old in [folder / "model.safetensors.index.json", *old_weights]:
-        old.unlink(missing_ok=True)
-    for file in sorted(staging.iterdir(), key=lambda file: file.name.endswith("index.json")):
-        file.replace(folder / file.name)
-    staging.rmdir()
-
-
-def _shards(weights: Iterator[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in weights:
-        if shard and size + tensor.nbytes > max_bytes:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor.cpu()
-        size += tensor.nbytes
-    yield shard

@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from typing import Any
+import warnings
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import _megatron
 from .._checks import check_choice
-from .._distributed import group_rank, megatron_group, or_world, own_device, run_or_raise
+from .._distributed import gather_objects, megatron_group, or_world, own_device, own_rank, run_or_raise
 from .._megatron import ModelView, on_cuda, quiet_fallbacks
-from ._architecture import Architecture, check_divisible, read_architecture
+from ._agreement import Facts, check_same, find_difference, is_plain
+from ._architecture import Architecture, check_divisible, check_routing, read_architecture, warn_of_ignored_fields
 from ._checkpoint import Checkpoint
 from ._layers import ValueHead
-from ._naming import expert_name, local_pieces
 from ._spec import layer_spec
+from ._tokenizer import read_tokenizer_files
+from ._unportable import defaults_of
+from ._weights import check_head, copy_weights, stays_tied, warn_of_unused_tensors
+
+# Settings that may differ between pipeline stages, by how their names begin, and between any two ranks.
+_PER_STAGE = ("recompute_", "distribute_saved_activations", "moe_layer_recompute", "cpu_offloading")
+_PER_RANK = ("config_logger_dir", "use_cpu_initialization")
+
+
+class _Request(NamedTuple):
+    """What one rank is about to load."""
+
+    stage: int
+    replica: int
+    model: Facts
+    stage_settings: Facts
+    weights: Facts
 
 
 def load_pretrained(
@@ -25,7 +44,7 @@ def load_pretrained(
     head: str = "lm",
     **config_overrides: Any,
 ) -> list[Any]:
-    """`AutoModelForCausalLM.from_pretrained`, as this rank's Megatron chunks. Every rank must call it.
+    """`AutoModelForCausalLM.from_pretrained`, as this rank's Megatron chunks. Every rank must call it alike.
 
     Reads Llama, Qwen2, Qwen3 and Qwen3-MoE from safetensors, in a folder or on the hub. `head="value"` puts a
     `ValueHead` in place of the output layer. `dtype="auto"` takes the checkpoint's own; on a GPU, 16 bits bring the
@@ -33,23 +52,40 @@ def load_pretrained(
     """
     if megatron_group("data") is None:
         raise RuntimeError("load_pretrained needs Megatron's process groups; call rlcore.init_distributed() first")
+    from megatron.core.transformer import TransformerConfig
 
-    def read() -> tuple[Checkpoint, Architecture, Any]:
+    def read() -> tuple[Checkpoint, Architecture, Any, _Request]:
         check_choice("dtype", dtype, (torch.float32, torch.bfloat16, torch.float16, "auto"))
         check_choice("head", head, ("lm", "value"))
         checkpoint = Checkpoint(name_or_path)
         architecture = read_architecture(checkpoint.config)
+        warn_of_ignored_fields(checkpoint.config)
         chosen = dtype if isinstance(dtype, torch.dtype) else checkpoint.dtype
-        return checkpoint, architecture, _make_config(architecture, chosen, config_overrides)
+        if architecture.tied and head == "lm":
+            architecture = dataclasses.replace(architecture, tied=stays_tied(checkpoint, chosen))
+        check_head(checkpoint, head, tied=architecture.tied)
+        settings = _choose_settings(architecture, chosen, config_overrides)
+        with quiet_fallbacks():
+            config = TransformerConfig(**settings)
+        return checkpoint, architecture, config, _describe_request(checkpoint, architecture, head, settings)
+
+    def build() -> list[Any]:
+        stages = config.virtual_pipeline_model_parallel_size
+        with quiet_fallbacks():
+            chunks = [_build(architecture, config, head, stage) for stage in (range(stages) if stages else [None])]
+        copy_weights(checkpoint, ModelView(chunks), tied=architecture.tied)
+        # For save_pretrained, in which rank 0 writes.
+        tokenizer_files = read_tokenizer_files(checkpoint.folder) if own_rank() == 0 else {}
+        for chunk in chunks:
+            chunk.rlcore_source = checkpoint.folder, checkpoint.config
+            chunk.rlcore_tokenizer_files = tokenizer_files
+        return chunks
 
     world = [or_world(None)]
-    checkpoint, architecture, config = run_or_raise(read, world)
-    stages = config.virtual_pipeline_model_parallel_size
-    with quiet_fallbacks():
-        chunks = [_build(architecture, config, head, stage) for stage in (range(stages) if stages else [None])]
-    run_or_raise(lambda: _copy_weights(checkpoint, ModelView(chunks), architecture.tied), world)
-    for chunk in chunks:
-        chunk.rlcore_source = checkpoint.folder, checkpoint.config
+    checkpoint, architecture, config, request = run_or_raise(read, world)
+    _check_requests(gather_objects(request, world))
+    chunks = run_or_raise(build, world)
+    warn_of_unused_tensors(checkpoint, ModelView(chunks))
     if not (config.bf16 or config.fp16):
         return chunks
     from megatron.core.transformer.module import Float16Module
@@ -57,9 +93,8 @@ def load_pretrained(
     return [Float16Module(chunk.config, chunk) for chunk in chunks]
 
 
-def _make_config(architecture: Architecture, dtype: torch.dtype, overrides: dict[str, Any]) -> Any:
+def _choose_settings(architecture: Architecture, dtype: torch.dtype, overrides: dict[str, Any]) -> dict[str, Any]:
     from megatron.core import parallel_state
-    from megatron.core.transformer import TransformerConfig
 
     tp = parallel_state.get_tensor_model_parallel_world_size()
     settings = architecture.settings | {
@@ -77,11 +112,58 @@ def _make_config(architecture: Architecture, dtype: torch.dtype, overrides: dict
         "use_cpu_initialization": not on_cuda(),
         "perform_initialization": False,
     }
+    for name in ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"):
+        if overrides.get(name, settings[name]) != settings[name]:
+            raise ValueError(f"{name}={overrides[name]}, but the process groups were set up for {settings[name]}")
     settings |= _megatron.fusion_settings(settings | overrides) | overrides
     settings["sequence_parallel"] = settings["sequence_parallel"] and tp > 1
     check_divisible(settings)
-    with quiet_fallbacks():
-        return TransformerConfig(**settings)
+    check_routing(settings)
+    return settings
+
+
+def _describe_request(
+    checkpoint: Checkpoint, architecture: Architecture, head: str, settings: dict[str, Any]
+) -> _Request:
+    """By content, since paths may differ between nodes, and a default may be spelled out."""
+    from megatron.core import parallel_state
+    from megatron.core.transformer import TransformerConfig
+
+    defaults = defaults_of(TransformerConfig)
+    plain = {
+        name: value
+        for name, value in settings.items()
+        if is_plain(value) and value != defaults[name] and name not in _PER_RANK
+    }
+    stage_settings = {name: plain.pop(name) for name in list(plain) if name.startswith(_PER_STAGE)}
+    activation = settings["activation_func"]
+    model = {
+        "dtype": settings["params_dtype"],
+        "head": head,
+        "vocab_size": architecture.vocab_size,
+        "tie_word_embeddings": architecture.tied,
+        "rope_parameters": architecture.rope_parameters,
+        "activation_func": getattr(activation, "__name__", type(activation).__name__),
+    }
+    return _Request(
+        stage=parallel_state.get_pipeline_model_parallel_rank(),
+        replica=parallel_state.get_data_parallel_rank(),
+        model=model | plain,
+        stage_settings=stage_settings,
+        weights={"the checkpoint's weights": f"checksum {checkpoint.sample_checksum(settings['params_dtype']):08x}"},
+    )
+
+
+def _check_requests(requests: list[_Request]) -> None:
+    ranks = list(enumerate(requests))
+    check_same({rank: request.model for rank, request in ranks})
+    for stage in sorted({request.stage for request in requests}):
+        check_same({rank: request.stage_settings for rank, request in ranks if request.stage == stage})
+    for replica in sorted({request.replica for request in requests}):
+        check_same({rank: request.weights for rank, request in ranks if request.replica == replica})
+    # Replicas that only score may be meant to hold different weights.
+    if difference := find_difference({rank: request.weights for rank, request in ranks}):
+        warnings.warn(difference, stacklevel=3)
 
 
 def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | None) -> Any:
@@ -98,7 +180,7 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
         post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
         share_embeddings_and_output_weights=architecture.tied and head == "lm",
         position_embedding_type="rope",
-        rotary_base=architecture.rotary_base,
+        rotary_base=architecture.rope_parameters["rope_theta"],
         vp_stage=vp_stage,
     )
     model.unpadded_vocab_size = architecture.vocab_size
@@ -111,18 +193,3 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
     _megatron.mark_grouped_experts(model)
     _megatron.reduce_experts_over_tp(model)
     return model
-
-
-def _copy_weights(checkpoint: Checkpoint, view: ModelView, tied: bool) -> None:
-    for piece in local_pieces(view):
-        name = "model.embed_tokens.weight" if tied and piece.name == "lm_head.weight" else expert_name(piece, view)
-        if name.startswith("score.") and name not in checkpoint:
-            continue
-        size, whole = piece.shape[piece.dim], piece.whole_shape
-        start = min(size * group_rank(piece.group), whole[piece.dim])
-        stop = min(start + size, whole[piece.dim])
-        stored = checkpoint.read(name, whole, piece.dim, start, stop)
-        if stop - start < size:  # the vocabulary's padding
-            piece.view.zero_()[: stop - start] = stored
-        else:
-            piece.view.copy_(stored.reshape(piece.view.shape))

@@ -57,21 +57,33 @@ def _piece(name: str, value: Tensor, group: Group = None, **options: Any) -> Pie
 
 def local_pieces(view: ModelView) -> Iterator[Piece]:
     for core in view.cores:
-        for name, parameter in core.named_parameters():
+        for name, parameter in core.named_parameters(remove_duplicate=False):  # a shared one has two names
             value = parameter.detach()
             if layer := re.fullmatch(r"decoder\.layers\.(?P<index>\d+)\.(?P<rest>.+)", name):
                 number = core.decoder.layers[int(layer["index"])].layer_number - 1
                 yield from _layer_pieces(f"model.layers.{number}.", layer["rest"], value, view)
             elif name == "embedding.word_embeddings.weight":
-                yield _piece("model.embed_tokens.weight", value, view.tp, unpadded=view.vocab_size)
+                yield _vocabulary_piece("model.embed_tokens.weight", value, view)
             elif name == "decoder.final_layernorm.weight":
                 yield _piece("model.norm.weight", value)
-            elif name.startswith("output_layer.") and view.has_value_head:
+            elif name in ("output_layer.weight", "output_layer.bias") and view.has_value_head:
                 yield _piece(name.replace("output_layer", "score"), value)
             elif name == "output_layer.weight":
-                yield _piece("lm_head.weight", value, view.tp, unpadded=view.vocab_size)
+                yield _vocabulary_piece("lm_head.weight", value, view)
             else:
                 raise ValueError(f"the parameter {name!r} has no Hugging Face name")
+
+
+def _check_rows(name: str, value: Tensor, wanted: int, view: ModelView) -> None:
+    """A layer that the user replaced may be sharded in another way, or not at all."""
+    if (rows := len(value) * group_size(view.tp)) != wanted:
+        raise ValueError(f"{name!r} would have {rows} rows, but the model's sizes imply {wanted}")
+
+
+def _vocabulary_piece(name: str, value: Tensor, view: ModelView) -> Piece:
+    unpadded = view.vocab_size
+    _check_rows(name, value, getattr(view.cores[0], "vocab_size", unpadded), view)
+    return _piece(name, value, view.tp, unpadded=unpadded)
 
 
 def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView) -> Iterator[Piece]:
@@ -85,11 +97,14 @@ def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView) -> Ite
             raise ValueError(f"the model's {config.num_query_groups} key-value heads are not divisible by tp")
         # Megatron stores each key-value head next to its queries.
         sizes = [heads * config.kv_channels for heads in (config.num_attention_heads // config.num_query_groups, 1, 1)]
+        _check_rows(prefix + name, value, sum(sizes) * config.num_query_groups, view)
         for letter, part in zip("qkv", value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):
             shape = (part.shape[0] * part.shape[1], *part.shape[2:])
             yield Piece(f"{prefix}self_attn.{letter}_proj.{name.rpartition('.')[2]}", part, shape, view.tp)
     elif mlp := _MLP.fullmatch(name):
         index = mlp["sequential_expert"] or mlp["grouped_expert"]
+        if ".experts." in name and not index:
+            raise ValueError(f"the parameter {prefix + name!r} holds several experts, and has no Hugging Face name")
         expert = int(index) if index else None
         prefix += "mlp." if expert is None else "mlp.experts.{}."
         group = view.tp if expert is None else view.groups.expt_tp

@@ -204,6 +204,7 @@ def join_by_slurm_variables(port):
     with pytest.raises(RuntimeError, match="MASTER_ADDR"):
         rlcore.init_distributed()
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    same_error(ValueError, "rank 0: tp must be", lambda: rlcore.init_distributed(tp=1 - rank, timeout=60))
     rlcore.init_distributed(timeout=60)
     return dist.get_rank(), dist.get_world_size()
 

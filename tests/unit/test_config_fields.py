@@ -1,0 +1,119 @@
+"""Every field of transformers' and Megatron's configs has been looked at. A new one fails here until it has."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+
+from rlcore._megatron import import_megatron
+from rlcore.models import _unportable
+from rlcore.models._architecture import FAMILIES, read_architecture
+
+# rlcore does with these what transformers does.
+HONOURED = """
+    vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim
+    rms_norm_eps tie_word_embeddings rope_parameters max_position_embeddings attention_dropout dtype architectures
+    num_experts num_local_experts num_experts_per_tok moe_intermediate_size norm_topk_prob decoder_sparse_step
+    mlp_only_layers output_router_logits router_aux_loss_coef num_labels id2label token_classification_bias
+    transformers_weights
+"""
+# Some values are refused below, or warned of.
+RESTRICTED = """
+    hidden_act attention_bias mlp_bias use_sliding_window sliding_window max_window_layers layer_types is_causal
+    per_layer_config attention_chunk_size classifier_dropout
+"""
+# They leave the logits alone. `pad_token_id` changes one gradient, as docs/models.md says.
+INERT = """
+    initializer_range use_cache pad_token_id bos_token_id eos_token_id pretraining_tp transformers_version
+    output_hidden_states return_dict chunk_size_feed_forward is_encoder_decoder label2id problem_type
+    hidden_dropout _attn_implementation get_text_config
+"""
+CLASSIFIED = set((HONOURED + RESTRICTED + INERT).split())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_field_that_transformers_declares_or_reads_is_classified(family):
+    import transformers
+    from transformers import masking_utils, modeling_layers
+
+    model = getattr(transformers, FAMILIES[family] + "ForCausalLM")
+    readers = [
+        inspect.getmodule(model),
+        masking_utils.create_causal_mask,
+        modeling_layers.GenericForSequenceClassification,
+        modeling_layers.GenericForTokenClassification,
+    ]
+    source = "".join(map(inspect.getsource, readers))
+    read = {a or b for a, b in re.findall(r'\bconfig\.(\w+)|attr\((?:self\.)?config, "(\w+)"', source)}
+    declared = {field.name for field in dataclasses.fields(model.config_class)}
+    assert {"is_causal", "rms_norm_eps"} <= read
+    assert (declared | read) - CLASSIFIED == set()
+
+
+TWO_LAYERS = {"num_hidden_layers": 2}
+REFUSED = [
+    ("llama", {"is_causal": False}, "is_causal"),
+    ("qwen3_moe", {"is_causal": False}, "is_causal"),
+    ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+    ("llama", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
+    ("qwen2", TWO_LAYERS | {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+    ("qwen3", TWO_LAYERS | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+    ("qwen3", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+    ("qwen3_moe", {"use_sliding_window": True}, "use_sliding_window"),
+    ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+    ("llama", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+    ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
+    ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "rope_parameters by layer type"),
+    ("qwen3_moe", {"hidden_act": "relu"}, "hidden_act"),
+    ("qwen3", {"attention_bias": True}, "attention_bias"),
+    ("llama", {"mlp_bias": True}, "mlp_bias"),
+    ("llama", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+]
+
+
+@pytest.mark.parametrize(("family", "fields", "name"), REFUSED)
+def test_a_field_is_refused_by_name(family, fields, name):
+    with pytest.raises(ValueError, match=f"{name}.* is not supported"):
+        read_architecture({"model_type": family} | fields)
+
+
+def test_fields_for_training_reach_megatron():
+    fields = {"attention_dropout": 0.25, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    settings = read_architecture({"model_type": "qwen3_moe"} | fields).settings
+    assert (settings["attention_dropout"], settings["moe_aux_loss_coeff"]) == (0.25, 0.5)
+
+
+# Megatron's settings that need no check when a model is saved. Each entry matches anywhere in a name.
+SAFE_TO_SAVE = {
+    "layout and communication": """
+        parallel pipeline _p2p ^tp_ cp_ _cp$ gtp_ ^ep_ _tp$ deepep hybridep nccl dispatch _comm_ all_reduce symmetric_ar
+        ^microbatch_ wgrad _func$ packed_seq packing max_seq_length moe_virtual_expert invariant
+        variable_seq_lengths
+    """,
+    "precision, memory and kernels": """
+        fp4 fp8 16$ fp32 dtype autocast bf16_reduced quant kitchen fus(ed|ion|er) _backend _impl$ flash_ recompute
+        cuda_graph grouped_ paged_stash ^mlp_chunks_ persist_layer memory_efficient _activations$ _checkpoints?$ ^clone_
+        _cache$ inference deterministic rng_ query_key_layer_scaling moe_pad_ megakernel residual_connection_post
+        offload
+    """,
+    "training and logs": """
+        init_ initialization _loss_coeff per_token_loss qk_clip jitter bias_update_rate skip_muon routing_replay
+        timers barrier_ ^log_ logging logger test_mode
+    """,
+    "part of a setting that is checked, or of layers whose parameters have no Hugging Face name": """
+        mtp dsa_ csa_ gdn_ gdp_ mamba mhc_ mup_ ^linear_ mrope hybrid_model heterogeneous hash_moe window_attn
+        shared_expert shortcut_ moe_latent norm_before_up drop_policy token_dropping _qb_ num_groups limited_devices
+    """,
+}
+
+
+def test_each_of_megatrons_settings_is_classified():
+    import_megatron()
+    from megatron.core.transformer import TransformerConfig
+
+    checked = {*_unportable.CHANGE_THE_TENSORS, *_unportable.CHANGE_THE_FUNCTION, "moe_router_load_balancing_type"}
+    checked |= read_architecture({"model_type": "qwen3_moe"}).settings.keys()
+    safe = re.compile("|".join(" ".join(SAFE_TO_SAVE.values()).split()))
+    names = {field.name for field in dataclasses.fields(TransformerConfig)}
+    assert {name for name in names - checked if not safe.search(name)} == set()
