@@ -29,6 +29,7 @@ from ._moe import (
     take_auxiliary_losses,
     unscale_auxiliary_losses,
 )
+from ._offloaded import parameter_gather_groups, refuse_while_offloaded
 from ._quiet import ignore_warnings_about_megatron, import_megatron, quiet_fallbacks
 from ._schedule import microbatch_count, run_schedule
 from ._settings import check_plain_attention, check_settings, experts_span_batches

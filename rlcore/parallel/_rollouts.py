@@ -25,7 +25,8 @@ def broadcast_rollouts(
     without a pickled copy. The source gets its own objects back.
     """
     group = or_world(group)
-    max_bytes = _agree_on_transfer(lambda: _check_list("rollouts", rollouts), src_rank, group, max_bytes)
+    check_rollouts = functools.partial(_check_list, "rollouts", rollouts)
+    max_bytes = _agree_on_transfer("broadcast_rollouts", check_rollouts, src_rank, group, max_bytes)
     return broadcast_items(rollouts, src_rank, group, max_bytes)
 
 
@@ -44,7 +45,7 @@ def scatter_rollouts(
         for index, part in enumerate(parts):
             _check_list(f"parts[{index}]", part)
 
-    max_bytes = _agree_on_transfer(check_parts, src_rank, group, max_bytes)
+    max_bytes = _agree_on_transfer("scatter_rollouts", check_parts, src_rank, group, max_bytes)
     if dist.get_rank() != src_rank:
         return _receive(functools.partial(dist.recv, src=src_rank, group=group), group, max_bytes)
     assert parts is not None
@@ -74,20 +75,22 @@ def _check_list(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a list, not {type(value).__name__}")
 
 
-def _agree_on_transfer(check_data: Callable[[], None], src_rank: int, group: Group, max_bytes: int) -> int:
+def _agree_on_transfer(call: str, check_data: Callable[[], None], src_rank: int, group: Group, max_bytes: int) -> int:
     """Returns the smallest of the ranks' message budgets."""
     ranks = dist.get_process_group_ranks(group)
 
-    def check() -> tuple[int, int]:
+    def check() -> tuple[str, int, int]:
         check_int("src_rank", src_rank, 0)
         check_int("max_bytes", max_bytes, CONTROL_BYTES)
         if src_rank not in ranks:
             raise ValueError(f"src_rank {src_rank} is not among the group's global ranks {ranks}")
         if dist.get_rank() == src_rank:
             check_data()
-        return src_rank, max_bytes
+        return call, int(src_rank), int(max_bytes)
 
-    sources, budgets = zip(*gather_or_raise(check, [group]))
+    calls, sources, budgets = zip(*gather_or_raise(check, [group]))
+    if len(set(calls)) > 1:
+        raise ValueError(f"ranks {ranks} make different calls: {list(calls)}")
     if len(set(sources)) > 1:
         raise ValueError(f"ranks {ranks} disagree on src_rank: {list(sources)}")
     return int(min(budgets))

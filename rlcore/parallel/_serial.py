@@ -20,8 +20,9 @@ from torch import Tensor
 
 from .._distributed import own_device
 from .._memory import empty_large
+from .._storage import is_offloaded
 from ._stream import Reader, Writer
-from ._tensor import DEVICE_TYPES, DTYPES, is_dense
+from ._tensor import DEVICE_TYPES, DTYPES, OFFLOADED, is_dense
 
 _ITEMS_PER_PICKLE = 256  # a pickler remembers every object it has seen, which would grow with the list
 _EARLY_BYTES = 256 << 10  # sent without waiting for a full message, so that readers unpickle while the writer pickles
@@ -59,6 +60,8 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and not value.__dict__ and is_dense(value):
+            if is_offloaded(value):  # by a framework that leaves its tensors unguarded
+                raise RuntimeError(OFFLOADED)
             codes = (_DTYPE_CODES[value.dtype], DEVICE_TYPES.index(value.device.type), value.requires_grad)
             self._stream.write(_RECORD.pack(_TENSOR, *codes, value.ndim) + struct.pack(f"<{value.ndim}q", *value.shape))
             for piece in _pieces(value.detach(), self._stream.max_bytes):

@@ -10,11 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._distributed import Group, all_gather, as_bytes, or_world, own_device, wire_device
+from .._storage import is_offloaded
 
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 DEVICE_TYPES = ("cpu", "cuda", "xpu")
+OFFLOADED = "a tensor is offloaded; call rlcore.prepare_for_training(model, optimizer) first"
 _MAX_DIMENSIONS = 64
-_TENSOR, _NONE, _NOT_A_TENSOR, _NOT_DENSE, _BAD_SOURCE, _OVERLAPS = range(6)
+_TENSOR, _NONE, _NOT_A_TENSOR, _NOT_DENSE, _BAD_SOURCE, _OVERLAPS, _OFFLOADED, _SHARDED = range(8)
 
 
 class _Header(NamedTuple):
@@ -58,7 +60,8 @@ def broadcast_tensor(tensor: Tensor | None, src_rank: int, group: Group = None) 
         data = torch.empty(tensor.nbytes, dtype=torch.uint8, device=wire)
     dist.broadcast(data, int(src_rank), group)
     if not sending and not direct:
-        tensor.detach().copy_(data.view(tensor.dtype).view(tensor.shape))
+        with torch.inference_mode(tensor.is_inference()):  # such a buffer cannot be written outside it
+            tensor.detach().copy_(data.view(tensor.dtype).view(tensor.shape))
     return tensor
 
 
@@ -70,6 +73,10 @@ def _describe(tensor: object, src_rank: object) -> _Header:
         return _Header(_NONE if tensor is None else _NOT_A_TENSOR, source)
     if not is_dense(tensor):
         return _Header(_NOT_DENSE, source)
+    if hasattr(tensor, "device_mesh"):
+        return _Header(_SHARDED, source)
+    if is_offloaded(tensor):
+        return _Header(_OFFLOADED, source)
     expanded = any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride()))
     if expanded and tensor.numel() and dist.get_rank() != source:
         return _Header(_OVERLAPS, source)
@@ -95,6 +102,10 @@ def _check(headers: list[_Header], ranks: list[int]) -> _Header:
             raise TypeError(f"rank {rank}: tensor must be a Tensor or None")
         if header.state == _NOT_DENSE:
             raise TypeError(f"rank {rank}: sparse, quantized, nested and meta tensors cannot be broadcast")
+        if header.state == _SHARDED:
+            raise TypeError(f"rank {rank}: a DTensor cannot be broadcast; pass its to_local() or full_tensor()")
+        if header.state == _OFFLOADED:
+            raise RuntimeError(f"rank {rank}: {OFFLOADED}")
         if header.state == _OVERLAPS:
             raise ValueError(f"rank {rank}: the buffer is expanded, so it cannot be written")
         if header.source != headers[0].source:

@@ -23,6 +23,10 @@ class LastToken(NamedTuple):
     position: int
 
 
+class NotFiniteError(RuntimeError):
+    """Arises on every rank of a replica at once, after the pass's last collective."""
+
+
 class Decoder:
     """Runs all sequences as one flat row, with attention and rotary positions swapped out during the pass.
 
@@ -76,7 +80,7 @@ class Decoder:
             if group_size(group) > 1:
                 dist.broadcast(drawn, dist.get_global_rank(group, group_size(group) - 1), group)
         if drawn.isnan().any():  # the host waits here, once per pass, since it decides which sequences go on
-            raise RuntimeError("the model's logits are not finite, so there is nothing to sample from")
+            raise NotFiniteError
         return tokens.long().tolist(), logprobs.tolist()
 
     def _run_stages(self, ids: Tensor, positions: Tensor) -> Tensor | LastStageOutput:

@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-
-import torch
 
 from .. import _storage
 from .._checks import check_choice, check_int, check_type
-from .._distributed import (
-    all_reduce_sum,
-    gather_objects,
-    gather_or_raise,
-    group_rank,
-    own_rank,
-    run_or_raise,
-    same_on_all_ranks,
-    wire_device,
-)
-from .._megatron import ModelView, backward_calls, check_decodable, experts_span_batches, gather_parameters, scoring
+from .._distributed import gather_objects, group_rank
+from .._megatron import ModelView, backward_calls, check_decodable, gather_parameters, scoring
 from ..ops import Sampling
-from ._decoder import Decoder, LastToken
+from ._checksum import checksums
+from ._decoder import Decoder, LastToken, NotFiniteError
 from ._kv_cache import Prefill
+from ._lockstep import Intent, Lockstep
 from ._requests import Queue, Request
 from ._types import STATE_FORMAT, Rollout, check_format
 
@@ -35,6 +25,7 @@ class MegatronGeneration:
 
     The ranks of one model replica make the same calls with the same prompts. Replicas work alone, except under expert
     parallelism or `overlap_param_gather`: there all make the same calls, each with its own prompts or with none.
+    `submit` concerns only the replica, and `sleep` only the rank. A refusal arrives on all ranks of the call.
 
     `greedy` takes the likeliest token, and reports its logprob under `sampling`. `kv_cache` says what `sleep` does with
     the cache of unfinished requests: "recompute" it with the new weights, "keep" it, or "offload" it to the host.
@@ -59,7 +50,7 @@ class MegatronGeneration:
     ) -> None:
         view = self._view = ModelView(model, vocab_size=vocab_size)
 
-        def check() -> tuple[Any, ...]:
+        def check() -> Intent:
             check_type("sampling", sampling, Sampling, optional=True)
             check_int("max_new_tokens", max_new_tokens)
             check_int("seed", seed, 0)
@@ -67,16 +58,17 @@ class MegatronGeneration:
             check_choice("kv_cache", kv_cache, ("recompute", "keep", "offload"))
             check_decodable(view)
             self._stop_ids = frozenset(self._read_ids("stop_token_ids", stop_token_ids))
-            return sampling, max_new_tokens, self._stop_ids, seed, kv_cache, greedy, max_batch
+            settings = sampling, max_new_tokens, self._stop_ids, seed, kv_cache, bool(greedy), max_batch
+            return Intent({"settings": settings, "vocabulary sizes": view.vocab_size})
 
-        _check_same("settings", gather_or_raise(lambda: (own_rank(), check()), view.replica))
-        self._max_new_tokens, self._seed, self._max_batch = max_new_tokens, seed, max_batch
-        self._kv_cache, self._greedy = kv_cache, greedy
+        self._ranks = Lockstep(view)
+        self._ranks.begin("MegatronGeneration", check, self._ranks.weight_peers)
+        self._max_new_tokens, self._seed, self._max_batch = int(max_new_tokens), int(seed), int(max_batch)
+        self._kv_cache, self._greedy = kv_cache, bool(greedy)
         self._decoder, self._queue = Decoder(view, sampling), Queue()
-        self._peers = [view.dp] if experts_span_batches(view) else []
         self._awake, self._version = True, 0
         self._backward_calls: int | None = None
-        self._checksums: list[int] = []
+        self._checksums: list[int] | None = None  # of the weights that a "recompute" cache was made with
 
     @property
     def version(self) -> int:
@@ -88,36 +80,57 @@ class MegatronGeneration:
         return len(self._queue.running) + sum(map(len, self._queue.waiting))
 
     def generate(self, prompts: Sequence[Sequence[int]], n: int = 1) -> list[Rollout]:
-        """`n` rollouts for each prompt, in prompt order. Other requests that finish meanwhile wait for `step`."""
-        run_or_raise(lambda: run_or_raise(self._check_ready, self._view.replica), self._peers)
-        ids = set(self._queue.add(run_or_raise(lambda: self._read_prompts(prompts, n), self._peers), n))
+        """`n` rollouts for each prompt, in prompt order. Other requests that finish meanwhile wait for `step`.
+
+        If it raises, its own requests are gone and all others remain.
+        """
         queue = self._queue
-        self._gather_weights()
-        while self._anyone(sum(request.request_id in ids for request in queue.finished) < len(ids)):
-            self._advance()
-        own = sorted((r for r in queue.finished if r.request_id in ids), key=lambda request: request.request_id)
-        queue.finished = [request for request in queue.finished if request.request_id not in ids]
+        lists: list[list[int]] = []
+
+        def check() -> Intent:
+            lists.extend(self._read_prompts(prompts, n))
+            return self._check_ready(prompts=(lists, int(n)))
+
+        self._gather_weights(self._ranks.begin("generate", check, self._ranks.weight_peers))
+        first = queue.next_id
+        try:
+            count = len(queue.add(lists, int(n)))
+            self._advance_while(lambda: sum(request.request_id >= first for request in queue.finished) < count)
+        except BaseException:
+            queue.withdraw_from(first)
+            self._drop_cache()
+            raise
+        own = sorted((r for r in queue.finished if r.request_id >= first), key=lambda request: request.request_id)
+        queue.finished = [request for request in queue.finished if request.request_id < first]
         return [request.rollout() for request in own]
 
     def submit(self, prompts: Sequence[Sequence[int]], n: int = 1) -> list[int]:
         """Queues `n` samples of each prompt, which share one prefill. Returns an id per sample, in prompt order."""
-        return self._queue.add(self._read_prompts(prompts, n), n)
+        lists: list[list[int]] = []
+
+        def check() -> Intent:
+            lists.extend(self._read_prompts(prompts, n))
+            return Intent({"prompts": (lists, int(n))})
+
+        self._ranks.begin("submit", check, peers=[])
+        return self._queue.add(lists, int(n))
 
     def step(self) -> list[Rollout]:
         """Adds one token to each running sequence, starts waiting ones, and returns those that have finished."""
-        self._check_ready()
-        if self._backward_calls != backward_calls(self._view):
-            self._gather_weights()
-        if self._anyone(self.unfinished > 0):
-            self._advance()
+        ranks, trained = self._ranks, self._backward_calls != backward_calls(self._view)
+        busy = ranks.begin("step", self._check_ready, ranks.weight_peers if trained else ranks.expert_peers)
+        if trained:
+            self._gather_weights(busy)
+        if busy:
+            if self._checksums is None:
+                self._checksums = self._checksum_weights()
+            ranks.anyone(busy, failure=self._advance())
         return self._hand_out()
 
     def drain(self) -> list[Rollout]:
         """Finishes every request."""
-        self._check_ready()
-        self._gather_weights()
-        while self._anyone(self.unfinished > 0):
-            self._advance()
+        self._gather_weights(self._ranks.begin("drain", self._check_ready, self._ranks.weight_peers))
+        self._advance_while(lambda: self.unfinished > 0)
         return self._hand_out()
 
     def sleep(self) -> None:
@@ -125,70 +138,105 @@ class MegatronGeneration:
         self._awake = False
         if self._kv_cache == "recompute":
             self._drop_cache()
+            self._checksums = None  # so that at `wake`, ranks that did not sleep drop their caches too
         elif self._kv_cache == "offload":
             for storage in _storage.storages_of(self._decoder.cache.layers.values()):
                 _storage.release(storage)
         _storage.return_memory(self._view.device)
 
     def wake(self, version: int | None = None) -> None:
-        """Resumes with weights of `version`, by default the last. Awake and with the same weights, changes nothing."""
+        """Resumes with weights of `version`, by default the last. If nothing is new and it is awake, does nothing."""
         version = self._version if version is None else version
-        check_int("version", version, self._version)
-        self._view.check_resident(training=False)
-        for storage in _storage.storages_of(self._decoder.cache.layers.values()):
-            _storage.restore(storage)
-        self._awake, self._version = True, version
-        self._gather_weights()
+
+        def check() -> Intent:
+            check_int("version", version, self._version)
+            self._view.check_resident(training=False)
+            for storage in _storage.storages_of(self._decoder.cache.layers.values()):
+                _storage.restore(storage)
+            return Intent({}, int(version), busy=self.unfinished > 0)
+
+        busy = self._ranks.begin("wake", check, self._ranks.weight_peers)
+        if version != self._version:
+            self._checksums = None
+        self._gather_weights(busy)
+        self._awake, self._version = True, int(version)
 
     def state_dict(self) -> dict[str, Any]:
         """The version and all requests not yet handed out, as plain data. Their cache is recomputed after loading."""
         return {"format": STATE_FORMAT, "version": self._version, "queue": self._queue.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_format(state)
-        self._drop_cache()
-        self._version, self._queue = state["version"], Queue.from_state(copy.deepcopy(state["queue"]))
+        """The ranks of a replica load the same state. Changes nothing if it raises."""
+        queue = Queue()
 
-    def _check_ready(self) -> None:
+        def check() -> Intent:
+            nonlocal queue
+            check_format(state, "version", "queue")
+            check_int("version", state["version"], 0)
+            queue = Queue.from_state(state["queue"])
+            for request in (request for group in queue.waiting for request in group):
+                self._read_prompt(f"request {request.request_id}", request.prompt_ids)
+                self._read_ids(f"request {request.request_id}", request.token_ids)
+            return Intent({"states": queue}, int(state["version"]))
+
+        self._ranks.begin("load_state_dict", check, self._ranks.weight_peers)
+        self._drop_cache()
+        self._version, self._queue, self._checksums = int(state["version"]), queue, None
+
+    def _check_ready(self, **inputs: Any) -> Intent:
         if not self._awake:
             raise RuntimeError("the engine is asleep; call wake(version) first")
         self._view.check_resident(training=False)
+        unfinished = self.unfinished
+        return Intent(inputs | {"requests": (self._queue.next_id, unfinished)}, busy=unfinished > 0)
 
-    def _gather_weights(self) -> None:
-        """Also finds out whether they have changed, however that happened."""
-        view = self._view
-        gather_parameters(view.chunks)
-        self._backward_calls = backward_calls(view)
-        if self._kv_cache == "recompute":
-            words = (p.detach().flatten().view(torch.int16) for core in view.cores for p in core.parameters())
-            checksums = torch.stack([each.sum(dtype=torch.int16) for each in words]).tolist()
-            if any(gather_objects(checksums != self._checksums, view.replica)):
-                self._drop_cache()
-            self._checksums = checksums
+    def _gather_weights(self, busy: bool) -> None:
+        """Also drops a "recompute" cache if they have changed, however that happened. Only a busy engine has one."""
+        gather_parameters(self._view.chunks)
+        self._backward_calls = backward_calls(self._view)
+        before, self._checksums = self._checksums, self._checksum_weights() if busy else None
+        sharing_weights = [*self._ranks.replica, *self._ranks.expert_peers]
+        changed = busy and any(gather_objects(self._checksums != before, sharing_weights))
+        if changed and self._kv_cache == "recompute":
+            self._drop_cache()
+
+    def _checksum_weights(self) -> list[int] | None:
+        if self._kv_cache != "recompute":
+            return None
+        weights = (tensor for core in self._view.cores for tensor in (*core.parameters(), *core.buffers()))
+        return checksums(weights, self._view.device)
 
     def _drop_cache(self) -> None:
         self._queue.restart_running()
         self._decoder.cache.layers.clear()
 
-    def _anyone(self, busy: bool) -> bool:
-        """Experts serve the other replicas too, so an idle one keeps stepping while any is busy."""
-        for group in self._peers:
-            busy = bool(all_reduce_sum(torch.tensor([int(busy)], device=wire_device(group)), group))
-        return busy
+    def _advance_while(self, busy: Callable[[], bool]) -> None:
+        failure = None
+        while self._ranks.anyone(busy(), failure):
+            failure = self._advance()
 
-    def _advance(self) -> None:
+    def _advance(self) -> Exception | None:
+        """One pass. Returns the one failure after which the ranks are still in step, and so can tell other replicas."""
+        try:
+            self._decode()
+        except BaseException as error:
+            self._drop_cache()  # half written, but no request is lost
+            if not isinstance(error, NotFiniteError):
+                raise
+            return RuntimeError("the model's logits are not finite, so there is nothing to sample from")
+        if not self.unfinished:
+            self._drop_cache()
+        return None
+
+    def _decode(self) -> None:
         queue = self._queue
         running = [LastToken(request.token_ids[-1], request.length - 1) for request in queue.running]
         groups = queue.admit(self._max_batch)
-        prefills = [Prefill(group[0].prompt_ids + group[0].token_ids, len(group)) for group in groups]
         queue.running += [request for group in groups for request in group]
+        prefills = [Prefill(group[0].prompt_ids + group[0].token_ids, len(group)) for group in groups]
         uniforms = None if self._greedy else list(map(self._uniform, queue.running))
-        try:
-            with scoring(self._view, gather=False):
-                tokens, logprobs = self._decoder.advance(running, prefills, uniforms)
-        except BaseException:
-            self._drop_cache()  # half written, but no request is lost
-            raise
+        with scoring(self._view, gather=False):
+            tokens, logprobs = self._decoder.advance(running, prefills, uniforms)
         for request, token, logprob in zip(queue.running, tokens, logprobs):
             request.token_ids.append(token)
             request.logprobs.append(logprob)
@@ -199,8 +247,6 @@ class MegatronGeneration:
                 request.finish_reason = "length"
         movers, gaps = queue.retire()
         self._decoder.cache.move(movers, gaps, max((queue.running[gap].length for gap in gaps), default=0))
-        if not self.unfinished:
-            self._drop_cache()
 
     def _uniform(self, request: Request) -> float:
         key = f"{self._seed} {group_rank(self._view.dp)} {request.request_id} {len(request.token_ids)}"
@@ -221,15 +267,8 @@ class MegatronGeneration:
         return values
 
     def _read_prompts(self, prompts: Sequence[Sequence[int]], n: int) -> list[list[int]]:
-        lists: list[list[int]] = []
-
-        def read() -> tuple[int, Any]:
-            check_int("n", n)
-            lists.extend(self._read_prompt(f"prompt {index}", prompt) for index, prompt in enumerate(prompts))
-            return own_rank(), hashlib.sha256(repr((lists, int(n))).encode()).digest()
-
-        _check_same("prompts", gather_or_raise(read, self._view.replica))
-        return lists
+        check_int("n", n)
+        return [self._read_prompt(f"prompt {index}", prompt) for index, prompt in enumerate(prompts)]
 
     def _read_prompt(self, name: str, prompt: Any) -> list[int]:
         ids, core = self._read_ids(name, prompt), self._view.cores[0]
@@ -239,11 +278,3 @@ class MegatronGeneration:
         if has_limit and len(ids) + self._max_new_tokens > core.max_sequence_length:
             raise ValueError(f"{name} and max_new_tokens exceed the model's {core.max_sequence_length} positions")
         return ids
-
-
-def _check_same(what: str, values: list[tuple[int, Any]]) -> None:
-    (first_rank, first), *others = values
-    for rank, value in others:
-        if value != first:
-            message = f"ranks {first_rank} and {rank} hold one model replica, but their {what} differ"
-            raise same_on_all_ranks(ValueError(message))

@@ -1,55 +1,117 @@
-"""Torch reads an emptied storage through a null pointer. These turn the usual ways of doing so into errors."""
+"""Torch reads an emptied storage through a null pointer. So while it is away, its tensors get a class that refuses.
+
+Views of a flat buffer lie all over Megatron's DDP and optimizers, and in the caller's hands. The garbage collector
+knows them all.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import functools
+import gc
+import itertools
+import types
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .._storage import is_away
+from ._types import subclasses
+
+# What goes on working, since it neither reads the data nor hands it to something that will.
+_METADATA = frozenset(
+    (
+        *("size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__", "stride", "storage_offset"),
+        *("is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "is_inference"),
+        *("get_device", "storage", "untyped_storage", "__dir__"),
+        *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook"),
+        *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"),
+    )
+)
+_VIEW_ATTRIBUTES = frozenset(("T", "mT", "H", "mH", "real", "imag"))
+
+_guarded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by id
 
 
-@dataclass
-class _Guard:
-    method: Any
-    was_own: bool  # the method was an attribute of the instance, not of its class
-    storages: list[UntypedStorage]
-    remedy: str
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(map(is_away, self.storages)):
-            raise RuntimeError(f"this needs tensors that are offloaded; call rlcore.{self.remedy} first")
-        return self.method(*args, **kwargs)
-
-
-def guard(target: Any, methods: Iterable[str], storages: Iterable[UntypedStorage], remedy: str) -> None:
-    """Makes the methods raise if any of the storages is away, and otherwise puts them back as they were."""
-    away = list(filter(is_away, storages))
-    for name in (name for name in methods if hasattr(target, name)):
-        attributes = vars(target)
-        if isinstance(attributes.get(name), _Guard):
-            old = attributes.pop(name)
-            if old.was_own:
-                attributes[name] = old.method
-        if away:
-            attributes[name] = _Guard(getattr(target, name), name in attributes, away, remedy)
+def guard_tensors(refusals: Mapping[UntypedStorage, str], owners: list[Any]) -> None:
+    """Makes each tensor that views one of these storages raise that storage's refusal."""
+    if not refusals:
+        return
+    objects = gc.get_objects()
+    if gc.get_freeze_count():  # gc.freeze(), which vLLM calls, hides all older objects from that list
+        objects += _reachable(owners)
+    kinds = {Tensor, *subclasses(Tensor)}
+    tensors = list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))  # no loop in Python
+    del objects
+    with torch._C.DisableTorchFunction():
+        for tensor in tensors:
+            if (storage := _storage_of(tensor)) is not None and storage in refusals:
+                _guard(tensor, refusals[storage])
 
 
-class _AwayGradient(Tensor):
-    """The class of a `main_grad` while it is away, for an optimizer that the offload was not told about."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ not in ("__get__", "numel", "size", "dim", "element_size", "storage", "untyped_storage"):
-            raise RuntimeError("the gradients are offloaded; call rlcore.prepare_for_training(model, optimizer) first")
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
+def unguard_tensors() -> None:
+    """Gives the tensors whose data is back their own classes again."""
+    for tensor in list(_guarded.values()):
+        _unguard_if_back(tensor)
 
 
-def guard_main_grads(parameters: Iterable[Tensor]) -> None:
-    for gradient in (getattr(parameter, "main_grad", None) for parameter in parameters):
-        if gradient is not None and type(gradient) in (Tensor, _AwayGradient):
-            gradient.__class__ = _AwayGradient if is_away(gradient.untyped_storage()) else Tensor
+def _storage_of(tensor: Tensor) -> UntypedStorage | None:
+    try:
+        return tensor.untyped_storage() if tensor.numel() else None
+    except (RuntimeError, ValueError):  # sparse, or some other kind without one
+        return None
+
+
+def _reachable(owners: list[Any]) -> Iterator[Any]:
+    """All that the owners hold, short of code, through which everything else could be reached."""
+    seen, pending = set(), list(owners)
+    while pending:
+        item = pending.pop()
+        if id(item) not in seen and not issubclass(type(item), type | types.ModuleType | types.FunctionType):
+            seen.add(id(item))
+            if issubclass(type(item), Tensor):
+                pending += [vars(item), item.grad if item.is_leaf else None]
+            else:
+                pending += gc.get_referents(item)
+            yield item
+
+
+def _guard(tensor: Tensor, refusal: str) -> None:
+    if id(tensor) not in _guarded:
+        _guarded[id(tensor)] = tensor
+        tensor.__class__ = _offloaded_class(type(tensor), refusal)
+
+
+def _unguard_if_back(tensor: Tensor) -> None:
+    if not is_away(tensor.untyped_storage()):
+        del _guarded[id(tensor)]
+        tensor.__class__ = type(tensor).__bases__[0]
+
+
+@functools.cache
+def _offloaded_class(kind: type, refusal: str) -> type[Tensor]:
+    def refuse(*_: Any) -> None:
+        raise RuntimeError(refusal)
+
+    members = {"__slots__": (), "__torch_function__": classmethod(_call_or_refuse), "refusal": refusal}
+    members["as_subclass"] = refuse  # the one method that does not ask __torch_function__ and gives a view
+    return type(f"Offloaded{kind.__name__}", (kind,), members)
+
+
+def _call_or_refuse(cls: Any, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    name = getattr(func, "__name__", "")
+    attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__", "__delete__") else None
+    if name in ("__repr__", "__format__"):
+        return f"offloaded tensor(size={tuple(args[0].shape)}, dtype={args[0].dtype})"
+    names_its_type = name == "type" and len(args) == 1 and not kwargs
+    if not (name in _METADATA or names_its_type or (attribute is not None and attribute not in _VIEW_ATTRIBUTES)):
+        raise RuntimeError(cls.refusal)
+    with torch._C.DisableTorchFunctionSubclass():
+        result = func(*args, **kwargs or {})
+        if name == "__get__" and isinstance(result, Tensor) and is_away(result.untyped_storage()):
+            _guard(result, cls.refusal)  # `.data` is a new tensor each time
+        elif name == "__set__" and attribute == "data":
+            _unguard_if_back(args[0])
+    return result

@@ -1,21 +1,32 @@
 """Makes room on the device, and takes it back. Each call is idempotent, and they are safe in any order.
 
-Under `overlap_param_gather`, those that need whole parameters are data-parallel collectives.
+Under `overlap_param_gather`, all but `prepare_for_training` are data-parallel collectives. Otherwise they are local.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _storage
 from .._checks import check_choice
-from .._megatron import chunks_of, ddp_setting, gather_parameters, gradient_buffers, torch_optimizers, unwrap
-from ._guards import guard, guard_main_grads
+from .._distributed import gather_or_raise, own_rank, same_on_all_ranks
+from .._megatron import (
+    chunks_of,
+    ddp_setting,
+    gather_parameters,
+    gradient_buffers,
+    parameter_gather_groups,
+    refuse_while_offloaded,
+    torch_optimizers,
+)
+from ._guards import guard_tensors, unguard_tensors
 
-_SAVING = ("state_dict", "sharded_state_dict", "load_state_dict")
+_FOR_TRAINING = "rlcore.prepare_for_training(model, optimizer)"
+_FOR_ANY_USE = f"rlcore.prepare_for_lp_inference(model) or {_FOR_TRAINING}"
 
 
 def offload_before_refit(model: Any, optimizer: Any = None, *, grads: str = "keep") -> None:
@@ -23,29 +34,29 @@ def offload_before_refit(model: Any, optimizer: Any = None, *, grads: str = "kee
 
     `grads="keep"` holds gradients that are not all zero on the host; "discard" brings them back as zeros.
     """
-    _Memory(model, optimizer).offload(grads, parameters=False)
+    _offload(model, optimizer, grads, parameters=False)
 
 
 def offload_after_refit(model: Any, optimizer: Any = None, *, grads: str = "keep") -> None:
     """As `offload_before_refit`, and the parameters and buffers leave too."""
-    _Memory(model, optimizer).offload(grads, parameters=True)
+    _offload(model, optimizer, grads, parameters=True)
 
 
 def prepare_for_lp_inference(model: Any) -> None:
     """Brings the parameters back, whole, for scoring, generation or export."""
     memory = _Memory(model, None)
-    for storage in memory.parameters:
-        _storage.restore(storage)
-    memory.update_guards()
-    gather_parameters(memory.chunks)
+
+    def restore() -> _Intent:
+        memory.restore(memory.parameters)
+        return _Intent(own_rank(), grads=None, has_parameters=True)
+
+    _gather_if_all_agree(memory.chunks, restore)
 
 
 def prepare_for_training(model: Any, optimizer: Any = None) -> None:
     """Brings parameters, gradients and optimizer state back."""
     memory = _Memory(model, optimizer)
-    for storage in memory.parameters | memory.gradients | memory.optimizer:
-        _storage.restore(storage)
-    memory.update_guards()
+    memory.restore(memory.parameters | memory.gradients | memory.optimizer)
 
 
 def memory_report(model: Any, optimizer: Any = None) -> dict[str, dict[str, int]]:
@@ -63,6 +74,38 @@ def memory_report(model: Any, optimizer: Any = None) -> dict[str, dict[str, int]
             "reserved": sum(size.reserved for size in on_host),
         }
     return report
+
+
+class _Intent(NamedTuple):
+    rank: int
+    grads: str | None  # None unless it offloads
+    has_parameters: bool
+
+
+def _offload(model: Any, optimizer: Any, grads: str, *, parameters: bool) -> None:
+    chunks = chunks_of(model)
+
+    def check() -> _Intent:
+        check_choice("grads", grads, ("keep", "discard"))
+        list(torch_optimizers(optimizer))  # refuses what is none
+        if any(ddp_setting(chunk, "nccl_ub") for chunk in chunks):
+            raise ValueError("nccl_ub registers DDP's buffers with NCCL, and they would come back unregistered")
+        away = any(_storage.is_offloaded(parameter) for chunk in chunks for parameter in chunk.parameters())
+        return _Intent(own_rank(), grads, has_parameters=not away)
+
+    _gather_if_all_agree(chunks, check)
+    _Memory(chunks, optimizer).release(grads, parameters=parameters)
+
+
+def _gather_if_all_agree(chunks: list[Any], check: Callable[[], _Intent]) -> None:
+    """Makes the parameters whole. If a rank lacks them, that was done before they left."""
+    intents = gather_or_raise(check, parameter_gather_groups(chunks))
+    rank_by_grads = {intent.grads: intent.rank for intent in intents}
+    if {"keep", "discard"} <= rank_by_grads.keys():
+        ranks = f"rank {rank_by_grads['keep']} keeps its gradients and rank {rank_by_grads['discard']} discards them"
+        raise same_on_all_ranks(ValueError(f"grads differ: {ranks}"))
+    if all(intent.has_parameters for intent in intents):
+        gather_parameters(chunks)
 
 
 class _Memory:
@@ -92,27 +135,39 @@ class _Memory:
         self._seen.update(claimed)
         return claimed
 
-    def offload(self, grads: str, *, parameters: bool) -> None:
-        check_choice("grads", grads, ("keep", "discard"))
-        if any(ddp_setting(chunk, "nccl_ub") for chunk in self.chunks):
-            raise ValueError("nccl_ub registers DDP's buffers with NCCL, and they would come back unregistered")
-        if not any(map(_storage.is_away, self.parameters)):
-            gather_parameters(self.chunks)
-        for storage, dtype in self.gradients.items():
-            keep = grads == "keep" and (_storage.is_away(storage) or not _storage.all_zero(storage, dtype))
-            _storage.release(storage, keep=keep)
-        for storage in self.optimizer:
-            _storage.release(storage)
-        for storage in self.parameters if parameters else ():
-            _storage.release(storage)
-        self.update_guards()
+    def release(self, grads: str, *, parameters: bool) -> None:
+        resident = [storage for storage in self._seen if not _storage.is_away(storage)]
+        try:
+            for storage, dtype in self.gradients.items():
+                keep = grads == "keep" and (_storage.is_away(storage) or not _storage.all_zero(storage, dtype))
+                _storage.release(storage, keep=keep)
+            for storage in self.optimizer:
+                _storage.release(storage)
+            for storage in self.parameters if parameters else ():
+                _storage.release(storage)
+        finally:  # the host may run out of memory halfway
+            refusals = {storage: self._refusal(storage) for storage in resident if _storage.is_away(storage)}
+            guard_tensors(refusals, [self.chunks, self._optimizer])
+            self._guard_methods()
         _storage.return_memory(self.device)
 
-    def update_guards(self) -> None:
-        for chunk in self.chunks:
-            guard_main_grads(chunk.parameters())
-            guard(unwrap(chunk), ("forward", *_SAVING), self.parameters, "prepare_for_lp_inference(model)")
-            guard(chunk, ("zero_grad_buffer",), self.gradients, "prepare_for_training(model, optimizer)")
-        for methods, storages in ((("step",), self.gradients), (_SAVING, {})):
-            needed = storages | self.parameters | self.optimizer
-            guard(self._optimizer, methods, needed, "prepare_for_training(model, optimizer)")
+    def restore(self, storages: Iterable[torch.UntypedStorage]) -> None:
+        try:
+            for storage in storages:
+                _storage.restore(storage)
+        finally:
+            unguard_tensors()
+            self._guard_methods()
+
+    def _refusal(self, storage: torch.UntypedStorage) -> str:
+        if storage in self.parameters:
+            return f"the parameters are offloaded; call {_FOR_ANY_USE} first"
+        what = "the gradients are" if storage in self.gradients else "the optimizer's state is"
+        return f"{what} offloaded; call {_FOR_TRAINING} first"
+
+    def _guard_methods(self) -> None:
+        parameters, gradients, state = (
+            {storage: self._refusal(storage) for storage in storages if _storage.is_away(storage)}
+            for storages in (self.parameters, self.gradients, self.optimizer)
+        )
+        refuse_while_offloaded(self.chunks, self._optimizer, parameters=parameters, gradients=gradients, state=state)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._checks import check_int, check_type
+from ._plain import rollout_from_state, rollout_state
 from ._types import STATE_FORMAT, Rollout, check_format
 
 
@@ -23,13 +24,14 @@ class ReplayBuffer:
         return len(self._groups)
 
     def add(self, group: Sequence[Rollout]) -> None:
-        check_type("group", group, Sequence)
-        for rollout in group:
-            check_type("each member of a group", rollout, Rollout)
-        versions = [int(version) for rollout in group for version in rollout.versions]
-        if not versions:
-            raise ValueError("a group needs at least one generated token")
-        self._groups.append((min(versions), list(group)))
+        """Warns about a rollout that `state_dict` would refuse."""
+        born = _oldest_version(group)
+        try:
+            for rollout in group:
+                rollout_state(rollout)
+        except TypeError as error:
+            warnings.warn(f"this buffer cannot be saved: {error}", stacklevel=2)
+        self._groups.append((born, list(group)))
 
     def ready(self, version: int) -> int:
         """Evicts the groups that are too old for weights of `version`, and counts the rest."""
@@ -50,12 +52,22 @@ class ReplayBuffer:
         return [group for _, group in taken]
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, which `torch.load` reads with `weights_only`."""
-        groups = [[dataclasses.asdict(rollout) for rollout in group] for _, group in self._groups]
-        return {"format": STATE_FORMAT, "evicted": self.evicted, "groups": groups}
+        """Plain data, which `torch.load` reads with `weights_only`. Refuses a field that cannot be made so."""
+        groups = [list(map(rollout_state, group)) for _, group in self._groups]
+        return {"format": STATE_FORMAT, "evicted": int(self.evicted), "groups": groups}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_format(state)
-        self.evicted, self._groups = state["evicted"], []
-        for group in state["groups"]:
-            self.add([Rollout(**fields) for fields in group])
+        """Changes nothing if it raises."""
+        check_format(state, "evicted", "groups")
+        groups = [list(map(rollout_from_state, group)) for group in state["groups"]]
+        self.evicted, self._groups = state["evicted"], [(_oldest_version(group), group) for group in groups]
+
+
+def _oldest_version(group: Sequence[Rollout]) -> int:
+    check_type("group", group, Sequence)
+    for rollout in group:
+        check_type("each member of a group", rollout, Rollout)
+    versions = [int(version) for rollout in group for version in rollout.versions]
+    if not versions:
+        raise ValueError("a group needs at least one generated token")
+    return min(versions)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +31,21 @@ class Request:
     def rollout(self) -> Rollout:
         logprobs = torch.tensor(self.logprobs, dtype=torch.float32, device="cpu")
         return Rollout(self.request_id, self.prompt_ids, self.token_ids, logprobs, self.versions, self.finish_reason)
+
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> Request:
+        """A copy, in Python's own types whatever the state holds."""
+        request = Request(
+            operator.index(state["request_id"]),
+            list(map(operator.index, state["prompt_ids"])),
+            list(map(operator.index, state["token_ids"])),
+            list(map(float, state["logprobs"])),
+            list(map(operator.index, state["versions"])),
+            str(state["finish_reason"]),
+        )
+        if not len(request.token_ids) == len(request.logprobs) == len(request.versions):
+            raise ValueError(f"request {request.request_id} needs one logprob and one version per token")
+        return request
 
 
 @dataclass
@@ -71,8 +87,16 @@ class Queue:
         return movers, gaps
 
     def restart_running(self) -> None:
+        self.retire()  # in case a step was interrupted before it could
         self.waiting.extendleft([request] for request in reversed(self.running))
         self.running = []
+
+    def withdraw_from(self, first_id: int) -> None:
+        """Undoes the `add` that began with this id. The running requests have to start again."""
+        self.restart_running()
+        self.waiting = deque(group for group in self.waiting if group[0].request_id < first_id)
+        self.finished = [request for request in self.finished if request.request_id < first_id]
+        self.next_id = first_id
 
     def state(self) -> dict[str, Any]:
         waiting = [*([request] for request in self.running), *self.waiting]
@@ -84,5 +108,5 @@ class Queue:
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> Queue:
-        waiting = deque([Request(**fields) for fields in group] for group in state["waiting"])
-        return Queue(state["next_id"], waiting, [], [Request(**fields) for fields in state["finished"]])
+        waiting = deque(list(map(Request.from_state, group)) for group in state["waiting"] if group)
+        return Queue(operator.index(state["next_id"]), waiting, [], list(map(Request.from_state, state["finished"])))

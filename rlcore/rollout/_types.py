@@ -8,6 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from .._checks import check_type
+
 STATE_FORMAT = 1  # of the dicts from `state_dict`
 
 
@@ -48,6 +50,15 @@ def check_colocated(engine: object) -> None:
         raise TypeError(f"{name} is not a Generation: it lacks {', '.join(missing)}")
 
 
-def check_format(state: Mapping[str, Any]) -> None:
+def subclasses(kind: type) -> list[Any]:
+    """At any depth."""
+    direct: list[Any] = type.__subclasses__(kind)
+    return [each for child in direct for each in (child, *subclasses(child))]
+
+
+def check_format(state: Mapping[str, Any], *keys: str) -> None:
+    check_type("state", state, Mapping)
     if state.get("format") != STATE_FORMAT:
         raise ValueError(f"this rlcore reads state of format {STATE_FORMAT}, not {state.get('format')!r}")
+    if missing := [key for key in keys if key not in state]:
+        raise ValueError(f"the state lacks {missing[0]!r}; is it from another class's state_dict?")

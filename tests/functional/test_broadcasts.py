@@ -130,6 +130,35 @@ def a_sparse_tensor_is_refused(group, rank):
     tensor_refused(group, TypeError, "rank 1: sparse", torch.eye(2).to_sparse() if rank == 1 else None)
 
 
+def weight_offloaded_on(rank):
+    layer = torch.nn.Linear(2, 2)
+    if dist.get_rank() == rank:
+        rlcore.offload_after_refit(layer)
+    return layer.weight
+
+
+@in_the_group
+def an_offloaded_source_or_buffer_is_refused(group, rank):
+    for offloaded in (1, 2):
+        tensor_refused(group, RuntimeError, f"rank {offloaded}: .*prepare_for_training", weight_offloaded_on(offloaded))
+
+
+@in_the_group
+def a_dtensor_is_refused(group, rank):
+    from torch.distributed.tensor import DeviceMesh, DTensor
+
+    tensor = DTensor.from_local(torch.ones(2), DeviceMesh.from_group(group, "cpu"))
+    tensor_refused(group, TypeError, "rank 1: a DTensor", tensor if rank == 1 else None)
+
+
+@in_the_group
+def a_buffer_from_inference_mode_is_filled(group, rank):
+    with torch.inference_mode():
+        buffers = [torch.full((3, 2), rank), torch.full((3, 2), rank).T]
+    for buffer in buffers:
+        assert (broadcast_tensor(buffer, 3, group) == 3).all()
+
+
 # The pipeline helpers
 
 
@@ -348,6 +377,20 @@ def a_source_without_rollouts_is_refused(group, rank):
 @in_the_group
 def disagreeing_on_the_rollouts_source_is_refused(group, rank):
     rollouts_refused(group, ValueError, "disagree on src_rank", [], source=rank)
+
+
+@in_the_group
+def a_broadcast_that_meets_a_scatter_is_refused(group, rank):
+    call = scatter_rollouts if rank == 3 else broadcast_rollouts
+    same_error(ValueError, "different calls", lambda: call([], 1, group), group)
+
+
+@in_the_group
+def an_offloaded_item_is_refused(group, rank):
+    emptied = torch.ones(3)
+    emptied.untyped_storage().resize_(0)
+    for item in (weight_offloaded_on(1), emptied):
+        rollouts_refused(group, RuntimeError, "rank 1: .*prepare_for_training", [item])
 
 
 @in_the_group

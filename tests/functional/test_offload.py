@@ -1,10 +1,14 @@
 """Offloading frees what it says, refuses what needs the freed memory, and changes no bit."""
 
+import copy
+import gc
+import io
 import itertools
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import rlcore
 from rlcore import (
@@ -15,6 +19,7 @@ from rlcore import (
     prepare_for_lp_inference,
     prepare_for_training,
 )
+from rlcore._megatron import unwrap
 from tests import tiny as t
 from tests.checks import Checks
 from tests.ranks import same_error
@@ -190,6 +195,83 @@ def an_optimizer_refuses_to_step_when_only_its_model_is_offloaded(trained):
     same_error(RuntimeError, "prepare_for_training", optimizer.step)
 
 
+def tensors_within(owners):
+    """Found by attributes and containers, which is not how rlcore finds them."""
+    seen, pending = {}, list(owners)
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, dict):
+            pending += [*item.keys(), *item.values()]
+        elif isinstance(item, list | tuple | set):
+            pending += item
+        if type(item).__module__.startswith(("megatron", "rlcore", "torch.nn", "torch.optim")):
+            pending += getattr(item, "__dict__", {}).values()
+        if isinstance(item, torch.Tensor) and item.is_leaf:
+            pending.append(item.grad)
+    return [item for item in seen.values() if isinstance(item, torch.Tensor)]
+
+
+def describe(tensor):
+    return tensor.shape, tensor.dtype, tensor.device, tensor.numel(), tensor.data.nbytes, tensor.requires_grad
+
+
+@checks.each(["after_gc_freeze", "optimizer_not_named"])
+def every_emptied_tensor_refuses_and_then_is_as_before(trained, case):
+    model, optimizer = trained()
+    prepare_for_lp_inference(model)  # gathers the weights, as the offload would
+    tensors = tensors_within([model, optimizer])
+    before = [(type(x), describe(x), x.detach().clone()) for x in tensors]
+    printed = str(model)
+    if case == "after_gc_freeze":
+        gc.freeze()  # for good, which does the other checks no harm
+    offload_after_refit(model, None if case == "optimizer_not_named" else optimizer)
+    emptied = [x for x in tensors if x.numel() and not x.untyped_storage().nbytes()]
+    assert len(emptied) > 2 * len(list(model[0].parameters()))
+    for tensor in emptied:
+        assert "offloaded" in repr(tensor)
+        for use in (torch.sum, torch.Tensor.detach, lambda x: x.data.zero_(), lambda x: torch.cat([x, x])):
+            with pytest.raises(RuntimeError, match=r"offloaded; call .*prepare_for_training"):
+                use(tensor)
+    assert str(model) == printed
+    assert list(map(describe, tensors)) == [description for _, description, _ in before]
+    prepare_for_training(model, optimizer)
+    assert all(type(x) is kind and torch.equal(x, values) for x, (kind, _, values) in zip(tensors, before))
+
+
+@checks.add
+def refused_calls_leave_no_trace(trained):
+    def second_step(offloading):
+        model, optimizer = trained()
+        chunk = model[0]
+        if offloading:
+            offload_after_refit(model, optimizer)
+            calls = [optimizer.get_grad_norm, optimizer.step, optimizer.state_dict, optimizer.reload_model_params]
+            calls += [chunk.finish_grad_sync, chunk.start_grad_sync, chunk.zero_grad_buffer, chunk.broadcast_params]
+            calls += [unwrap(chunk).decoder.state_dict, lambda: optimizer.zero_grad(set_to_none=False)]
+            calls += [lambda: chunk.scale_gradients(2.0), lambda: chunk(BATCH["input_ids"], None, None)]
+            with torch._C.DisableTorchFunction():  # as for a fused kernel, the tensors' class does not count
+                for call in (optimizer.get_grad_norm, lambda: unwrap(chunk).decoder.layers[0].mlp.linear_fc1(None)):
+                    with pytest.raises(RuntimeError, match="offloaded"):
+                        call()
+            for call in calls:
+                with pytest.raises(RuntimeError, match=r"offloaded; call .*prepare_for_training"):
+                    call()
+            prepare_for_training(model)
+            with pytest.raises(RuntimeError, match="optimizer's state is offloaded"):
+                optimizer.step()
+            prepare_for_training(model, optimizer)
+        total = torch.ones(())
+        dist.all_reduce(total, group=chunk.dp_cp_group)
+        assert total == chunk.dp_cp_group.size()
+        t.train_step(model, optimizer, own_batch())
+        return dict(rlcore.export_weights(model))
+
+    t.assert_matches(second_step(offloading=False), second_step(offloading=True), tolerance=0)
+
+
 @pytest.fixture(scope="module", params=SET_UPS)
 def outcomes(request, tiny):
     family, *settings = SET_UPS[request.param]
@@ -199,6 +281,58 @@ def outcomes(request, tiny):
 @pytest.mark.parametrize("check", checks)
 def test_a_model_in_training(outcomes, check):
     outcomes.assert_passed(check)
+
+
+overlapped = Checks()
+
+
+def start_overlapped(folder):
+    model, optimizer = start(folder, {}, torch.float32, {"distributed": True, "overlap": True})()
+    engine = rlcore.MegatronGeneration(model, max_new_tokens=2)
+    return SimpleNamespace(model=model, optimizer=optimizer, engine=engine, rank=dist.get_rank())
+
+
+@overlapped.add
+def wrong_or_different_options_are_refused_on_all(run):
+    for kind, pattern, options in [
+        (ValueError, "rank 1: grads must be", {"grads": "drop"}),
+        (ValueError, "grads differ: rank 0 keeps", {"grads": "discard"}),
+        (TypeError, "rank 1: optimizer must be", {"optimizer": "adam"}),
+    ]:
+        own = options if run.rank else {}
+        same_error(kind, pattern, lambda own=own: offload_after_refit(run.model, **own))
+        assert resident(run.model, run.optimizer) == EVERYTHING
+
+
+@overlapped.add
+def ranks_may_offload_different_parts(run):
+    [offload_before_refit, offload_after_refit][run.rank](run.model, run.optimizer)
+    for call in (run.engine.wake, run.engine.step, run.engine.drain, lambda: run.engine.generate([[1]])):
+        same_error(RuntimeError, "rank 1: the model is offloaded", call)
+    offload_after_refit(run.model, run.optimizer)
+    prepare_for_lp_inference(run.model)
+    same_error(ValueError, "versions differ", lambda: run.engine.wake(run.rank))
+    assert len(run.engine.generate([[1]] * run.rank)) == run.rank
+    prepare_for_training(run.model, run.optimizer)
+
+
+@overlapped.add
+def replicas_step_alone_once_the_weights_are_whole(run):
+    engine = rlcore.MegatronGeneration(run.model, max_new_tokens=2 + run.rank)
+    engine.submit([[1]])
+    while not (finished := engine.step()):
+        pass
+    assert len(finished[0].token_ids) == 2 + run.rank
+
+
+@pytest.fixture(scope="module")
+def overlapped_outcomes(tiny):
+    return overlapped.run(2, start_overlapped, tiny())
+
+
+@pytest.mark.parametrize("check", overlapped)
+def test_replicas_that_gather_their_weights(overlapped_outcomes, check):
+    overlapped_outcomes.assert_passed(check)
 
 
 unwrapped = Checks()
@@ -224,6 +358,22 @@ def a_direct_call_is_refused(run):
     offload_after_refit(run.model)
     with pytest.raises(RuntimeError, match="offloaded"):
         run.model(BATCH["input_ids"], None, None)
+
+
+@unwrapped.add
+def torchs_own_calls_are_refused(run):
+    prepare_for_training(run.model)
+    weight, optimizer = run.tensors[0], torch.optim.AdamW(run.model.parameters())
+    earlier_state = run.model.state_dict()
+    offload_after_refit(run.model)
+    calls = [weight.norm, weight.grad.norm, weight.tolist, weight.cpu, lambda: weight.T, lambda: weight[0]]
+    calls += [optimizer.step, lambda: optimizer.zero_grad(set_to_none=False), run.model.half]
+    calls += [lambda: weight.as_subclass(torch.Tensor)]
+    calls += [lambda: copy.deepcopy(run.model), lambda: torch.save(weight, io.BytesIO())]
+    calls += [lambda: torch.save(earlier_state, io.BytesIO()), lambda: torch.nn.utils.clip_grad_norm_(weight, 1.0)]
+    for call in calls:
+        with pytest.raises(RuntimeError, match=r"offloaded; call .*prepare_for_training"):
+            call()
 
 
 @unwrapped.add

@@ -1,9 +1,11 @@
 """Offload and checkpoints, with Transformer Engine's parameters and FusedAdam's state."""
 
+import pytest
 import torch
 
 import rlcore
 from examples import checkpoints
+from rlcore._megatron import unwrap
 from tests import tiny as t
 from tests.gpu.cases import cases, every_case, on_host, train, trainable
 
@@ -31,6 +33,23 @@ def bytes_left_by_offload(load):
 def test_offload_frees_everything(run, case):
     for left in run(case, bytes_left_by_offload):
         assert left == {"parameters": 0, "gradients": 0, "masters": 0, "moments": 0}
+
+
+def use_after_offload(load):
+    model, optimizer = trainable(load())
+    train(model, optimizer)
+    tensors = state_tensors(model, optimizer)
+    rlcore.offload_after_refit(model, optimizer)
+    calls = [optimizer.get_grad_norm, optimizer.step, model[0].finish_grad_sync, unwrap(model[0]).decoder.state_dict]
+    calls += [link.optimizer.step for link in optimizer.chained_optimizers]
+    for call in calls + [tensor.norm for kind in tensors.values() for tensor in kind]:
+        with pytest.raises(RuntimeError, match=r"offloaded; call .*prepare_for_training"):
+            call()
+
+
+@cases("dense", "moe-ep2")
+def test_use_after_offload_is_refused(run, case):
+    run(case, use_after_offload)
 
 
 def step_on_fixed_gradients(model, optimizer):
