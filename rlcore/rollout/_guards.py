@@ -1,17 +1,18 @@
 """Torch reads an emptied storage through a null pointer. So while it is away, its tensors get a class that refuses.
 
-Views of a flat buffer lie all over Megatron's DDP and optimizers, and in the caller's hands. The garbage collector
-knows them all.
+Views of a flat buffer lie all over Megatron's DDP and optimizers, so they are searched for, not listed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import itertools
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _METADATA = frozenset(
     )
 )
 _VIEW_ATTRIBUTES = frozenset(("T", "mT", "H", "mH", "real", "imag"))
+_CODE = (type, types.ModuleType, types.FunctionType)
 
 _guarded: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by id
 
@@ -39,16 +41,13 @@ def guard_tensors(refusals: Mapping[UntypedStorage, str], owners: list[Any]) -> 
     """Makes each tensor that views one of these storages raise that storage's refusal."""
     if not refusals:
         return
-    objects = gc.get_objects()
-    if gc.get_freeze_count():  # gc.freeze(), which vLLM calls, hides all older objects from that list
-        objects += _reachable(owners)
-    kinds = {Tensor, *subclasses(Tensor)}
-    tensors = list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))  # no loop in Python
-    del objects
     with torch._C.DisableTorchFunction():
-        for tensor in tensors:
-            if (storage := _storage_of(tensor)) is not None and storage in refusals:
-                _guard(tensor, refusals[storage])
+        views = _views(_reachable_tensors(owners), refusals)
+        found = Counter(tensor.untyped_storage() for tensor in views.values())
+        if not all(_view_count(storage) == found[storage] for storage in refusals):  # the caller holds some more
+            views |= _views(_all_tensors(), refusals)
+        for tensor in views.values():
+            _guard(tensor, refusals[tensor.untyped_storage()])
 
 
 def unguard_tensors() -> None:
@@ -57,25 +56,41 @@ def unguard_tensors() -> None:
         _unguard_if_back(tensor)
 
 
-def _storage_of(tensor: Tensor) -> UntypedStorage | None:
-    try:
-        return tensor.untyped_storage() if tensor.numel() else None
-    except (RuntimeError, ValueError):  # sparse, or some other kind without one
-        return None
+def _views(tensors: Iterable[Tensor], storages: Mapping[UntypedStorage, str]) -> dict[int, Tensor]:
+    """By id."""
+    views = {}
+    for tensor in tensors:
+        with contextlib.suppress(RuntimeError, ValueError):  # sparse, or some other kind without a storage
+            if tensor.untyped_storage() in storages:
+                views[id(tensor)] = tensor
+    return views
 
 
-def _reachable(owners: list[Any]) -> Iterator[Any]:
-    """All that the owners hold, short of code, through which everything else could be reached."""
-    seen, pending = set(), list(owners)
+def _view_count(storage: UntypedStorage) -> int | None:
+    """Torch counts one use for each tensor, and one for the Python storage."""
+    count = getattr(torch._C, "_storage_Use_Count", None)
+    return None if count is None else count(storage._cdata) - 1
+
+
+def _reachable_tensors(owners: list[Any]) -> Iterator[Tensor]:
+    """Does not go through code, from which everything else could be reached."""
+    seen, pending = {}, list(owners)
     while pending:
         item = pending.pop()
-        if id(item) not in seen and not issubclass(type(item), type | types.ModuleType | types.FunctionType):
-            seen.add(id(item))
-            if issubclass(type(item), Tensor):
-                pending += [vars(item), item.grad if item.is_leaf else None]
-            else:
-                pending += gc.get_referents(item)
+        if id(item) in seen or issubclass(type(item), _CODE):
+            continue
+        seen[id(item)] = item
+        if issubclass(type(item), Tensor):
+            pending += [vars(item), item._base, item.grad if item.is_leaf else None]
             yield item
+        else:
+            pending += gc.get_referents(item)
+
+
+def _all_tensors() -> list[Tensor]:
+    """Except those that `gc.freeze` has hidden. Takes about 0.1 s once Megatron is imported."""
+    kinds, objects = {Tensor, *subclasses(Tensor)}, gc.get_objects()
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 def _guard(tensor: Tensor, refusal: str) -> None:

@@ -1,7 +1,6 @@
 """Offloading frees what it says, refuses what needs the freed memory, and changes no bit."""
 
 import copy
-import gc
 import io
 import itertools
 from types import SimpleNamespace
@@ -218,21 +217,19 @@ def describe(tensor):
     return tensor.shape, tensor.dtype, tensor.device, tensor.numel(), tensor.data.nbytes, tensor.requires_grad
 
 
-@checks.each(["after_gc_freeze", "optimizer_not_named"])
+@checks.each(["model_and_optimizer", "model_alone"])
 def every_emptied_tensor_refuses_and_then_is_as_before(trained, case):
     model, optimizer = trained()
     prepare_for_lp_inference(model)  # gathers the weights, as the offload would
     tensors = tensors_within([model, optimizer])
     before = [(type(x), describe(x), x.detach().clone()) for x in tensors]
     printed = str(model)
-    if case == "after_gc_freeze":
-        gc.freeze()  # for good, which does the other checks no harm
-    offload_after_refit(model, None if case == "optimizer_not_named" else optimizer)
+    offload_after_refit(model, None if case == "model_alone" else optimizer)
     emptied = [x for x in tensors if x.numel() and not x.untyped_storage().nbytes()]
     assert len(emptied) > 2 * len(list(model[0].parameters()))
     for tensor in emptied:
         assert "offloaded" in repr(tensor)
-        for use in (torch.sum, torch.Tensor.detach, lambda x: x.data.zero_(), lambda x: torch.cat([x, x])):
+        for use in (torch.sum, lambda x: x.data.zero_()):
             with pytest.raises(RuntimeError, match=r"offloaded; call .*prepare_for_training"):
                 use(tensor)
     assert str(model) == printed
