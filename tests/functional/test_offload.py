@@ -248,7 +248,7 @@ def refused_calls_leave_no_trace(trained):
             calls = [optimizer.get_grad_norm, optimizer.step, optimizer.state_dict, optimizer.reload_model_params]
             calls += [chunk.finish_grad_sync, chunk.start_grad_sync, chunk.zero_grad_buffer, chunk.broadcast_params]
             calls += [unwrap(chunk).decoder.state_dict, lambda: optimizer.zero_grad(set_to_none=False)]
-            calls += [lambda: chunk.scale_gradients(2.0), lambda: chunk(BATCH["input_ids"], None, None)]
+            calls += [lambda: chunk.scale_gradients(torch.tensor(2.0)), lambda: chunk(BATCH["input_ids"], None, None)]
             with torch._C.DisableTorchFunction():  # as for a fused kernel, the tensors' class does not count
                 for call in (optimizer.get_grad_norm, lambda: unwrap(chunk).decoder.layers[0].mlp.linear_fc1(None)):
                     with pytest.raises(RuntimeError, match="offloaded"):
