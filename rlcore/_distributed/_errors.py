@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -75,15 +75,3 @@ def run_or_raise(step: Callable[[], _T], groups: Sequence[Group]) -> _T:
     results: list[_T] = []
     gather_or_raise(lambda: results.append(step()), groups)
     return results[0]
-
-
-def check_equal(settings_by_rank: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
-    """Raises if two ranks give a name different values. A rank may leave a name out. Returns all the settings."""
-    first: dict[str, tuple[int, Any]] = {}
-    for rank, settings in settings_by_rank.items():
-        for name, value in settings.items():
-            first_rank, expected = first.setdefault(name, (rank, value))
-            if rank != first_rank and value != expected:
-                message = f"{name} is {expected} on rank {first_rank}, but {value} on rank {rank}"
-                raise same_on_all_ranks(ValueError(message))
-    return {name: value for name, (_, value) in first.items()}

@@ -17,6 +17,7 @@ from torch import Tensor
 from .._checks import check_int
 from .._distributed import (
     all_gather,
+    check_equal,
     gather_objects,
     gather_or_raise,
     group_rank,
@@ -27,7 +28,6 @@ from .._distributed import (
 )
 from .._megatron import ModelView, gather_parameters
 from ..parallel import broadcast_tensor
-from ._agreement import check_same
 from ._checkpoint import LM_HEAD
 from ._folder import write_folder
 from ._naming import Piece, expert_name, local_pieces
@@ -100,11 +100,11 @@ def _check_same_model(view: ModelView, pieces: list[Piece]) -> None:
     """Ranks that were given a policy and a critic would wait for each other, or mix the two."""
     sizes = {name: getattr(view.config, name) for name in ("params_dtype", "num_layers", "hidden_size")}
     listing = repr([(piece.name, piece.shape, piece.view.dtype) for piece in pieces])
-    tensors = {"the model's tensors": f"{len(pieces)} (checksum {zlib.crc32(listing.encode()):08x})"}
+    tensors = {"the number of the model's tensors": f"{len(pieces)} (checksum {zlib.crc32(listing.encode()):08x})"}
     ranks = gather_objects((own_rank(), group_rank(view.pp), sizes, tensors), view.all_ranks)
-    check_same({rank: sizes for rank, _, sizes, _ in ranks})
+    check_equal({rank: sizes for rank, _, sizes, _ in ranks})
     for wanted in range(group_size(view.pp)):
-        check_same({rank: tensors for rank, stage, _, tensors in ranks if stage == wanted})
+        check_equal({rank: tensors for rank, stage, _, tensors in ranks if stage == wanted})
 
 
 def _assemble(view: ModelView, piece: Piece, ep_rank: int) -> Tensor:

@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 
 from .._checks import check_int, check_positive
-from .._distributed import gather_or_raise, or_world
+from .._distributed import Settings, check_equal, gather_or_raise, or_world
 from .._megatron import ignore_warnings_about_megatron, import_megatron, in_cpu_mode, run_megatron_on_cpu
-from ._agreement import Facts, check_same
 
 _TIMEOUT = timedelta(minutes=10)
 
@@ -52,7 +51,7 @@ def init_distributed(
     ignore_warnings_about_megatron()
     from megatron.core import parallel_state, tensor_parallel
 
-    def check() -> Facts:
+    def check() -> Settings:
         _as_timedelta(timeout)
         if not hasattr(seed, "__int__"):
             raise TypeError(f"seed must be an integer, not {type(seed).__name__}")
@@ -75,7 +74,7 @@ def init_distributed(
         with contextlib.suppress(TypeError, ValueError):
             limit = _as_timedelta(timeout)
         _join(rank, world, "nccl" if on_cuda else "gloo", limit)
-    check_same(dict(enumerate(gather_or_raise(check, [or_world(None)]))))
+    check_equal(dict(enumerate(gather_or_raise(check, [or_world(None)]))))
 
     if not on_cuda:
         run_megatron_on_cpu()
@@ -98,7 +97,7 @@ def _as_timedelta(timeout: timedelta | float) -> timedelta:
     return timedelta(seconds=timeout)
 
 
-def _check_layout(world: int, *, tp: int, pp: int, cp: int, ep: int, vpp: int | None) -> Facts:
+def _check_layout(world: int, *, tp: int, pp: int, cp: int, ep: int, vpp: int | None) -> Settings:
     sizes = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "vpp": 1 if vpp is None else vpp}
     for name, size in sizes.items():
         check_int(name, size)

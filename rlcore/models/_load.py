@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
+import numbers
 import os
 import warnings
 from typing import Any, NamedTuple
@@ -11,9 +13,18 @@ import torch
 
 from .. import _megatron
 from .._checks import check_choice
-from .._distributed import gather_objects, megatron_group, or_world, own_device, own_rank, run_or_raise
+from .._distributed import (
+    Settings,
+    check_equal,
+    find_difference,
+    gather_objects,
+    megatron_group,
+    or_world,
+    own_device,
+    own_rank,
+    run_or_raise,
+)
 from .._megatron import ModelView, on_cuda, quiet_fallbacks
-from ._agreement import Facts, check_same, find_difference, is_plain
 from ._architecture import Architecture, check_divisible, check_routing, read_architecture, warn_of_ignored_fields
 from ._checkpoint import Checkpoint
 from ._layers import ValueHead
@@ -32,9 +43,9 @@ class _Request(NamedTuple):
 
     stage: int
     replica: int
-    model: Facts
-    stage_settings: Facts
-    weights: Facts
+    model: Settings
+    stage_settings: Settings
+    weights: Settings
 
 
 def load_pretrained(
@@ -133,7 +144,7 @@ def _describe_request(
     plain = {
         name: value
         for name, value in settings.items()
-        if is_plain(value) and value != defaults[name] and name not in _PER_RANK
+        if _is_plain(value) and value != defaults[name] and name not in _PER_RANK
     }
     stage_settings = {name: plain.pop(name) for name in list(plain) if name.startswith(_PER_STAGE)}
     activation = settings["activation_func"]
@@ -150,17 +161,31 @@ def _describe_request(
         replica=parallel_state.get_data_parallel_rank(),
         model=model | plain,
         stage_settings=stage_settings,
-        weights={"the checkpoint's weights": f"checksum {checkpoint.sample_checksum(settings['params_dtype']):08x}"},
+        weights={
+            "the checksum of the checkpoint's weights": f"{checkpoint.sample_checksum(settings['params_dtype']):08x}"
+        },
     )
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether `==` tells if two processes mean the same. It does not for a function or a timer."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, numbers.Number | str | torch.dtype | enum.Enum)
+
+
+def _with_defaults(settings_by_rank: dict[int, Settings]) -> dict[int, Settings]:
+    defaults = {name: "the default" for settings in settings_by_rank.values() for name in settings}
+    return {rank: defaults | settings for rank, settings in settings_by_rank.items()}
 
 
 def _check_requests(requests: list[_Request]) -> None:
     ranks = list(enumerate(requests))
-    check_same({rank: request.model for rank, request in ranks})
+    check_equal(_with_defaults({rank: request.model for rank, request in ranks}))
     for stage in sorted({request.stage for request in requests}):
-        check_same({rank: request.stage_settings for rank, request in ranks if request.stage == stage})
+        check_equal(_with_defaults({rank: request.stage_settings for rank, request in ranks if request.stage == stage}))
     for replica in sorted({request.replica for request in requests}):
-        check_same({rank: request.weights for rank, request in ranks if request.replica == replica})
+        check_equal({rank: request.weights for rank, request in ranks if request.replica == replica})
     # Replicas that only score may be meant to hold different weights.
     if difference := find_difference({rank: request.weights for rank, request in ranks}):
         warnings.warn(difference, stacklevel=3)

@@ -118,7 +118,8 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
     def check_replica() -> _ReplicaReport:
         reports = gather_or_raise(check_rank, view.replica)
         check_equal({report.rank: report.replica_settings for report in reports})
-        step_settings = check_equal({report.rank: report.step_settings for report in reports})
+        check_equal({report.rank: report.step_settings for report in reports})
+        step_settings = {name: value for report in reports for name, value in report.step_settings.items()}
         if difference := first_difference({report.rank: report.fingerprint for report in reports}):
             raise same_on_all_ranks(ValueError(difference))
         return _ReplicaReport(reports[0].rank, step_settings, checked.planner.fewest, count_rows(checked.rows))

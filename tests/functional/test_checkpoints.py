@@ -142,8 +142,8 @@ def start(folders, scratch):
     """Layouts are refused first, since groups are set up only once."""
     rank = dist.get_rank()
     for kind, pattern, arguments in (
-        (ValueError, "disagree on tp: rank 0 has 1, and rank 1 has 2", {"tp": 1 + rank}),
-        (ValueError, "disagree on vpp", {"pp": 2, "vpp": 1 + rank}),
+        (ValueError, "tp is 1 on rank 0, but 2 on rank 1", {"tp": 1 + rank}),
+        (ValueError, "vpp is .* on rank 0, but", {"pp": 2, "vpp": 1 + rank}),
         (ValueError, "rank 1: .* does not divide", {"cp": 1 + 2 * rank}),
         (ValueError, "rank 0: timeout", {"timeout": rank}),
         (TypeError, "rank 1: seed", {"seed": [0, None][rank]}),
@@ -180,7 +180,7 @@ DISAGREEMENTS = {
 @refusals.each(DISAGREEMENTS)
 def ranks_that_disagree_are_refused(run, name):
     arguments, fields, tensors = DISAGREEMENTS[name] if run.rank else ({}, {}, None)
-    assert_refused(f"the ranks disagree on {name}: rank 0", run.copy("qwen3_moe", fields, tensors), **arguments)
+    assert_refused(f"{name} is .* on rank 0, but", run.copy("qwen3_moe", fields, tensors), **arguments)
 
 
 @refusals.add

@@ -138,7 +138,7 @@ def a_bad_argument_on_one_rank_raises_on_both(run):
 @checks.add
 def ranks_that_pass_different_models_are_refused(run):
     models = [rlcore.load_pretrained(run.sources["llama"], num_layers=layers) for layers in (2, 4)]
-    same_error(ValueError, "disagree on num_layers", lambda: rlcore.export_weights(models[run.rank]))
+    same_error(ValueError, "num_layers is .* on rank 0, but", lambda: rlcore.export_weights(models[run.rank]))
 
 
 @checks.add
