@@ -161,9 +161,7 @@ def _describe_request(
         replica=parallel_state.get_data_parallel_rank(),
         model=model | plain,
         stage_settings=stage_settings,
-        weights={
-            "the checksum of the checkpoint's weights": f"{checkpoint.sample_checksum(settings['params_dtype']):08x}"
-        },
+        weights={"the checksum of the checkpoint's weights": checkpoint.sample_checksum(settings["params_dtype"])},
     )
 
 
