@@ -25,8 +25,9 @@ demo: install
 demo-score: install
 	$(TORCHRUN) examples/score.py --pp 2 $(ARGS)
 
+# Two workers, whatever the cores: most tests start ranks of their own.
 test: install
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
 # The losses are compared with three files of verl, so it stays off the path and its many dependencies stay out.
 VERL = $(VENV)/verl

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import sys
 import warnings
 from typing import Any
 
@@ -39,3 +40,8 @@ def check_type(name: str, value: Any, kind: type, *, optional: bool = False) -> 
 def warn_once(message: str) -> None:
     """For input that may be meant either way. Once in a process, whatever the warning filters say."""
     warnings.warn(message, stacklevel=2)
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and there is no DTensor without it
+    return module is not None and isinstance(value, module.DTensor)

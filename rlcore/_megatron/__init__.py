@@ -15,6 +15,7 @@ from ._ddp import (
     gradient_buffers,
     gradient_factor,
     holds_reduced_gradients,
+    snapshot_gradients,
     torch_optimizers,
 )
 from ._decoding import check_decodable, few_rows_products, plain_linears, replace_attention
@@ -35,4 +36,4 @@ from ._quiet import ignore_warnings_about_megatron, import_megatron, quiet_fallb
 from ._schedule import microbatch_count, run_schedule
 from ._settings import check_model_fields, check_plain_attention, check_settings, experts_span_batches
 from ._transformer_engine import fusion_settings, mark_grouped_experts, parameters_by_expert, uses_transformer_engine
-from ._view import ModelView, chunks_of, unwrap
+from ._view import ModelView, chunks_of, unwrap, view_or_raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -180,3 +180,26 @@ def accumulating(view: ModelView, sync_grads: bool, holds_reduced: bool) -> Iter
             yield {"finalize_model_grads_func": None, "no_sync_func": None, "grad_sync_func": None}
     for parameter, gradient in zip(parameters, earlier):
         parameter.main_grad += gradient
+
+
+def snapshot_gradients(view: ModelView) -> Callable[[], None]:
+    """Returns a function that puts them back as they are now. It keeps a copy unless they are all zero."""
+    parameters = [p for chunk in view.chunks for p in chunk.parameters() if p.requires_grad]
+    gradients = [getattr(parameter, "main_grad", parameter.grad) for parameter in parameters]
+    nonzero = [gradient.any() for gradient in gradients if gradient is not None]
+    all_zero = not nonzero or not torch.stack(nonzero).any()
+    copies = [None if all_zero or gradient is None else gradient.clone() for gradient in gradients]
+    reduced = [chunk for chunk in view.chunks if chunk in _reduced]
+
+    def restore() -> None:
+        for chunk in view.chunks if _is_wrapped(view) else ():
+            chunk.zero_grad_buffer()
+            _reduced.discard(chunk)
+        _reduced.update(reduced)
+        for parameter, copy in zip(parameters, copies):
+            if not hasattr(parameter, "main_grad"):
+                parameter.grad = copy
+            elif copy is not None:
+                parameter.main_grad.copy_(copy)
+
+    return restore

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checks import warn_once
 from .._distributed import gather_objects, group_rank, group_size
 from ._versions import patch
 from ._view import ModelView
@@ -54,6 +55,8 @@ def freeze_tied_copies_alike(view: ModelView) -> None:
     copies = _tied_copies(view)
     on_first_stage = gather_objects([copy.requires_grad for copy in copies], [view.pp])[0]
     for copy, trains in zip(copies, on_first_stage):
+        if trains and not copy.requires_grad:
+            warn_once("the head is tied to the embedding, which trains, so the head trains too; freeze the embedding")
         copy.requires_grad_(trains)
 
 
@@ -61,8 +64,8 @@ def trainable_settings(view: ModelView) -> dict[str, Any]:
     """What ranks that reduce gradients together must agree on, or they would wait for each other."""
     # Under expert parallelism, ranks hold different experts.
     parameters = [p for core in view.cores for p in core.parameters() if getattr(p, "allreduce", True)]
-    flags = bytes(parameter.requires_grad for parameter in parameters)
-    which = f"{sum(flags)} of {len(flags)} (checksum {zlib.crc32(flags):x})"
+    trainable = [(index, p.shape, p.dtype) for index, p in enumerate(parameters) if p.requires_grad]
+    which = f"{len(trainable)} of {len(parameters)} (checksum {zlib.crc32(repr(trainable).encode()):x})"
     settings: dict[str, Any] = {f"the set of parameters that train on stage {group_rank(view.pp)}": which}
     for copy in _tied_copies(view):
         settings["requires_grad of the tied embedding, which the first and the last stage hold,"] = copy.requires_grad

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._checks import check_int
-from .._distributed import group_size
+from .._distributed import group_size, megatron_group, run_or_raise
 from .._storage import is_offloaded
 from ._versions import installed_version
 
@@ -98,3 +98,15 @@ class ModelView:
             if is_offloaded(parameter) or (gradient is not None and is_offloaded(gradient)):
                 call = "prepare_for_training(model, optimizer)" if training else "prepare_for_lp_inference(model)"
                 raise RuntimeError(f"the model is offloaded; call rlcore.{call} first")
+
+
+def view_or_raise(
+    model: Any, pg_collection: Any = None, vocab_size: int | None = None, *, all_replicas: bool = True
+) -> ModelView:
+    """For a call whose first collective is a `gather_or_raise` over the replica, or over all ranks of the model."""
+    try:
+        return ModelView(model, pg_collection, vocab_size)
+    except TypeError:
+        # With no model to name its groups, meet the other ranks on Megatron's own.
+        kinds = ["tensor_model", "context", "pipeline_model", *["data"] * all_replicas]
+        return run_or_raise(lambda: ModelView(model), list(map(megatron_group, kinds)))

@@ -57,7 +57,7 @@ def find_non_finite(rows: Rows, name: str) -> str | None:
         return None
     if value.element_size() == 1:  # few operations take FP8
         value = value.float()
-    is_log = any(word in str(name) for word in ("logp", "log_p", "logit"))
+    is_log = any(word in str(name).lower() for word in ("logp", "log_p", "logit"))
     bad = value.isnan() | value.isposinf() if is_log else ~value.isfinite()
     scored = rows.mask.to(value.device)
     if not rows.is_per_token(name):
@@ -71,6 +71,8 @@ def find_non_finite(rows: Rows, name: str) -> str | None:
 
 def warn_of_foreign_masks(rows: Rows, declared: Collection[str]) -> None:
     """A loss of the user's may read such a field by itself, so this is no error."""
+    if getattr(rows.fields.get("attention_mask"), "ndim", 2) > 2 and "attention_mask" not in declared:
+        warn_once("'attention_mask' is ignored, since it is neither a tokenizer's [B, S] nor named in model_fields")
     if "token_mask" in rows.fields:
         return
     present = [name for name in _FOREIGN_MASKS if name in rows.fields and name not in declared]

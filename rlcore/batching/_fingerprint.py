@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import zlib
+from collections import UserDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from ._rows import Rows
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_AT_ONCE = 1 << 22
+_FEW = 8
 _OPAQUE = "object"
 _MIXER = -7046029254386353131  # 2^64 over the golden ratio
 
@@ -61,10 +63,12 @@ def _describe(value: Any, tensors: list[Tensor], parents: tuple[int, ...] = ()) 
     if isinstance(value, np.ndarray):
         return _describe(value.tolist(), tensors, parents)
     if isinstance(value, list | tuple):
+        if len(value) > _FEW and set(map(type, value)) <= {int, float, bool}:  # such as token ids
+            return str(zlib.crc32(np.array(value, np.float64).tobytes()))
         return _listing(_describe(item, tensors, parents) for item in value)
     if isinstance(value, set | frozenset):
         return _listing(sorted(_describe(item, [], parents) for item in value))
-    if isinstance(value, dict):
+    if isinstance(value, dict | UserDict):
         items = sorted(((_describe(key, [], parents), item) for key, item in value.items()), key=lambda pair: pair[0])
         return _listing(f"{key}: {_describe(item, tensors, parents)}" for key, item in items if key != _OPAQUE)
     return _OPAQUE
@@ -89,8 +93,8 @@ def _item_checksums(items: Sequence[Any]) -> np.ndarray:
     return np.array(checksums, np.int64)
 
 
-def fingerprint(rows: Rows) -> Fingerprint:
-    """The shape and per-row checksums of each field."""
+def fingerprint(rows: Rows, *, with_lists: bool) -> Fingerprint:
+    """The shape and per-row checksums of each field. Lists that nothing will read count only by their length."""
     prints: Fingerprint = {}
     for name, value in rows.fields.items():
         if name in ("token_mask", "sample_mask", "attention_mask") and isinstance(value, Tensor):
@@ -98,7 +102,7 @@ def fingerprint(rows: Rows) -> Fingerprint:
         if isinstance(value, Tensor):
             prints[name] = FieldPrint(tuple(value.shape), _row_checksums(value))
         else:
-            prints[name] = FieldPrint((len(value),), _item_checksums(value))
+            prints[name] = FieldPrint((len(value),), _item_checksums(value if with_lists else ()))
     return prints
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from .._checks import warn_once
 from ._rows import Batch, Rows, as_integers, as_tensor, has_token_axis, refuse
 
 
@@ -60,7 +61,7 @@ def _read_mapping(batch: Batch) -> Rows:
     if left_padding.any():
         index = (columns + starts[:, None]) % width
         mask = _take_columns(mask, index)
-        fields |= {name: _take_columns(value, index) for name, value in fields.items() if has_token_axis(value, width)}
+        fields = {name: _move_left(name, value, index, left_padding) for name, value in fields.items()}
     return Rows(fields, own_lengths, mask, left_padding)
 
 
@@ -143,6 +144,17 @@ def _attended_span(attended: Tensor) -> tuple[Tensor, Tensor]:
     holes = ~attended & (columns >= starts[:, None]) & (columns < (starts + lengths)[:, None])
     refuse("attention_mask", attended.byte(), holes, "between its ones; take such tokens out, or use 'token_mask'")
     return starts, lengths
+
+
+def _move_left(name: str, value: Any, index: Tensor, left_padding: np.ndarray) -> Any:
+    width = index.shape[1]
+    if has_token_axis(value, width):
+        return _take_columns(value, index)
+    if has_token_axis(value, width - 1):
+        warn_once(f"field {name!r} is one column short, so it is not moved with its left-padded rows; make it [B, S]")
+    elif isinstance(value, list | tuple) and all(isinstance(row, list | tuple) and len(row) == width for row in value):
+        return [row[start:] + row[:start] for row, start in zip(value, left_padding.tolist())]
+    return value
 
 
 def _take_columns(value: Tensor, index: Tensor) -> Tensor:

@@ -76,7 +76,8 @@ def refuse(name: str, value: Tensor, bad: Tensor, reason: str, left_padding: np.
 def as_tensor(fields: Batch, name: str, shape: list[int] | None = None) -> Tensor:
     value = fields[name]
     if not isinstance(value, Tensor):
-        raise TypeError(f"field {name!r} must be a rectangular tensor or array of numbers")
+        missing = [f", but row {row} is None" for row, item in enumerate(value) if item is None]
+        raise TypeError(f"field {name!r} must be a rectangular tensor or array of numbers" + "".join(missing[:1]))
     if shape is not None and value.shape != tuple(shape):
         raise ValueError(f"field {name!r} must be {shape}, not {list(value.shape)}")
     return value

@@ -6,13 +6,13 @@ sums gradients over the context-parallel group, since callers divide their loss 
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._checks import is_dtensor
 from .._distributed import Group, gather_sequences, group_rank, group_size, megatron_group, zigzag_positions
 from ..ops import Sampling, VocabShard, token_logprobs, token_topk
 from ..parallel import broadcast_object_across_pp
@@ -196,9 +196,8 @@ def allgather_cp_sharded_tensor(tensor: Tensor, cp_group: Group, seq_dim: int = 
 
 
 def _refuse_dtensors(**tensors: Tensor) -> None:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and without it there are none
     for name, tensor in tensors.items():
-        if module is not None and isinstance(tensor, module.DTensor):
+        if is_dtensor(tensor):
             raise TypeError(f"{name} is a DTensor; pass a plain tensor, and the groups over which it is sharded")
 
 

@@ -44,6 +44,8 @@ class SamplerCorrection:
         ratio = log_ratio.clamp(max=LOG_RATIO_LIMIT).exp()
 
         dropped = _outside(ratio, self.mask) | _outside(row_mean(token_log_ratio, mask).exp(), self.mask_sequences)
+        if self.truncate is None:  # a token that the sampler could not have drawn has an infinite ratio
+            dropped = dropped | log_ratio.isposinf()
         weights = ratio if self.truncate is None else ratio.clamp(*self.truncate)
         return masked(weights, mask & ~dropped), mask & (dropped | _outside(ratio, self.truncate))
 

@@ -22,11 +22,10 @@ from .._distributed import (
     gather_or_raise,
     group_rank,
     group_size,
-    megatron_group,
     own_rank,
     run_or_raise,
 )
-from .._megatron import ModelView, gather_parameters
+from .._megatron import ModelView, gather_parameters, view_or_raise
 from ..parallel import broadcast_tensor
 from ._checkpoint import LM_HEAD
 from ._folder import write_folder
@@ -42,7 +41,7 @@ def export_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     Every rank of the model must iterate to the end, and each gets every tensor, as a copy on its device. A model whose
     tensors are not laid out as Llama's or Qwen's is refused.
     """
-    view = _view_or_raise(model)
+    view = view_or_raise(model)
     pieces = run_or_raise(lambda: _list_pieces(view), view.all_ranks)
     _check_same_model(view, pieces)
     gather_parameters(view.chunks)
@@ -61,15 +60,6 @@ def export_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
                 yield name, broadcast_tensor(whole, dist.get_global_rank(view.pp, stage), view.pp)
 
     return stream()
-
-
-def _view_or_raise(model: Any) -> ModelView:
-    try:
-        return ModelView(model)
-    except TypeError:
-        # With no model to name its groups, meet the other ranks' first check on Megatron's own.
-        groups = [megatron_group(kind) for kind in ("tensor_model", "context", "pipeline_model", "data")]
-        return run_or_raise(lambda: ModelView(model), groups)
 
 
 def _list_pieces(view: ModelView) -> list[Piece]:
@@ -122,7 +112,7 @@ def save_pretrained(model: Any, path: str | os.PathLike[str], *, max_shard_bytes
     function and has no field there is refused. An earlier model in the folder stays whole until all the new weights
     are on disk.
     """
-    view = _view_or_raise(model)
+    view = view_or_raise(model)
     groups, core = view.all_ranks, view.cores[0]
 
     def check() -> tuple[Path, dict[str, Any]]:

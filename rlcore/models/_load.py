@@ -178,14 +178,20 @@ def _with_defaults(settings_by_rank: dict[int, Settings]) -> dict[int, Settings]
 
 
 def _check_requests(requests: list[_Request]) -> None:
+    """Replicas that only score or generate may be meant to hold different models, unless they share experts."""
     ranks = list(enumerate(requests))
-    check_equal(_with_defaults({rank: request.model for rank, request in ranks}))
-    for stage in sorted({request.stage for request in requests}):
-        check_equal(_with_defaults({rank: request.stage_settings for rank, request in ranks if request.stage == stage}))
+    shares_experts = any(request.model.get("expert_model_parallel_size", 1) > 1 for request in requests)
+    settings_by_team: dict[tuple[int, int | None], dict[int, Settings]] = {}
+    for rank, request in ranks:
+        replica = 0 if shares_experts else request.replica
+        settings_by_team.setdefault((replica, None), {})[rank] = request.model
+        settings_by_team.setdefault((replica, request.stage), {})[rank] = request.stage_settings
+    for settings_by_rank in settings_by_team.values():
+        check_equal(_with_defaults(settings_by_rank))
     for replica in sorted({request.replica for request in requests}):
         check_equal({rank: request.weights for rank, request in ranks if request.replica == replica})
-    # Replicas that only score may be meant to hold different weights.
-    if difference := find_difference({rank: request.weights for rank, request in ranks}):
+    everything = {rank: request.model | request.weights for rank, request in ranks}
+    if difference := find_difference(_with_defaults(everything)):
         warnings.warn(difference, stacklevel=3)
 
 

@@ -70,10 +70,16 @@ def _check_modules(view: ModelView, architecture: Architecture) -> None:
         for name, changed in (
             ("layernorm_epsilon", isinstance(module, Norm) and module.eps != config.layernorm_epsilon),
             ("moe_router_topk", getattr(module, "topk", config.moe_router_topk) != config.moe_router_topk),
+            ("seq_len_interpolation_factor", getattr(module, "seq_len_interpolation_factor", None) is not None),
+            ("num_layers", hasattr(module, "num_layers_per_pipeline_rank") and _lacks_layers(module)),
             ("inv_freq", frequencies is not None and not frequencies.cpu().equal(architecture.inverse_frequencies)),
         ):
             if changed:
                 raise ValueError(f"{name} was changed after loading, so the saved config would not describe the model")
+
+
+def _lacks_layers(block: Any) -> bool:
+    return len(block.layers) != block.num_layers_per_pipeline_rank
 
 
 def describe_lm_head(config: dict[str, Any], *, tied: bool) -> dict[str, Any]:

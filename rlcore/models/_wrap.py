@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from .._checks import check_type
 from .._distributed import check_equal, gather_or_raise, group_rank, megatron_group, own_rank
-from .._megatron import ModelView, freeze_tied_copies_alike, parameters_by_expert
+from .._megatron import ModelView, freeze_tied_copies_alike, parameters_by_expert, view_or_raise
 
 # Ranks that differ in one of these would make different collectives.
 _SHARED_SETTINGS = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather", "grad_reduce_in_fp32")
@@ -21,7 +21,7 @@ def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
     """
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
-    view = ModelView(model)
+    view = view_or_raise(model)
     ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
 
     def check() -> tuple[int, dict[str, Any]]:

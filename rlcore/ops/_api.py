@@ -9,8 +9,8 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from .._checks import check_int, check_type
-from ._dtensor import is_dtensor, whole_tensor
+from .._checks import check_int, check_type, is_dtensor
+from ._dtensor import whole_tensor
 from ._forward import Outputs
 from ._head_tiles import HeadOptions
 from ._linear import ScoreHidden

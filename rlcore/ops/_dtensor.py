@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
+from .._checks import is_dtensor
 from ._types import VocabShard
-
-
-def is_dtensor(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and there is no DTensor without it
-    return module is not None and isinstance(value, module.DTensor)
 
 
 def whole_tensor(name: str, value: Any, shard: VocabShard | None) -> Any:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._checks import is_dtensor
 from .._distributed import Group, all_gather, as_bytes, or_world, own_device, wire_device
 from .._storage import is_offloaded
 
@@ -73,7 +74,7 @@ def _describe(tensor: object, src_rank: object) -> _Header:
         return _Header(_NONE if tensor is None else _NOT_A_TENSOR, source)
     if not is_dense(tensor):
         return _Header(_NOT_DENSE, source)
-    if hasattr(tensor, "device_mesh"):
+    if is_dtensor(tensor):
         return _Header(_SHARDED, source)
     if is_offloaded(tensor):
         return _Header(_OFFLOADED, source)

@@ -9,8 +9,8 @@ from typing import Any
 
 from .. import _storage
 from .._checks import check_choice, check_int, check_type
-from .._distributed import gather_objects, group_rank
-from .._megatron import ModelView, backward_calls, check_decodable, gather_parameters, scoring
+from .._distributed import gather_objects, group_rank, run_or_raise
+from .._megatron import backward_calls, check_decodable, gather_parameters, scoring, view_or_raise
 from ..ops import Sampling
 from ._checksum import checksums
 from ._decoder import Decoder, LastToken, NotFiniteError
@@ -48,7 +48,8 @@ class MegatronGeneration:
         max_batch: int = 256,
         vocab_size: int | None = None,
     ) -> None:
-        view = self._view = ModelView(model, vocab_size=vocab_size)
+        view = self._view = view_or_raise(model, vocab_size=vocab_size, all_replicas=False)
+        run_or_raise(lambda: None, view.replica)  # meets a rank that has no model
 
         def check() -> Intent:
             check_type("sampling", sampling, Sampling, optional=True)

@@ -6,14 +6,14 @@ Under `overlap_param_gather`, all but `prepare_for_training` are data-parallel c
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _storage
 from .._checks import check_choice
-from .._distributed import gather_or_raise, own_rank, same_on_all_ranks
+from .._distributed import gather_or_raise
 from .._megatron import (
     chunks_of,
     ddp_setting,
@@ -46,9 +46,9 @@ def prepare_for_lp_inference(model: Any) -> None:
     """Brings the parameters back, whole, for scoring, generation or export."""
     memory = _Memory(model, None)
 
-    def restore() -> _Intent:
+    def restore() -> bool:
         memory.restore(memory.parameters)
-        return _Intent(own_rank(), grads=None, has_parameters=True)
+        return True
 
     _gather_if_all_agree(memory.chunks, restore)
 
@@ -76,35 +76,23 @@ def memory_report(model: Any, optimizer: Any = None) -> dict[str, dict[str, int]
     return report
 
 
-class _Intent(NamedTuple):
-    rank: int
-    grads: str | None  # None unless it offloads
-    has_parameters: bool
-
-
 def _offload(model: Any, optimizer: Any, grads: str, *, parameters: bool) -> None:
     chunks = chunks_of(model)
 
-    def check() -> _Intent:
+    def check() -> bool:
         check_choice("grads", grads, ("keep", "discard"))
         list(torch_optimizers(optimizer))  # refuses what is none
         if any(ddp_setting(chunk, "nccl_ub") for chunk in chunks):
             raise ValueError("nccl_ub registers DDP's buffers with NCCL, and they would come back unregistered")
-        away = any(_storage.is_offloaded(parameter) for chunk in chunks for parameter in chunk.parameters())
-        return _Intent(own_rank(), grads, has_parameters=not away)
+        return not any(_storage.is_offloaded(parameter) for chunk in chunks for parameter in chunk.parameters())
 
     _gather_if_all_agree(chunks, check)
     _Memory(chunks, optimizer).release(grads, parameters=parameters)
 
 
-def _gather_if_all_agree(chunks: list[Any], check: Callable[[], _Intent]) -> None:
+def _gather_if_all_agree(chunks: list[Any], has_parameters: Callable[[], bool]) -> None:
     """Makes the parameters whole. If a rank lacks them, that was done before they left."""
-    intents = gather_or_raise(check, parameter_gather_groups(chunks))
-    rank_by_grads = {intent.grads: intent.rank for intent in intents}
-    if {"keep", "discard"} <= rank_by_grads.keys():
-        ranks = f"rank {rank_by_grads['keep']} keeps its gradients and rank {rank_by_grads['discard']} discards them"
-        raise same_on_all_ranks(ValueError(f"grads differ: {ranks}"))
-    if all(intent.has_parameters for intent in intents):
+    if all(gather_or_raise(has_parameters, parameter_gather_groups(chunks))):
         gather_parameters(chunks)
 
 

@@ -13,24 +13,19 @@ from torch import Tensor
 from .._megatron import unwrap
 from ..batching import Microbatch, MicrobatchLayout, similar_lengths
 from ._forward import run_microbatch
-from ._metrics import MetricLog
 from ._moe import AuxiliaryLosses
+from ._outcome import Outcome
 from ._output import ModelOutput
 from ._validation import Step
 
 
 class ForwardStep:
-    """Runs one microbatch on one chunk, and keeps the last stage's results and metrics.
-
-    Other ranks wait for this one in the schedule. So what it has to refuse there it keeps in `refusal`, and it goes on
-    with a loss of zero.
-    """
+    """Runs one microbatch on one chunk, and keeps the last stage's results and outcome."""
 
     def __init__(self, step: Step) -> None:
         self._step = step
         self.results: dict[str, Tensor] = {}
-        self.metrics = MetricLog()
-        self.refusal: Exception | None = None
+        self.outcome = Outcome(step.view, step.non_finite)
         trains_experts = step.training and step.view.config.num_moe_experts
         self.auxiliary = AuxiliaryLosses(step.view) if trains_experts else None
 
@@ -58,7 +53,7 @@ class ForwardStep:
         try:
             yield
         except (TypeError, ValueError) as error:
-            self.refusal = self.refusal or error
+            self.outcome.refusal = self.outcome.refusal or error
 
     def _finish(self, layout: MicrobatchLayout, microbatch: Microbatch, output: ModelOutput) -> Tensor:
         """Stores the scores or takes the loss. Returns what Megatron is to differentiate."""
@@ -76,6 +71,8 @@ class ForwardStep:
         for value in outputs.values():
             if value.requires_grad:
                 total = total + value[:0].sum()
+                if step.traits.reads_any_field:
+                    self.outcome.watch(value)
         if step.traits.loss is None:
             layout.write(outputs, self.results)
         elif not layout.is_filler:
@@ -92,9 +89,7 @@ class ForwardStep:
         result = step.traits.loss(sequences | {"mask": mask}, batch, step.totals)
         with self._keeping_refusals():
             loss, metrics = _check_result(result)
-            if step.non_finite and not loss.isfinite():  # waits for the device, but only on a doubtful batch
-                raise ValueError(f"the loss is {loss.item()}, and {step.non_finite}")
-            self.metrics.add({**metrics, "loss": loss})
+            self.outcome.metrics.add({**metrics, "loss": loss})
             return loss
         return 0.0
 

@@ -6,16 +6,14 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from .._distributed import gather_or_raise, group_size, own_rank, same_on_all_ranks
-from .._megatron import ModelView, accumulating, run_schedule, scoring
+from .._distributed import group_size
+from .._megatron import accumulating, run_schedule, scoring, snapshot_gradients, view_or_raise
 from ..batching import Batch
 from ..losses import Totals
 from ..parallel import broadcast_tensors_from_last_stage
 from ._forward_step import ForwardStep
-from ._metrics import Entry, reduce_metrics
 from ._processors import PostProcessor
 from ._validation import Arguments, agree_on_step
 
@@ -48,7 +46,7 @@ def megatron_forward_backward(
 
     Every rank of the model must call it. Bad input on any raises on all, before the schedule starts.
     """
-    view = ModelView(model, pg_collection, vocab_size)
+    view = view_or_raise(model, pg_collection, vocab_size)
     arguments = Arguments(
         batch=batch,
         post_processor=post_processor,
@@ -65,6 +63,8 @@ def megatron_forward_backward(
     step = agree_on_step(view, arguments)
 
     # 2. Megatron's schedule takes each microbatch through the stages. The last one scores it, or takes its loss.
+    # Only the loss knows whether it reads a doubtful field, so the gradients may have to be taken back.
+    restore_gradients = snapshot_gradients(view) if step.training and step.doubtful else None
     forward = ForwardStep(step)
     with contextlib.ExitStack() as stack:
         settings = {}
@@ -78,38 +78,15 @@ def megatron_forward_backward(
         run_schedule(view, forward, step.count, training=step.training, settings=settings)
 
     # 3. The metrics go to all ranks, or the scores to all stages.
-    metrics = {"loss": 0.0} | _agree_on_outcome(view, forward)
+    try:
+        metrics = {"loss": 0.0} | forward.outcome.agree()
+    except ValueError:
+        if restore_gradients is not None:
+            restore_gradients()
+        raise
     if step.traits.loss is not None:
         return metrics if forward.auxiliary is None else metrics | forward.auxiliary.metrics()
     if broadcast_results and group_size(view.pp) > 1:
         results = broadcast_tensors_from_last_stage(forward.results, group=view.pp)
         return {name: value.to(step.rows.mask.device) for name, value in results.items() if value is not None}
     return forward.results
-
-
-def _agree_on_outcome(view: ModelView, forward: ForwardStep) -> dict[str, float]:
-    """Returns the metrics of all ranks, or raises what any of them had to refuse."""
-
-    def own_outcome() -> tuple[int, list[Entry]]:
-        if forward.refusal is not None:
-            raise forward.refusal
-        return own_rank(), forward.metrics.own(view.device)
-
-    def stage_outcome() -> list[Entry]:
-        entries = dict(gather_or_raise(own_outcome, [view.tp, view.cp]))
-        _check_same_loss({rank: reduce_metrics([own]).get("loss", 0.0) for rank, own in entries.items()})
-        return entries[own_rank()]
-
-    return reduce_metrics(gather_or_raise(stage_outcome, [view.pp, view.dp]))
-
-
-def _check_same_loss(loss_by_rank: dict[int, float]) -> None:
-    """Each TP and CP rank takes the whole loss, and differentiates it for its own part of the model or the tokens."""
-    (first_rank, first), *others = loss_by_rank.items()
-    for rank, loss in others:
-        if not np.isclose(loss, first, rtol=1e-4, atol=1e-6, equal_nan=True):
-            message = (
-                f"the loss came to {first:.6g} on rank {first_rank}, but {loss:.6g} on rank {rank} of the same "
-                "replica, so the gradients are wrong; it must not depend on the rank or on its random numbers"
-            )
-            raise same_on_all_ranks(ValueError(message))

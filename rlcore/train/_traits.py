@@ -27,6 +27,7 @@ class ProcessorTraits(LossTraits):
     name: str
     loss: Callable[..., Any] | None
     loss_name: str | None
+    reads_any_field: bool  # its loss is the user's own code
     fused_head: bool
     target_fields: Collection[str]
     needs_value_head: bool | None  # None: either head will do
@@ -49,6 +50,7 @@ def read_processor(processor: Any) -> ProcessorTraits:
         name=type(processor).__name__,
         loss=getattr(processor, "loss", None),
         loss_name=_name_loss(processor.loss_fn) if hasattr(processor, "loss_fn") else None,
+        reads_any_field=_has_users_loss(processor),
         fused_head=bool(getattr(processor, "fused_head", False)),
         target_fields=getattr(processor, "target_fields", ()),
         needs_value_head=getattr(processor, "_needs_value_head", None),
@@ -66,6 +68,16 @@ def _read_fields(owner: Any) -> dict[str, Any]:
         "candidates": getattr(owner, "candidates", None),
         "candidate_vocab_size": getattr(owner, "candidate_vocab_size", None),
     }
+
+
+def _is_built_in(code: Any) -> bool:
+    """Of a function or a method. A subclass's replacement is not."""
+    return str(getattr(code, "__module__", "")).startswith("rlcore.")
+
+
+def _has_users_loss(processor: Any) -> bool:
+    loss = getattr(processor, "loss", None)
+    return loss is not None and not (_is_built_in(loss) and _is_built_in(type(processor.loss_fn).__call__))
 
 
 def _name_loss(loss: Any) -> str:

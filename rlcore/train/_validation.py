@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._checks import check_type, warn_once
+from .._checks import check_type
 from .._distributed import check_equal, gather_or_raise, group_size, own_rank, same_on_all_ranks
 from .._megatron import (
     ModelView,
@@ -76,12 +76,13 @@ class Step:
     """A call that all ranks have accepted, with the totals and the number of microbatches that they agreed on."""
 
     def __init__(
-        self, view: ModelView, arguments: Arguments, checked: CheckedInput, totals: Totals, count: int
+        self, view: ModelView, arguments: Arguments, checked: CheckedInput, totals: Totals, count: int, doubtful: bool
     ) -> None:
         self.view, self.arguments, self.totals, self.count = view, arguments, totals, count
         self.traits, self.training, self.rows = checked.traits, checked.training, checked.rows
         self.holds_reduced_gradients = checked.holds_reduced_gradients
         self.non_finite = checked.non_finite
+        self.doubtful = doubtful  # some replica has `non_finite`
         self._alignment = checked.alignment
         self._members = checked.planner.cut(count)
 
@@ -103,6 +104,7 @@ class _ReplicaReport(NamedTuple):
     step_settings: dict[str, Any]
     fewest_microbatches: int
     counts: Counts
+    non_finite: bool
 
 
 def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
@@ -122,14 +124,16 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
         step_settings = {name: value for report in reports for name, value in report.step_settings.items()}
         if difference := first_difference({report.rank: report.fingerprint for report in reports}):
             raise same_on_all_ranks(ValueError(difference))
-        return _ReplicaReport(reports[0].rank, step_settings, checked.planner.fewest, count_rows(checked.rows))
+        counts, doubtful = count_rows(checked.rows), bool(checked.non_finite)
+        return _ReplicaReport(reports[0].rank, step_settings, checked.planner.fewest, counts, doubtful)
 
     # 3. The replicas compare their settings, add up their counts, and take the same number of microbatches.
     replicas = gather_or_raise(check_replica, [view.dp])
     check_equal({replica.first_rank: replica.step_settings for replica in replicas})
     totals = arguments.totals or sum_counts(replica.counts for replica in replicas)
     count = microbatch_count(view, max(replica.fewest_microbatches for replica in replicas))
-    return Step(view, arguments, checked, totals, count)
+    doubtful = any(replica.non_finite for replica in replicas)
+    return Step(view, arguments, checked, totals, count, doubtful)
 
 
 def _check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
@@ -197,15 +201,13 @@ def _check_model_fields(view: ModelView, rows: Rows, names: Sequence[str], trait
 
 
 def _check_finite(rows: Rows, traits: ProcessorTraits) -> str | None:
-    """Refuses what would reach the gradient for certain. Returns a place that the loss might read."""
-    doubtful = None
-    for name in rows.fields:
+    """Refuses what a built-in loss would take into the gradient. Returns a place that the user's own might read."""
+    for name in (name for name in rows.fields if traits.reads_any_field or name in traits.required_fields):
         if found := find_non_finite(rows, name):
-            if name in traits.required_fields:
+            if not traits.reads_any_field:
                 raise ValueError(f"{found}, which is scored; mend it, or mask it with 'sample_mask' or 'token_mask'")
-            warn_once(f"field {name!r} is NaN or infinite at a scored place; make sure that the loss avoids it")
-            doubtful = doubtful or found
-    return doubtful
+            return found
+    return None
 
 
 def _alignment(view: ModelView) -> Alignment:
@@ -244,4 +246,6 @@ def _report(view: ModelView, arguments: Arguments, checked: CheckedInput) -> _Ra
         replica_settings["the loss"] = traits.loss_name
         replica_settings["logits_dtype"] = traits.logits_dtype or view.config.params_dtype
     has_peers = max(map(group_size, view.replica)) > 1
-    return _RankReport(own_rank(), step_settings, replica_settings, fingerprint(checked.rows) if has_peers else {})
+    with_lists = traits.reads_any_field or bool(arguments.model_fields)
+    prints = fingerprint(checked.rows, with_lists=with_lists) if has_peers else {}
+    return _RankReport(own_rank(), step_settings, replica_settings, prints)

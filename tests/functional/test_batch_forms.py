@@ -144,10 +144,21 @@ def another_frameworks_mask_gets_one_warning_unless_declared(run, name):
 
 
 @checks.add
-def a_nan_that_the_loss_avoids_gets_one_warning(run):
-    batch = t.take(BATCH | {"judge": torch.full((6, 2), torch.nan)}, run.own)
-    (message,) = warnings_of(lambda: assert_trains_as_wanted(run, batch, max_tokens=64))
-    assert "'judge'" in message
+def per_token_lists_move_with_their_rows(run):
+    def loss(scores, batch, totals):
+        assert batch["words"] == [["a", "b", "-"]]
+        return rlcore.NLLLoss()(scores, batch, totals)
+
+    batch = {"input_ids": [[0, 4, 6]], "attention_mask": [[0, 1, 1]], "words": [["-", "a", "b"]], "shifted": [[0, 9]]}
+    (message,) = warnings_of(lambda: megatron_forward_backward(run.model, batch, LossPostProcessor(loss)))
+    assert "'shifted' is one column short" in message
+
+
+@checks.add
+def an_attention_mask_that_nothing_reads_gets_a_warning(run):
+    batch = {"input_ids": IDS[:1], "attention_mask": ATTENDED[:1, None, None]}
+    (message,) = warnings_of(lambda: megatron_forward_backward(run.model, batch, NLL))
+    assert "'attention_mask' is ignored" in message
 
 
 @pytest.fixture(scope="module")

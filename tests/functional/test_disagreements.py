@@ -34,6 +34,7 @@ PLAIN_DATA = {
     "dicts": ({"reward": 1}, {"reward": -1}),
     "text": ("yes", "no"),
     "ragged": ([1, [2.5]], [1, [2.25]]),
+    "token_ids": (list(range(20)), [*range(19), 0]),
     "tensors": ({"x": torch.zeros(3)}, {"x": torch.ones(3)}),
     "arrays": ({"x": np.zeros(3)}, {"x": np.ones(3)}),
     "sets": ({"a", "b"}, {"a", "c"}),
@@ -43,9 +44,8 @@ PLAIN_DATA = {
 @checks.each(PLAIN_DATA)
 def plain_data_is_compared_by_content(model, kind):
     usual, other = PLAIN_DATA[kind]
-    refused(
-        model, "ranks 0 and 3 .* field 'info', row 4", BATCH | {"info": [*[usual] * 4, on_rank_3(other, usual), usual]}
-    )
+    info = [*[usual] * 4, on_rank_3(other, usual), None]
+    refused(model, "ranks 0 and 3 .* field 'info', row 4", BATCH | {"info": info})
 
 
 @checks.add
@@ -77,11 +77,34 @@ def a_built_in_loss_with_other_options_is_refused(model):
 
 
 @checks.add
-def a_loss_that_depends_on_the_rank_is_refused(model):
+def a_loss_that_depends_on_the_rank_is_refused_even_if_its_value_does_not(model):
     def loss(scores, batch, totals):
-        return on_rank_3(2, 1) * NLL(scores, batch, totals)[0], {}
+        return on_rank_3(-1, 1) * (scores.logprobs - scores.logprobs.detach()).sum(), {}
 
-    refused(model, "the loss came to .* on rank 2, but .* on rank 3", processor=LossPostProcessor(loss))
+    refused(model, "ranks 2 and 3 .* different gradients", processor=LossPostProcessor(loss))
+
+
+@checks.add
+def a_term_of_the_ranks_own_weights_passes(model):
+    weight = model[0].module.decoder.layers[0].mlp.linear_fc2.weight
+
+    def loss(scores, batch, totals):
+        return NLL(scores, batch, totals)[0] + weight.square().sum(), {}
+
+    assert megatron_forward_backward(model, BATCH, LossPostProcessor(loss), max_tokens=48)["loss"] > 0
+
+
+@checks.add
+def lists_that_nothing_reads_may_differ(model):
+    batch = BATCH | {"uid": [f"{dist.get_rank()}-{row}" for row in range(6)]}
+    assert megatron_forward_backward(model, batch, LossPostProcessor(NLL), max_tokens=48)["loss"] > 0
+
+
+@checks.add
+def no_model_on_one_rank_is_refused(model):
+    own = on_rank_3(None, model)
+    refused(own, "rank 3: model must be", kind=TypeError)
+    same_error(TypeError, "rank 3: model must be", lambda: rlcore.MegatronGeneration(own, max_new_tokens=1))
 
 
 @checks.add
@@ -192,13 +215,33 @@ def masked_nan_and_logprobs_of_minus_infinity_pass(model):
     assert 0 < largest_gradient(model) < torch.inf
 
 
-@non_finite.add
-def a_loss_that_declares_nothing_is_refused_once_it_is_nan(model):
+def positive_part(scores, batch, totals):
+    """Its value is finite whatever the advantages, but not its gradient."""
+    advantages = batch["advantages"][:, None]
+    return torch.where(advantages > 0, scores.logprobs * advantages, 0).sum(), {}
+
+
+@non_finite.each(["zero", "reduced", "unreduced"])
+def a_users_loss_is_refused_with_the_gradients_as_they_were(model, earlier):
     t.zero_gradients(model)
-    undeclared = LossPostProcessor(lambda *arguments: POLICY.loss_fn(*arguments))
+    if earlier != "zero":
+        megatron_forward_backward(model, BATCH, EXAMPLE, sync_grads=earlier == "reduced")
+    before = [parameter.main_grad.clone() for parameter in model[0].parameters()]
     batch = BATCH | {"advantages": advantages_with(torch.nan)}
-    refused(model, "rank 1: the loss is nan, and field 'advantages' has nan at row 3", batch, undeclared)
-    assert largest_gradient(model).isfinite()
+    pattern = "rank 1: the loss or its gradient is not finite, and field 'advantages' has nan at row 3"
+    refused(model, pattern, batch, LossPostProcessor(positive_part))
+    torch.testing.assert_close([parameter.main_grad for parameter in model[0].parameters()], before, atol=0, rtol=0)
+
+
+@non_finite.add
+def a_users_loss_may_handle_nan_in_a_field_that_it_requires(model):
+    def loss(scores, batch, totals):
+        return positive_part(scores, {"advantages": batch["advantages"].nan_to_num()}, totals)
+
+    loss.required_fields = {"advantages": "B"}
+    t.zero_gradients(model)
+    megatron_forward_backward(model, BATCH | {"advantages": advantages_with(torch.nan)}, LossPostProcessor(loss))
+    assert 0 < largest_gradient(model) < torch.inf
 
 
 @pytest.fixture(scope="module")

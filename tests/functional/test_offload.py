@@ -290,10 +290,9 @@ def start_overlapped(folder):
 
 
 @overlapped.add
-def wrong_or_different_options_are_refused_on_all(run):
+def wrong_options_are_refused_on_all(run):
     for kind, pattern, options in [
         (ValueError, "rank 1: grads must be", {"grads": "drop"}),
-        (ValueError, "grads differ: rank 0 keeps", {"grads": "discard"}),
         (TypeError, "rank 1: optimizer must be", {"optimizer": "adam"}),
     ]:
         own = options if run.rank else {}

@@ -258,3 +258,9 @@ def test_kl_clamp_bounds_each_tokens_term(estimator, unbiased, far_term, near_te
 def test_a_bad_option_is_named(kind, options, error, pattern):
     with pytest.raises(error, match=pattern):
         kind(**options)
+
+
+def test_a_token_that_the_sampler_could_not_have_drawn_has_no_weight():
+    sampler = torch.tensor([[-1.0, -torch.inf]])
+    weights, out_of_range = SamplerCorrection().weights(torch.full((1, 2), -1.0), sampler, torch.ones(1, 2))
+    assert weights.tolist() == [[1, 0]] and out_of_range.tolist() == [[False, True]]
