@@ -14,16 +14,23 @@ from ._collectives import Group, all_gather, all_reduce_sum, group_rank, group_s
 
 def zigzag_positions(lengths: Sequence[int] | np.ndarray, size: int) -> np.ndarray:
     """[size, total / size]: where each rank's tokens lie in the concatenation of sequences of these lengths."""
-    sizes = np.asarray(lengths, dtype=np.int64)
-    positions = np.arange(sizes.sum())
-    if size == 1:
-        return positions[None]
-    if (sizes % (2 * size)).any():
+    if size > 1 and (np.asarray(lengths) % (2 * size)).any():
         raise ValueError(f"with context parallelism of {size}, every padded length must be a multiple of {2 * size}")
-    chunk_lengths = np.repeat(sizes // (2 * size), 2 * size)
-    chunk_of_token = np.repeat(np.tile(np.arange(2 * size), len(sizes)), chunk_lengths)
-    rank_of_token = np.minimum(chunk_of_token, 2 * size - 1 - chunk_of_token)
-    return np.argsort(rank_of_token, kind="stable").reshape(size, len(positions) // size)
+    return ragged_zigzag_positions(lengths, size)
+
+
+def ragged_zigzag_positions(lengths: Sequence[int] | np.ndarray, size: int) -> np.ndarray:
+    """The same for any lengths whose sum `size` divides. A sequence's chunks then differ by a token or so."""
+    ends = np.cumsum(lengths, dtype=np.int64)
+    if size == 1:
+        return np.arange(np.sum(lengths, dtype=np.int64))[None]
+    # A rank's share of a sequence is what it would get if all tokens were dealt out in turn, so the totals are equal.
+    ranks = np.arange(size)
+    shares = np.diff((ends[:, None] - ranks + size - 1) // size, axis=0, prepend=0)
+    early = shares // 2
+    chunk_lengths = np.concatenate([early, (shares - early)[:, ::-1]], axis=1)
+    rank_of_chunk = np.tile(np.concatenate([ranks, ranks[::-1]]), len(ends))
+    return np.argsort(np.repeat(rank_of_chunk, chunk_lengths.ravel()), kind="stable").reshape(size, -1)
 
 
 def gather_sequences(

@@ -5,6 +5,7 @@ imported by the first call that needs it.
 """
 
 from ._building import define_router_gemm, mark_sharded_parameters, reduce_experts_over_tp, set_rotary_frequencies
+from ._core_attention import CausalAttention, rotate_at_positions, runs_params, take_over_attention
 from ._cpu import in_cpu_mode, on_cuda, run_megatron_on_cpu
 from ._ddp import (
     accumulating,
@@ -19,6 +20,7 @@ from ._ddp import (
     torch_optimizers,
 )
 from ._decoding import check_decodable, few_rows_products, plain_linears, replace_attention
+from ._exactness import why_attention_takes_no_runs, why_code_is_unknown, why_tokens_are_random, why_tokens_interact
 from ._forward import LastStageOutput, run_chunk, scoring
 from ._frozen import freeze_tied_copies_alike, trainable_settings
 from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient

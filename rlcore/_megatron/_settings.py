@@ -22,7 +22,7 @@ def check_experts_take_ragged_input(view: ModelView) -> None:
         raise ValueError("moe_token_dispatcher_type='allgather' needs equal token counts on all ranks; use 'alltoall'")
 
 
-def check_settings(view: ModelView, *, packed: bool, training: bool) -> None:
+def check_settings(view: ModelView, *, packed: bool, training: bool, take_over_attention: bool) -> None:
     config = view.config
     if view.dp is None:
         raise ValueError("the model's process groups have no 'dp' group; pass a whole pg_collection=")
@@ -32,8 +32,8 @@ def check_settings(view: ModelView, *, packed: bool, training: bool) -> None:
     for name in ("mtp_num_layers", "overlap_moe_expert_parallel_comm", "hybrid_context_parallel"):
         if getattr(config, name, None):
             raise ValueError(f"rlcore does not support Megatron's {name}; turn it off")
-    if packed and view.has_module("DotProductAttention"):
-        remedy = "build with rlcore.layer_spec or TE"
+    if packed and not take_over_attention and view.has_module("DotProductAttention"):
+        remedy = "build with rlcore.layer_spec or TE, or pass share_prefixes=True"
         raise ValueError(f"max_tokens packs rows, which DotProductAttention cannot take; {remedy}")
     check_experts_take_ragged_input(view)
     if training and config.num_moe_experts:

@@ -30,7 +30,8 @@ class FieldPrint(NamedTuple):
 Fingerprint = dict[str, FieldPrint]
 
 
-def _row_checksums(value: Tensor) -> np.ndarray:
+def row_checksums(value: Tensor) -> np.ndarray:
+    """int64, one for each entry along the first dimension."""
     value = torch.view_as_real(value) if value.is_complex() else value
     words = value.detach().view(_INTEGERS[value.element_size()]).reshape(len(value), value.shape[1:].numel())
     places = torch.arange(1, words.shape[1] + 1, device=words.device) * _MIXER
@@ -100,7 +101,7 @@ def fingerprint(rows: Rows, *, with_lists: bool) -> Fingerprint:
         if name in ("token_mask", "sample_mask", "attention_mask") and isinstance(value, Tensor):
             value = value.bool()
         if isinstance(value, Tensor):
-            prints[name] = FieldPrint(tuple(value.shape), _row_checksums(value))
+            prints[name] = FieldPrint(tuple(value.shape), row_checksums(value))
         else:
             prints[name] = FieldPrint((len(value),), _item_checksums(value if with_lists else ()))
     return prints

@@ -2,69 +2,105 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._distributed import Group, gather_sequences, group_rank, group_size, zigzag_positions
+from .._attention import Runs
+from .._distributed import Group, gather_sequences, group_rank, group_size, ragged_zigzag_positions
 from ._microbatch import Microbatch
-from ._plan import Alignment, round_up
+from ._placement import place_rows, place_tree
+from ._plan import Alignment
 from ._rows import Rows
+from ._work import Work
+
+
+class _ScoredTokens(NamedTuple):
+    member: np.ndarray
+    column: np.ndarray
+    place: np.ndarray  # of the position that predicts the token
 
 
 class MicrobatchLayout:
     """With no `members`, a filler: one short sequence of zeros with nothing to score."""
 
     def __init__(
-        self, rows: Rows, members: np.ndarray, packed: bool, alignment: Alignment, cp_group: Group, device: torch.device
+        self,
+        rows: Rows,
+        work: Work,
+        members: np.ndarray,
+        *,
+        packed: bool,
+        alignment: Alignment,
+        cp_group: Group,
+        device: torch.device,
     ) -> None:
         self.rows, self.members, self.packed, self.cp_group, self.device = rows, members, packed, cp_group, device
-        self.is_filler = len(members) == 0
-        self.lengths = np.ones(1, np.int64) if self.is_filler else rows.lengths[members]
-        spans = alignment.padded_lengths(self.lengths)
-        if packed:
-            if spans.max() == 1:  # as in a filler; cuDNN's backward refuses that
-                spans[-1] = 2
-            spans[-1] += -spans.sum() % alignment.total
+        self._is_tree = work.keys is not None
+        if self._is_tree:
+            self._placement = placement = place_tree(work, members, alignment)
         else:
-            spans[:] = round_up(spans.max(), alignment.width)
-        self._spans, self._starts = spans, np.cumsum(spans) - spans
-        self._positions = zigzag_positions(spans if packed else spans[:1], group_size(cp_group))
+            self._placement = placement = place_rows(work, members, alignment, packed=packed)
 
-        # For each local token, its sequence and its place in it.
-        local = self._positions[group_rank(cp_group)]
-        flat = local[None] if packed else self._starts[:, None] + local
-        self._sequence = np.searchsorted(self._starts, flat, side="right") - 1
-        self._column = flat - self._starts[self._sequence]
-        self.padding = self._column >= self.lengths[self._sequence]
+        # This rank's places, as [b, s]. The rows of a padded microbatch are all split alike.
+        stretches = placement.stretches if packed else placement.stretches[:1]
+        self._cp_places = ragged_zigzag_positions(stretches, group_size(cp_group))
+        row_starts = np.arange(0, len(placement.column), self._cp_places.size)
+        self._own = row_starts[:, None] + self._cp_places[group_rank(cp_group)]
+
+        member, self._column = placement.member[self._own], placement.column[self._own]
+        self._row = members[member] if len(members) else member
+        self._length = rows.lengths[self._row] * ~placement.padding[self._own] if len(members) else 0 * member
+        self.padding = self._column >= self._length
+        # On all context-parallel ranks together. An empty row takes a place, but has no token.
+        self.token_count = int(min(rows.lengths[members].sum(), (~placement.padding).sum()))
+
+    @property
+    def is_filler(self) -> bool:
+        return len(self.members) == 0
 
     def microbatch(self, target_fields: Collection[str]) -> Microbatch:
         ids = self.rows.fields["input_ids"]
+        # Of the rows that share a place, one that scores it gives its target fields.
+        scoring_member = np.full(len(self._placement.member), -1)
+        scoring_member[self._scored.place] = self._scored.member
+        scoring_member = scoring_member[self._own]
+        is_scored = scoring_member >= 0
+        row = self._row.copy()
+        row[is_scored] = self.members[scoring_member[is_scored]]
         # A rank without rows may lack the fields as well.
-        fields = {name: self.local(self.rows.fields.get(name, ids[..., None]), 1) for name in target_fields}
-        positions = torch.as_tensor(self._column * ~self.padding, device=self.device)
-        mask = self.local(self.rows.mask, 1)
-        return Microbatch(self.local(ids), self.local(ids, 1), mask, positions, self._packed_seq_params(), fields)
+        fields = {name: self._local(self.rows.fields.get(name, ids[..., None]), row, 1) for name in target_fields}
+        return Microbatch(
+            input_ids=self._local(ids, self._row),
+            targets=self._local(ids, self._row, 1),
+            mask=torch.as_tensor(is_scored, device=self.device),
+            position_ids=torch.as_tensor(self._column * ~self.padding, device=self.device),
+            packed_seq_params=self._packed_seq_params(),
+            fields=fields,
+        )
 
-    def scored_tokens(self) -> Tensor:
+    def runs(self) -> Runs:
+        """For the attention, in a pack."""
+        return Runs(self._placement.segments, self._cp_places, group_rank(self.cp_group), self.device)
+
+    @property
+    def longest(self) -> int:
+        """All positions are below it."""
+        return int(self._placement.column.max()) + 1
+
+    @property
+    def scored_count(self) -> int:
         """On all context-parallel ranks together."""
-        return self.rows.mask[torch.as_tensor(self.members, device=self.rows.mask.device)].sum().to(self.device)
-
-    def local(self, value: Tensor, shift: int = 0) -> Tensor:
-        """From [B, S, ...] to this rank's [b, s, ...], `shift` tokens ahead, with zeros past each sequence's end."""
-        if self.is_filler:
-            return torch.zeros(*self._column.shape, *value.shape[2:], dtype=value.dtype, device=self.device)
-        columns = self._column + shift
-        inside = columns < self.lengths[self._sequence]
-        return _pick(value, (self.members[self._sequence], columns * inside), inside).to(self.device)
+        return len(self._scored.place)
 
     def model_field(self, name: str) -> Any:
         value = self.rows.fields.get(name)
         if value is not None and self.rows.is_per_token(name):
-            return self.local(value)
+            return self._local(value, self._row)
         if not self.is_filler:
             return self.rows.take(name, self.members, self.rows.width, self.device)
         if len(self.rows):
@@ -74,46 +110,66 @@ class MicrobatchLayout:
         return torch.zeros(1, *value.shape[1:], dtype=value.dtype, device=self.device)
 
     def gather(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From this rank's [b, s, ...] to all of the microbatch's tokens, flat. One collective under CP."""
-        positions = torch.as_tensor(self._positions, device=self.device)
-        whole = gather_sequences(list(outputs.values()), positions, self.cp_group)
+        """From this rank's [b, s, ...] to all of the microbatch's places, flat. One collective under CP."""
+        cp_places = torch.as_tensor(self._cp_places, device=self.device)
+        whole = gather_sequences(list(outputs.values()), cp_places, self.cp_group)
         return {name: value.flatten(0, 1) for name, value in zip(outputs, whole)}
 
     def unpack(self, flat: dict[str, Tensor], which: np.ndarray) -> tuple[dict[str, Tensor], Tensor]:
         """Some of the members as [b, s, ...] where entry t is about token t, zero where not scored, and their mask."""
-        width = max(1, int(self.lengths[which].max()))
-        members = torch.as_tensor(self.members[which], device=self.rows.mask.device)
-        mask = self.rows.mask[members, :width].to(self.device)
-        index = self._starts[which, None] + np.clip(np.arange(width) - 1, 0, self._spans[which, None] - 1)
-        return {name: _pick(value, (index,), mask) for name, value in flat.items()}, mask
+        members = self.members[which]
+        shape = len(members), max(1, int(self.rows.lengths[members].max()))
+        chosen = np.isin(self._scored.member, which)
+        scored = _ScoredTokens(*(part[chosen] for part in self._scored))
+        index = np.stack([np.searchsorted(which, scored.member), scored.column, scored.place])
+        row, column, place = torch.as_tensor(index, device=self.device)
+        sequences = {
+            name: value.new_zeros(*shape, *value.shape[1:]).index_put_((row, column), value[place])
+            for name, value in flat.items()
+        }
+        return sequences, torch.as_tensor(self._mask[which, : shape[1]], device=self.device)
 
     def write(self, flat: dict[str, Tensor], results: dict[str, Tensor]) -> None:
         """Stores the members' scored tokens in `results`, whose tensors are [B, S, ...] on the batch's device."""
-        scored = self.rows.mask
-        counts = np.maximum(self.lengths - 1, 0) * (not self.is_filler)
-        sequence = np.repeat(np.arange(len(counts)), counts)
-        before = np.arange(counts.sum()) - (np.cumsum(counts) - counts)[sequence]
-        row = self.members[sequence]
-        places = np.stack([row, before + 1, before + 1 + self.rows.left_padding[row]])
-        rows, columns, callers_columns = torch.as_tensor(places, device=scored.device)
+        shape, device = self.rows.mask.shape, self.rows.mask.device
+        row = self.members[self._scored.member]
+        index = np.stack([row, self._scored.column + self.rows.left_padding[row]])
+        rows, callers_columns = torch.as_tensor(index, device=device)
+        place = torch.as_tensor(self._scored.place, device=self.device)
         for name, value in flat.items():
             if name not in results:
-                results[name] = torch.zeros(*scored.shape, *value.shape[1:], dtype=value.dtype, device=scored.device)
-            picked = _pick(value.detach(), (self._starts[sequence] + before,), scored[rows, columns])
-            results[name][rows, callers_columns] = picked.to(scored.device)
+                results[name] = torch.zeros(*shape, *value.shape[1:], dtype=value.dtype, device=device)
+            results[name][rows, callers_columns] = value.detach()[place].to(device)
+
+    @functools.cached_property
+    def _mask(self) -> np.ndarray:
+        return self.rows.host_mask[self.members]
+
+    @functools.cached_property
+    def _scored(self) -> _ScoredTokens:
+        member, column = np.nonzero(self._mask)
+        paths = self._placement.paths
+        path_starts = np.cumsum([0, *map(len, paths)])
+        places = np.concatenate([np.zeros(0, np.int64), *paths])
+        return _ScoredTokens(member, column, places[path_starts[member] + column - 1])
+
+    def _local(self, value: Tensor, row: np.ndarray, shift: int = 0) -> Tensor:
+        """From [B, S, ...] to this rank's [b, s, ...], `shift` tokens ahead, with zeros past each sequence's end."""
+        if self.is_filler:
+            return torch.zeros(*self._own.shape, *value.shape[2:], dtype=value.dtype, device=self.device)
+        inside = self._column + shift < self._length
+        index = np.stack([row, (self._column + shift) * inside, ~inside])
+        rows, columns, outside = torch.as_tensor(index, device=value.device)
+        outside = outside.bool().view(*outside.shape, *[1] * (value.ndim - 2))
+        return value[rows, columns].masked_fill(outside, 0).to(self.device)
 
     def _packed_seq_params(self) -> Any:
-        if not self.packed:
+        """Megatron's description of a pack. It has none for a tree."""
+        if not self.packed or self._is_tree:
             return None
         from megatron.core.packed_seq_params import PackedSeqParams
 
-        # Padding counts as part of its sequence: under a causal mask it cannot reach the tokens before it.
-        edges = torch.as_tensor(np.append(self._starts, self._spans.sum()), dtype=torch.int32, device=self.device)
-        longest = int(self._spans.max())
+        spans = self._placement.stretches
+        edges = torch.as_tensor(np.append(0, np.cumsum(spans)), dtype=torch.int32, device=self.device)
+        longest = int(spans.max())
         return PackedSeqParams("thd", edges, edges, edges, edges, longest, longest)
-
-
-def _pick(value: Tensor, index: tuple[np.ndarray, ...], keep: np.ndarray | Tensor) -> Tensor:
-    picked = value[tuple(torch.as_tensor(part, device=value.device) for part in index)]
-    kept = torch.as_tensor(keep, device=value.device)
-    return picked.masked_fill(~kept.view(*kept.shape, *[1] * (picked.ndim - kept.ndim)), 0)

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import bisect
-import heapq
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from .._checks import check_int
+from ._bins import best_fit, split_until, spread
+from ._cutting import GroupTree, Pieces, round_up, rows_of
+from ._work import Work
 
 
 @dataclass(frozen=True)
 class Alignment:
-    sequence: int = 1  # every packed sequence is a multiple of this
+    sequence: int = 1  # in Megatron's packs, every sequence is a multiple of this
     total: int = 1  # and so is a pack, or the width of a padded microbatch; a multiple of `sequence`
     width: int = 1  # a padded microbatch is widened further to a multiple of this, outside the token budget
 
@@ -27,20 +26,13 @@ class Alignment:
         total = math.lcm(sequence, cp * local_multiple)
         return Alignment(sequence, total, math.lcm(total, width_multiple))
 
-    def padded_lengths(self, lengths: np.ndarray) -> np.ndarray:
-        return round_up(np.maximum(lengths, 1), self.sequence)
-
-
-def round_up(value: np.ndarray, multiple: int) -> np.ndarray:
-    return -(-value // multiple) * multiple
-
 
 class Planner:
     """Knows the fewest microbatches that the rows need, and cuts them into any count from that up."""
 
     def __init__(
         self,
-        lengths: np.ndarray,
+        work: Work,
         alignment: Alignment,
         *,
         micro_batch_size: int | None = None,
@@ -48,82 +40,71 @@ class Planner:
         rows_per_group: int = 1,
         cuts: Sequence[int] | None = None,
     ) -> None:
-        check_int("micro_batch_size", micro_batch_size, optional=True)
-        check_int("max_tokens", max_tokens, optional=True)
-        check_int("rows_per_group", rows_per_group)
-        if micro_batch_size is not None and (max_tokens is not None or cuts is not None):
-            raise ValueError("micro_batch_size goes with neither max_tokens nor a list of ready-cut microbatches")
-        counts = [("the batch", len(lengths)), ("micro_batch_size", micro_batch_size or 0)]
-        for name, count in counts + [(f"microbatch {index}", count) for index, count in enumerate(cuts or ())]:
-            if count % rows_per_group:
-                raise ValueError(f"{name} has {count} rows, but the loss takes rows in groups of {rows_per_group}")
+        rows = len(work.lengths)
+        _check_arguments(rows, micro_batch_size, max_tokens, rows_per_group, cuts)
+        self._work, self._alignment, self._max_tokens = work, alignment, max_tokens
+        self._given: list[np.ndarray] | None = None
+        if cuts is not None or max_tokens is None:
+            step = micro_batch_size or rows_per_group
+            edges = range(step, rows, step) if cuts is None else np.cumsum(cuts)
+            self._given = [members for members in np.split(np.arange(rows), edges) if len(members)]
+            self.fewest = len(self._given)
+        if max_tokens is None:
+            return
 
-        self._group, self._capacity = rows_per_group, None
-        self._sizes = alignment.padded_lengths(lengths).reshape(-1, rows_per_group).sum(1).tolist()
-        groups = range(len(self._sizes))
-        if cuts is not None:
-            edges = itertools.accumulate((count // rows_per_group for count in cuts if count), initial=0)
-            self._bins = [list(groups[start:end]) for start, end in itertools.pairwise(edges)]
-        else:
-            step = (micro_batch_size or rows_per_group) // rows_per_group
-            self._bins = [list(groups[start : start + step]) for start in groups[::step]]
-        if max_tokens is not None:
-            capacity = max_tokens // alignment.total * alignment.total
-            for members in self._bins:
-                if (size := sum(self._sizes[member] for member in members)) > capacity:
-                    first, last = members[0] * rows_per_group, (members[-1] + 1) * rows_per_group - 1
-                    which = f"row {first} needs" if first == last else f"rows {first} to {last} together need"
-                    padded = size + -size % alignment.total
-                    raise ValueError(f"{which} {padded} tokens (input_lengths, padded), over max_tokens={max_tokens}")
-            if cuts is None:
-                self._capacity = capacity
-                self._longest_first = sorted(groups, key=self._sizes.__getitem__, reverse=True)
-                self._bins = self._best_fit(capacity)
-
-    @property
-    def fewest(self) -> int:
-        return len(self._bins)
+        self._capacity = max_tokens // alignment.total * alignment.total
+        if self._given is not None:
+            for members in self._given:
+                self._check_fits(members, self._pack_length(members))
+            return
+        self._tree = GroupTree(work, rows_per_group, alignment.sequence)
+        for group, size in enumerate(self._tree.sizes):
+            if size > self._capacity:
+                self._check_fits(rows_of([group], rows_per_group), size)
+        self._pieces = self._tree.cut(self._capacity)
+        self._fewest_bins = best_fit(self._pieces.sizes, self._capacity - self._pieces.common)
+        self.fewest = max(len(self._fewest_bins), min(1, rows))
 
     def cut(self, count: int) -> list[np.ndarray]:
         """The rows of `count` microbatches. An empty one is a filler."""
-        bins = self._bins
-        if self._capacity is not None:
-            bins = self._balance(count, self._capacity) or self._split(count)
-        bins = bins + [[]] * (count - len(bins))
-        return [_rows_of(members, self._group) for members in bins]
+        if self._given is not None:
+            return self._given + [np.zeros(0, np.int64)] * (count - len(self._given))
+        pieces = self._enough_pieces(count)
+        room = self._capacity - pieces.common
+        bins = spread(pieces.sizes, count, room)
+        if bins is None:
+            pieces, bins = self._pieces, split_until(self._fewest_bins, count)
+        return self._tree.rows_in(pieces.groups_in(bins))
 
-    def _best_fit(self, capacity: int) -> list[list[int]]:
-        bins: list[list[int]] = []
-        rooms: list[tuple[int, int]] = []  # (free tokens, bin), sorted
-        for member in self._longest_first:
-            size = self._sizes[member]
-            place = bisect.bisect_left(rooms, (size, 0))
-            room, index = rooms.pop(place) if place < len(rooms) else (capacity, len(bins))
-            if index == len(bins):
-                bins.append([])
-            bins[index].append(member)
-            if room > size:
-                bisect.insort(rooms, (room - size, index))
-        return bins
+    def _enough_pieces(self, count: int) -> Pieces:
+        """Rather than leave microbatches empty, this cuts trees that would fit."""
+        pieces, longest = self._pieces, max(self._tree.sizes, default=0)
+        while 0 < len(pieces.sizes) < count and (largest := pieces.common + max(pieces.sizes)) > longest:
+            pieces = self._tree.cut(max(longest, largest * 3 // 4))
+        return pieces
 
-    def _balance(self, count: int, capacity: int) -> list[list[int]] | None:
-        """Gives each member to the lightest bin. That can overflow only when the bins are nearly full anyway."""
-        bins: list[list[int]] = [[] for _ in range(count)]
-        loads = [(0, index) for index in range(count)]
-        for member in self._longest_first:
-            load, index = loads[0]
-            if load + self._sizes[member] > capacity:
-                return None
-            bins[index].append(member)
-            heapq.heapreplace(loads, (load + self._sizes[member], index))
-        return bins
+    def _pack_length(self, members: np.ndarray) -> int:
+        if self._work.keys is None:
+            return int(round_up(self._work.lengths[members], self._alignment.sequence).sum())
+        return self._work.count(members.tolist())
 
-    def _split(self, count: int) -> list[list[int]]:
-        bins = list(self._bins)
-        while len(bins) < count:
-            fullest = bins.pop(max(range(len(bins)), key=lambda index: len(bins[index])))
-            bins += [fullest[::2], fullest[1::2]]
-        return bins
+    def _check_fits(self, members: np.ndarray, size: int) -> None:
+        if size > self._capacity:
+            first, last = members[0], members[-1]
+            which = f"row {first} needs" if first == last else f"rows {first} to {last} together need"
+            padded = size + -size % self._alignment.total
+            raise ValueError(f"{which} {padded} tokens (computed, and padded), over max_tokens={self._max_tokens}")
+
+
+def _check_arguments(
+    rows: int, micro_batch_size: int | None, max_tokens: int | None, rows_per_group: int, cuts: Sequence[int] | None
+) -> None:
+    if micro_batch_size is not None and (max_tokens is not None or cuts is not None):
+        raise ValueError("micro_batch_size goes with neither max_tokens nor a list of ready-cut microbatches")
+    counts = [("the batch", rows), ("micro_batch_size", micro_batch_size or 0)]
+    for name, count in counts + [(f"microbatch {index}", count) for index, count in enumerate(cuts or ())]:
+        if count % rows_per_group:
+            raise ValueError(f"{name} has {count} rows, but the loss takes rows in groups of {rows_per_group}")
 
 
 def similar_lengths(lengths: np.ndarray, rows_per_group: int) -> list[np.ndarray]:
@@ -137,9 +118,4 @@ def similar_lengths(lengths: np.ndarray, rows_per_group: int) -> list[np.ndarray
             sets.append([])
             tokens = longest[member]
         sets[-1].append(member)
-    return [_rows_of(members, rows_per_group) for members in sets]
-
-
-def _rows_of(groups: list[int], rows_per_group: int) -> np.ndarray:
-    first_rows = np.array(sorted(groups), np.int64) * rows_per_group
-    return (first_rows[:, None] + np.arange(rows_per_group)).ravel()
+    return [rows_of(members, rows_per_group) for members in sets]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,12 +42,13 @@ class Rows:
         value = value[:, :width] if self.is_per_token(name) else value
         return value[torch.as_tensor(rows, device=value.device)].to(device)
 
+    @functools.cached_property
+    def host_mask(self) -> np.ndarray:
+        return self.mask.cpu().numpy()
+
     def scored_lengths(self) -> np.ndarray:
         """Each row's length up to and with its last scored token, or 0 if it has none."""
-        if not len(self):
-            return self.lengths
-        any_scored, from_end = self.mask.flip(1).max(1)  # of equal values, `max` finds the first
-        return ((self.width - from_end) * any_scored).cpu().numpy()
+        return np.array([row.tobytes().rfind(1) + 1 for row in self.host_mask], np.int64)
 
     def columns_below(self, ends: np.ndarray, device: torch.device) -> Tensor:
         """bool [B, S]"""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._megatron import define_router_gemm, quiet_fallbacks, uses_transformer_engine
-from ._attention import CausalAttention
+from .._megatron import CausalAttention, define_router_gemm, quiet_fallbacks, uses_transformer_engine
 from ._layers import Norm
 
 

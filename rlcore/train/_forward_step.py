@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._megatron import unwrap
+from .._megatron import rotate_at_positions, runs_params, unwrap
 from ..batching import Microbatch, MicrobatchLayout, similar_lengths
+from ._agreement import Step
 from ._forward import run_microbatch
 from ._moe import AuxiliaryLosses
 from ._outcome import Outcome
 from ._output import ModelOutput
-from ._validation import Step
 
 
 class ForwardStep:
@@ -36,12 +36,17 @@ class ForwardStep:
         microbatch = layout.microbatch(step.traits.target_fields)
         model_kwargs = {name: layout.model_field(name) for name in step.arguments.model_fields}
         if auxiliary is not None:
-            weight = auxiliary.weigh(layout, unwrap(chunk), layout.scored_tokens() / step.totals.tokens)
+            weight = auxiliary.weigh(layout, unwrap(chunk), layout.scored_count / step.totals.tokens)
             auxiliary.switch_to(weight)
             if weight.padding_mask is not None:
                 model_kwargs.setdefault("padding_mask", weight.padding_mask)
 
-        output = run_microbatch(step.view, chunk, microbatch, step.traits.fused_head, model_kwargs)
+        with contextlib.ExitStack() as stack:
+            if step.uses_runs:
+                assert microbatch.position_ids is not None
+                model_kwargs["packed_seq_params"] = runs_params(layout.runs(), layout.longest)
+                stack.enter_context(rotate_at_positions(unwrap(chunk), microbatch.position_ids[0]))
+            output = run_microbatch(step.view, chunk, microbatch, step.traits.fused_head, model_kwargs)
         if isinstance(output, ModelOutput):
             output = self._finish(layout, microbatch, output)
         if auxiliary is not None and output.requires_grad:
@@ -76,7 +81,7 @@ class ForwardStep:
         if step.traits.loss is None:
             layout.write(outputs, self.results)
         elif not layout.is_filler:
-            for which in similar_lengths(layout.lengths, step.traits.rows_per_group):
+            for which in similar_lengths(step.rows.lengths[layout.members], step.traits.rows_per_group):
                 total = total + self._loss(layout, outputs, which)
         return total
 

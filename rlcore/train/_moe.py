@@ -25,7 +25,7 @@ from ._metrics import MetricLog, reduce_metrics
 
 @dataclass(frozen=True)
 class MicrobatchWeight:
-    share: Tensor | float  # of the step's scored tokens
+    share: float  # of the step's scored tokens
     z_share: float  # turns the z-loss, a mean over this rank's tokens, into its part of the microbatch's mean
     has_tokens: bool
     padding_mask: Tensor | None  # for the model
@@ -52,9 +52,9 @@ class AuxiliaryLosses:
             yield
             self._collect()
 
-    def weigh(self, layout: MicrobatchLayout, core: Any, share: Tensor) -> MicrobatchWeight:
+    def weigh(self, layout: MicrobatchLayout, core: Any, share: float) -> MicrobatchWeight:
         view = self._view
-        tokens = int(layout.lengths.sum())
+        tokens = layout.token_count
         if not tokens:  # with all of them masked, the router would divide by zero
             return MicrobatchWeight(share, z_share=1.0, has_tokens=False, padding_mask=None)
         shards = view.sequence_shards
@@ -64,7 +64,7 @@ class AuxiliaryLosses:
         return MicrobatchWeight(
             share,
             z_share=own_tokens * self._shards / tokens,
-            has_tokens=not layout.is_filler,
+            has_tokens=True,
             padding_mask=torch.as_tensor(padding, device=view.device),
         )
 

@@ -20,7 +20,7 @@ from ._traits import read_loss
 
 class PostProcessor(Protocol):
     """Anything with `token_outputs`. docs/losses.md describes the optional members: `loss`, `fused_head`,
-    `target_fields`, `required_fields`, `optional_fields` and `rows_per_group`."""
+    `share_prefixes`, `target_fields`, `required_fields`, `optional_fields` and `rows_per_group`."""
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
         """Tensors [b, s, ...] for this rank's tokens, aligned with `microbatch.targets` and equal on all TP ranks."""

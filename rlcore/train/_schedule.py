@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from .._distributed import group_size
-from .._megatron import accumulating, run_schedule, scoring, snapshot_gradients, view_or_raise
+from .._megatron import accumulating, run_schedule, scoring, snapshot_gradients, take_over_attention, view_or_raise
 from ..batching import Batch
 from ..losses import Totals
 from ..parallel import broadcast_tensors_from_last_stage
+from ._agreement import agree_on_step
 from ._forward_step import ForwardStep
 from ._processors import PostProcessor
-from ._validation import Arguments, agree_on_step
+from ._validation import Arguments
 
 
 def megatron_forward_backward(
@@ -25,6 +26,7 @@ def megatron_forward_backward(
     *,
     micro_batch_size: int | None = None,
     max_tokens: int | None = None,
+    share_prefixes: bool | None = None,
     forward_only: bool | None = None,
     totals: Totals | None = None,
     sync_grads: bool = True,
@@ -40,6 +42,10 @@ def megatron_forward_backward(
     `micro_batch_size` cuts it into padded microbatches (one row each by default) and `max_tokens` into packed ones.
     A list of batches is taken as ready-cut.
 
+    Packs compute a prefix that rows have in common once, wherever that is exact and the model has rlcore's attention.
+    `share_prefixes=True` also takes over Transformer Engine's or Megatron's attention, and raises where sharing cannot
+    be exact. False never shares.
+
     Scoring returns tensors [B, S, ...] in which entry t is about token t; with `broadcast_results=False`, only on the
     last stage. A loss returns "loss" and its metrics as floats, and adds the gradient of that loss to `main_grad`.
     To accumulate over calls, pass them the same `totals`, and `sync_grads=False` to all but the last.
@@ -52,6 +58,7 @@ def megatron_forward_backward(
         post_processor=post_processor,
         micro_batch_size=micro_batch_size,
         max_tokens=max_tokens,
+        share_prefixes=share_prefixes,
         forward_only=forward_only,
         totals=totals,
         sync_grads=sync_grads,
@@ -64,7 +71,7 @@ def megatron_forward_backward(
 
     # 2. Megatron's schedule takes each microbatch through the stages. The last one scores it, or takes its loss.
     # Only the loss knows whether it reads a doubtful field, so the gradients may have to be taken back.
-    restore_gradients = snapshot_gradients(view) if step.training and step.doubtful else None
+    restore_gradients = snapshot_gradients(view) if step.training and step.any_non_finite else None
     forward = ForwardStep(step)
     with contextlib.ExitStack() as stack:
         settings = {}
@@ -73,6 +80,8 @@ def megatron_forward_backward(
             settings = stack.enter_context(accumulating(view, sync_grads, step.holds_reduced_gradients))
         else:
             stack.enter_context(scoring(view))
+        if share_prefixes:
+            stack.enter_context(take_over_attention(view))
         if forward.auxiliary is not None:
             stack.enter_context(forward.auxiliary.active())
         run_schedule(view, forward, step.count, training=step.training, settings=settings)

@@ -29,6 +29,7 @@ class ProcessorTraits(LossTraits):
     loss_name: str | None
     reads_any_field: bool  # its loss is the user's own code
     fused_head: bool
+    share_prefixes: bool  # each output depends only on its own position
     target_fields: Collection[str]
     needs_value_head: bool | None  # None: either head will do
     logits_dtype: torch.dtype | None
@@ -50,6 +51,7 @@ def read_processor(processor: Any) -> ProcessorTraits:
         name=type(processor).__name__,
         loss=getattr(processor, "loss", None),
         loss_name=_name_loss(processor.loss_fn) if hasattr(processor, "loss_fn") else None,
+        share_prefixes=bool(getattr(processor, "share_prefixes", _is_built_in(processor.token_outputs))),
         reads_any_field=_has_users_loss(processor),
         fused_head=bool(getattr(processor, "fused_head", False)),
         target_fields=getattr(processor, "target_fields", ()),

@@ -1,13 +1,12 @@
-"""Everything before the schedule starts: all ranks check their input and agree on a plan, or all raise."""
+"""What each rank checks of its own arguments, before it meets the others."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._checks import check_type
-from .._distributed import check_equal, gather_or_raise, group_size, own_rank, same_on_all_ranks
+from .._checks import check_int, check_type
 from .._megatron import (
     ModelView,
     can_defer_head,
@@ -15,33 +14,22 @@ from .._megatron import (
     check_reducible,
     check_settings,
     holds_reduced_gradients,
-    microbatch_count,
-    trainable_settings,
 )
 from ..batching import (
-    Alignment,
     Batch,
-    Fingerprint,
-    MicrobatchLayout,
-    Planner,
     Rows,
     check_fields,
     check_ids,
     check_positions,
     find_non_finite,
-    fingerprint,
-    first_difference,
     read_batch,
     warn_of_foreign_masks,
 )
 from ..losses import Totals
 from ._output import NEEDS_FUSED_HEAD
 from ._processors import TopkLogitsPostProcessor
-from ._totals import Counts, count_rows, sum_counts
+from ._savings import Savings, allowed_savings
 from ._traits import ProcessorTraits, read_processor
-
-_FP8_MULTIPLE = 16
-_CUDA_WIDTH_MULTIPLE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +40,7 @@ class Arguments:
     post_processor: Any
     micro_batch_size: int | None
     max_tokens: int | None
+    share_prefixes: bool | None
     forward_only: bool | None
     totals: Totals | None
     sync_grads: bool
@@ -68,87 +57,26 @@ class CheckedInput:
     holds_reduced_gradients: bool
     rows: Rows
     non_finite: str | None  # names a NaN or an infinity that the loss may or may not read
-    alignment: Alignment
-    planner: Planner
+    savings: Savings
 
 
-class Step:
-    """A call that all ranks have accepted, with the totals and the number of microbatches that they agreed on."""
-
-    def __init__(
-        self, view: ModelView, arguments: Arguments, checked: CheckedInput, totals: Totals, count: int, doubtful: bool
-    ) -> None:
-        self.view, self.arguments, self.totals, self.count = view, arguments, totals, count
-        self.traits, self.training, self.rows = checked.traits, checked.training, checked.rows
-        self.holds_reduced_gradients = checked.holds_reduced_gradients
-        self.non_finite = checked.non_finite
-        self.doubtful = doubtful  # some replica has `non_finite`
-        self._alignment = checked.alignment
-        self._members = checked.planner.cut(count)
-
-    def layout(self, index: int) -> MicrobatchLayout:
-        packed = self.arguments.max_tokens is not None
-        members = self._members[index]
-        return MicrobatchLayout(self.rows, members, packed, self._alignment, self.view.cp, self.view.device)
-
-
-class _RankReport(NamedTuple):
-    rank: int
-    step_settings: dict[str, Any]  # must be the same on all ranks
-    replica_settings: dict[str, Any]  # must be the same within a replica
-    fingerprint: Fingerprint
-
-
-class _ReplicaReport(NamedTuple):
-    first_rank: int
-    step_settings: dict[str, Any]
-    fewest_microbatches: int
-    counts: Counts
-    non_finite: bool
-
-
-def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
-    checked: CheckedInput
-
-    # 1. Each rank checks its own arguments.
-    def check_rank() -> _RankReport:
-        nonlocal checked
-        checked = _check_input(view, arguments)
-        return _report(view, arguments, checked)
-
-    # 2. The ranks of a replica compare their settings and batches.
-    def check_replica() -> _ReplicaReport:
-        reports = gather_or_raise(check_rank, view.replica)
-        check_equal({report.rank: report.replica_settings for report in reports})
-        check_equal({report.rank: report.step_settings for report in reports})
-        step_settings = {name: value for report in reports for name, value in report.step_settings.items()}
-        if difference := first_difference({report.rank: report.fingerprint for report in reports}):
-            raise same_on_all_ranks(ValueError(difference))
-        counts, doubtful = count_rows(checked.rows), bool(checked.non_finite)
-        return _ReplicaReport(reports[0].rank, step_settings, checked.planner.fewest, counts, doubtful)
-
-    # 3. The replicas compare their settings, add up their counts, and take the same number of microbatches.
-    replicas = gather_or_raise(check_replica, [view.dp])
-    check_equal({replica.first_rank: replica.step_settings for replica in replicas})
-    totals = arguments.totals or sum_counts(replica.counts for replica in replicas)
-    count = microbatch_count(view, max(replica.fewest_microbatches for replica in replicas))
-    doubtful = any(replica.non_finite for replica in replicas)
-    return Step(view, arguments, checked, totals, count, doubtful)
-
-
-def _check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
+def check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
     traits = read_processor(arguments.post_processor)
     has_loss = traits.loss is not None
     training = has_loss if arguments.forward_only is None else not arguments.forward_only
     if training and not has_loss:
         raise ValueError(f"forward_only=False needs a loss, and {traits.name} has none")
     _check_head(view, arguments.post_processor, traits)
+    check_int("micro_batch_size", arguments.micro_batch_size, optional=True)
+    check_int("max_tokens", arguments.max_tokens, optional=True)
+    check_int("rows_per_group", traits.rows_per_group)
     check_type("totals", arguments.totals, Totals, optional=True)
     if isinstance(arguments.model_fields, str):
         raise TypeError(f"model_fields must be a list of names, such as [{arguments.model_fields!r}]")
 
     view.check_resident(training=training)
-    check_settings(view, packed=arguments.max_tokens is not None, training=training)
+    packed = arguments.max_tokens is not None
+    check_settings(view, packed=packed, training=training, take_over_attention=arguments.share_prefixes is True)
     holds_reduced = training and holds_reduced_gradients(view)
     if training:
         check_reducible(view, arguments.sync_grads, holds_reduced)
@@ -158,16 +86,16 @@ def _check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
     _check_model_fields(view, rows, arguments.model_fields, traits)
     non_finite = _check_finite(rows, traits) if has_loss else None
     check_ids(rows, view.vocab_size, traits.candidates, traits.candidate_vocab_size)
-    alignment = _alignment(view)
-    planner = Planner(
-        rows.lengths,
-        alignment,
-        micro_batch_size=arguments.micro_batch_size,
-        max_tokens=arguments.max_tokens,
-        rows_per_group=traits.rows_per_group,
-        cuts=rows.cuts,
+    savings = allowed_savings(
+        view,
+        rows,
+        traits,
+        arguments.model_fields,
+        share_prefixes=arguments.share_prefixes,
+        packed=packed,
+        training=training,
     )
-    return CheckedInput(traits, training, holds_reduced, rows, non_finite, alignment, planner)
+    return CheckedInput(traits, training, holds_reduced, rows, non_finite, savings)
 
 
 def _check_head(view: ModelView, processor: Any, traits: ProcessorTraits) -> None:
@@ -208,44 +136,3 @@ def _check_finite(rows: Rows, traits: ProcessorTraits) -> str | None:
                 raise ValueError(f"{found}, which is scored; mend it, or mask it with 'sample_mask' or 'token_mask'")
             return found
     return None
-
-
-def _alignment(view: ModelView) -> Alignment:
-    local_multiple = view.sequence_shards * (_FP8_MULTIPLE if view.config.fp8 else 1)
-    # cuDNN builds a plan for each new width, which takes far longer than a few more columns.
-    plans_per_width = view.device.type == "cuda" or view.has_module("TEDotProductAttention")
-    return Alignment.of(group_size(view.cp), local_multiple, _CUDA_WIDTH_MULTIPLE if plans_per_width else 1)
-
-
-def _report(view: ModelView, arguments: Arguments, checked: CheckedInput) -> _RankReport:
-    traits = checked.traits
-    step_settings = {
-        "post_processor": traits.name,
-        "forward_only": not checked.training,
-        "sync_grads": bool(arguments.sync_grads),
-        "totals": arguments.totals,
-        "broadcast_results": bool(arguments.broadcast_results),
-        "vocab_size": view.vocab_size,
-    }
-    if checked.training:
-        step_settings |= trainable_settings(view)
-    replica_settings: dict[str, Any] = {
-        "micro_batch_size": arguments.micro_batch_size,
-        "max_tokens": arguments.max_tokens,
-        "rows_per_group": traits.rows_per_group,
-        "cuts": checked.rows.cuts,
-        "model_fields": sorted(arguments.model_fields),
-        # These shape the head's collectives.
-        "sampling": traits.sampling,
-        "entropy": traits.entropy,
-        "k": traits.k,
-        "candidates": traits.candidates,
-        "fused_head": traits.fused_head,
-    }
-    if view.is_last_stage:
-        replica_settings["the loss"] = traits.loss_name
-        replica_settings["logits_dtype"] = traits.logits_dtype or view.config.params_dtype
-    has_peers = max(map(group_size, view.replica)) > 1
-    with_lists = traits.reads_any_field or bool(arguments.model_fields)
-    prints = fingerprint(checked.rows, with_lists=with_lists) if has_peers else {}
-    return _RankReport(own_rank(), step_settings, replica_settings, prints)

@@ -16,14 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import rlcore
 from rlcore import _storage
 from rlcore._attention import without_cudnn
-from rlcore.batching import Alignment, MicrobatchLayout, read_batch
-from rlcore.models._attention import CausalAttention
+from rlcore._megatron import CausalAttention
+from rlcore.batching import Alignment, MicrobatchLayout, Work, read_batch
 from tests.ranks import run_ranks
 
 
 def layout(lengths, packed, alignment):
     rows = read_batch({"input_ids": torch.ones(len(lengths), 70, dtype=torch.int64), "input_lengths": lengths})
-    return MicrobatchLayout(rows, np.arange(len(lengths)), packed, alignment, None, torch.device("cpu"))
+    options = {"packed": packed, "alignment": alignment, "cp_group": None, "device": torch.device("cpu")}
+    return MicrobatchLayout(rows, Work.whole(rows), np.arange(len(lengths)), **options)
 
 
 @pytest.mark.parametrize(("lengths", "width"), [([], 64), ([1], 64), ([3, 64], 64), ([65], 128)])

@@ -1,0 +1,86 @@
+"""Which queries see which keys. It is worked out on the host once per pass, so no layer waits for the device."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Segment(NamedTuple):
+    """Tokens that follow each other both in their sequence and in the pack. Segments fill a pack in order."""
+
+    length: int
+    context: np.ndarray  # the places in the pack of the sequence's tokens, from its first to the segment's last
+
+
+class Run(NamedTuple):
+    """Queries that attend causally, from the lower right: they are the last of their keys."""
+
+    queries: int
+    keys: np.ndarray  # places in the pack, in the order of their positions
+
+
+class RunGroup(NamedTuple):
+    """Runs whose keys are gathered at once, in the form that a varlen kernel takes."""
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+    query_edges: Tensor  # int32, cumulative
+    key_edges: Tensor
+    key_index: Tensor | None  # None if the pack's keys already lie run by run
+
+
+def separate_segments(lengths: Sequence[int]) -> list[Segment]:
+    """For sequences that share nothing."""
+    ends = itertools.accumulate(lengths)
+    return [Segment(length, np.arange(end - length, end)) for length, end in zip(lengths, ends) if length]
+
+
+class Runs:
+    """The runs of one context-parallel rank. `cp_places[r]` lists, in rising order, the places that rank r holds."""
+
+    def __init__(self, segments: Sequence[Segment], cp_places: np.ndarray, cp_rank: int, device: torch.device) -> None:
+        self.pack_length = cp_places.size
+        self.cp_places = torch.as_tensor(cp_places, device=device)
+        self._groups: dict[int, list[RunGroup]] = {}
+
+        # A run ends where its segment does, or this rank's part of it.
+        own = cp_places[cp_rank]
+        segment_ends = np.cumsum([segment.length for segment in segments])
+        segment_of = np.searchsorted(segment_ends, own, side="right")
+        is_last = (np.diff(own, append=-1) != 1) | (np.diff(segment_of, append=-1) != 0)
+        self._runs = []
+        previous = -1
+        for last in np.flatnonzero(is_last).tolist():
+            context = segments[segment_of[last]].context
+            later = segment_ends[segment_of[last]] - own[last] - 1
+            self._runs.append(Run(queries=last - previous, keys=context[: len(context) - later]))
+            previous = last
+
+    def groups(self, max_keys: int) -> list[RunGroup]:
+        """Each run has its own copy of a shared key, so all at once could take the square of the pack's length."""
+        if max_keys not in self._groups:
+            groups: list[list[Run]] = []
+            keys = 0
+            for run in self._runs:
+                keys += len(run.keys)
+                if not groups or keys > max_keys:
+                    groups.append([])
+                    keys = len(run.keys)
+                groups[-1].append(run)
+            self._groups[max_keys] = [self._group(runs) for runs in groups]
+        return self._groups[max_keys]
+
+    def _group(self, runs: list[Run]) -> RunGroup:
+        device = self.cp_places.device
+        query_lengths, key_lengths = [run.queries for run in runs], [len(run.keys) for run in runs]
+        edges = np.cumsum([[0, *query_lengths], [0, *key_lengths]], axis=1)
+        query_edges, key_edges = torch.as_tensor(edges, dtype=torch.int32, device=device)
+        in_place = sum(query_lengths) == sum(key_lengths) == self.pack_length
+        index = None if in_place else torch.as_tensor(np.concatenate([run.keys for run in runs]), device=device)
+        return RunGroup(query_lengths, key_lengths, query_edges, key_edges, index)

@@ -1,0 +1,122 @@
+"""rlcore's attention as the `core_attention` of Megatron's layers, and the way by which a pass's runs reach it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._attention import Runs, attend, separate_segments
+from .._distributed import gather_sequences, group_rank, group_size, zigzag_positions
+from .._override import override
+from ._settings import check_plain_attention
+from ._versions import patch
+from ._view import ModelView
+
+
+class CausalAttention(nn.Module):
+    """Takes padded rows, Megatron's packs and `runs_params`.
+
+    Under context parallelism, keys and values are gathered, and each rank attends for its own tokens.
+    """
+
+    def __init__(self, config: Any, *, softmax_scale: float | None = None, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        check_plain_attention(config)
+        self.config, self._scale, self._cp_group = config, softmax_scale, pg_collection.cp
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        *,
+        packed_seq_params: Any = None,
+        **options: Any,
+    ) -> Tensor:
+        """[s, b, heads, d] to [s, b, heads * d]. Megatron's packs have no b."""
+        if attention_mask is not None or options.get("attention_bias") is not None:
+            raise ValueError("rlcore's attention is causal, and takes no attention_mask or attention_bias")
+        runs = self._read_runs(query, packed_seq_params)
+        if query.ndim == 3:
+            query, key, value = query[:, None], key[:, None], value[:, None]
+        key, value = gather_sequences([key, value], runs.cp_places, self._cp_group, dim=0, sum_grads=True)
+        dropout = self.config.attention_dropout if self.training else 0.0
+        with _dropout_generator() if dropout else contextlib.nullcontext():
+            return attend(query, key, value, runs, scale=self._scale, dropout=dropout).flatten(2)
+
+    def _read_runs(self, query: Tensor, params: Any) -> Runs:
+        size, rank = group_size(self._cp_group), group_rank(self._cp_group)
+        if hasattr(params, "runs"):
+            return params.runs
+        if query.ndim == 4:
+            return _runs_of_one_sequence(len(query) * size, size, rank, query.device)
+        # The runs are kept on `params`, so that only the first layer waits for the device.
+        edges = params.cu_seqlens_q if params.cu_seqlens_q_padded is None else params.cu_seqlens_q_padded
+        if getattr(params, "rlcore_edges", None) is not edges:
+            params.rlcore_edges = edges
+            params.rlcore_runs = _separate_runs(edges.diff().tolist(), size, rank, query.device)
+        return params.rlcore_runs
+
+
+def _separate_runs(lengths: list[int], cp_size: int, cp_rank: int, device: torch.device) -> Runs:
+    return Runs(separate_segments(lengths), zigzag_positions(lengths, cp_size), cp_rank, device)
+
+
+@functools.lru_cache(maxsize=8)
+def _runs_of_one_sequence(length: int, cp_size: int, cp_rank: int, device: torch.device) -> Runs:
+    return _separate_runs([length], cp_size, cp_rank, device)
+
+
+def _dropout_generator() -> contextlib.AbstractContextManager[Any]:
+    from megatron.core.tensor_parallel import get_cuda_rng_tracker
+
+    return get_cuda_rng_tracker().fork()
+
+
+@patch
+def runs_params(runs: Runs, longest: int) -> Any:
+    """Megatron hands `packed_seq_params` to the attention, also through recomputation, so it can carry the runs.
+
+    As "sbhd", the pack counts as one sequence, and is spared a RoPE that loops over sequences and waits for the device
+    in every layer. All positions are below `longest`.
+    """
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    params = PackedSeqParams(qkv_format="sbhd", max_seqlen_q=longest, max_seqlen_kv=longest)
+    params.runs = runs
+    return params
+
+
+@patch
+def rotate_at_positions(core: Any, positions: Tensor) -> contextlib.AbstractContextManager[None]:
+    """Megatron's RoPE ignores `position_ids`. For `runs_params`, this hands it each token's own row of the table."""
+    if core.position_embedding_type not in ("rope", "yarn"):
+        return contextlib.nullcontext()
+    make_table = core.rotary_pos_emb.forward
+
+    def rows_of_table(longest: int, **options: Any) -> Any:
+        table = make_table(longest, **options | {"packed_seq": True})  # not sliced for context parallelism
+        if isinstance(table, tuple):  # YaRN's, with its scale
+            return table[0][positions], *table[1:]
+        return table[positions]
+
+    return override(core.rotary_pos_emb, forward=rows_of_table)
+
+
+@patch
+@contextlib.contextmanager
+def take_over_attention(view: ModelView) -> Iterator[None]:
+    """Neither Megatron's attention nor Transformer Engine's can let runs share keys. This lasts through backward."""
+    with contextlib.ExitStack() as stack:
+        for layer in (layer for core in view.cores for layer in core.decoder.layers):
+            foreign = layer.self_attention.core_attention
+            if not isinstance(foreign, CausalAttention):
+                own = CausalAttention(view.config, softmax_scale=view.config.softmax_scale, pg_collection=view.groups)
+                stack.enter_context(override(foreign, forward=own.train(foreign.training).forward))
+        yield

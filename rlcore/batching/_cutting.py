@@ -1,0 +1,121 @@
+"""Cuts a prefix tree into pieces that fit a budget, so that few tokens are repeated."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ._bins import Bins, best_fit, spread
+from ._work import Work
+
+_OPEN_PIECES = 16  # of a subtree's pieces, only the lightest are packed again further up, which keeps cutting linear
+_NEGLIGIBLE = 0.01  # a prefix that costs no more than this share of its subtree does not hold the subtree together
+
+
+@dataclass
+class Piece:
+    size: int  # its computed tokens, or a bound on them
+    groups: list[int]
+
+
+class Pieces(NamedTuple):
+    common: int  # the prefix of all groups, which any microbatch computes once
+    sizes: list[int]  # without that prefix
+    groups: list[list[int]]
+
+    def groups_in(self, bins: Bins) -> Bins:
+        return [[group for piece in pieces for group in self.groups[piece]] for pieces in bins]
+
+
+class _Branch(NamedTuple):
+    depth: int
+    pieces: list[Piece]
+
+
+class GroupTree:
+    """The prefix tree of groups of rows that must stay together. A group lies where its longest row does."""
+
+    def __init__(self, work: Work, rows_per_group: int, row_multiple: int = 1) -> None:
+        """Rows that share nothing are padded to `row_multiple`."""
+        self.rows_per_group = rows_per_group
+        lengths = work.lengths.reshape(-1, rows_per_group)
+        first_rows = np.arange(len(lengths)) * rows_per_group
+        if work.keys is None:
+            self.sizes: list[int] = round_up(lengths, row_multiple).sum(1).tolist()
+        elif rows_per_group == 1:
+            self.sizes = work.lengths.tolist()
+        else:
+            self.sizes = [work.count(range(first, first + rows_per_group)) for first in first_rows.tolist()]
+        tree = work.tree((first_rows + lengths.argmax(1)).tolist())
+        self.order, self.shared = [row // rows_per_group for row in tree.rows], tree.shared
+
+    def rows_in(self, bins: Bins) -> list[np.ndarray]:
+        """Deals out the groups with nothing to compute, which are in no piece, to the bins that have others."""
+        idle = [group for group, size in enumerate(self.sizes) if not size]
+        bins = [list(groups) for groups in bins]
+        takers = [groups for groups in bins if groups] or bins
+        for index, groups in enumerate(takers):
+            groups += idle[index :: len(takers)]
+        return [rows_of(groups, self.rows_per_group) for groups in bins]
+
+    def cut(self, capacity: int) -> Pieces:
+        """A subtree that fits stays whole. One that does not is packed into as few pieces as will do."""
+        if not any(self.shared):
+            return Pieces(0, [self.sizes[group] for group in self.order], [[group] for group in self.order])
+        common = min(self.shared[1:])
+        finished: list[Piece] = []
+        path = [_Branch(common, finished)]  # from the root to the current group
+        for group, next_shared in zip(self.order, [*self.shared[1:], common]):
+            pieces = [Piece(self.sizes[group], [group])]
+            while path[-1].depth > next_shared:  # this group is the branch's last
+                branch = path.pop()
+                pieces = _pack(branch.pieces + pieces, branch.depth, capacity)
+                finished += pieces[_OPEN_PIECES:]
+                del pieces[_OPEN_PIECES:]
+            if path[-1].depth == next_shared:
+                path[-1].pieces.extend(pieces)
+            else:
+                path.append(_Branch(next_shared, pieces))
+        finished = _absorb_prefixes(finished, common)
+        return Pieces(common, [piece.size - common for piece in finished], [piece.groups for piece in finished])
+
+
+def _pack(pieces: list[Piece], depth: int, capacity: int) -> list[Piece]:
+    """Joins pieces that have `depth` tokens in common. The lightest results come first."""
+    own_tokens = sum(piece.size - depth for piece in pieces)
+    if depth + own_tokens <= capacity:
+        return [_join(pieces, depth)]
+    if depth * len(pieces) > _NEGLIGIBLE * own_tokens:
+        pieces = _absorb_prefixes(pieces, depth)
+        sizes = [piece.size - depth for piece in pieces]
+        fewest = best_fit(sizes, capacity - depth)
+        bins = spread(sizes, len(fewest), capacity - depth) or fewest
+        pieces = [_join([pieces[index] for index in members], depth) for members in bins]
+    return sorted(pieces, key=lambda piece: piece.size)
+
+
+def _absorb_prefixes(pieces: list[Piece], depth: int) -> list[Piece]:
+    """A piece that ends at `depth` is free beside any other, and so should never be alone."""
+    longer = [piece for piece in pieces if piece.size > depth]
+    return [_join([*(piece for piece in pieces if piece.size == depth), *longer[:1]], depth), *longer[1:]]
+
+
+def _join(pieces: list[Piece], depth: int) -> Piece:
+    """Into the one with the most groups, so that a deep tree does not copy them at every level."""
+    joined = max(pieces, key=lambda piece: len(piece.groups))
+    for piece in pieces:
+        if piece is not joined:
+            joined.size += piece.size - depth
+            joined.groups += piece.groups
+    return joined
+
+
+def round_up(value: np.ndarray, multiple: int) -> np.ndarray:
+    return -(-value // multiple) * multiple
+
+
+def rows_of(groups: list[int], rows_per_group: int) -> np.ndarray:
+    first_rows = np.array(sorted(groups), np.int64) * rows_per_group
+    return (first_rows[:, None] + np.arange(rows_per_group)).ravel()
