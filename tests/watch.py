@@ -3,6 +3,7 @@
 import sys
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -15,11 +16,14 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self.collectives = []  # (name, tensors)
         self.multiply_adds = 0
+        self.ops = []
+        self._storages = []
         self.made = []  # (dtype, shape) of each tensor with memory of its own
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        self.ops.append(func.__name__)
         if func.namespace == "c10d":
             self.collectives.append((func.__name__, inputs))
         elif func.overloadpacket in (aten.mm, aten.addmm, aten.addmm_):
@@ -29,7 +33,12 @@ class Watch(TorchDispatchMode):
         for x in tree_leaves(result):
             if isinstance(x, torch.Tensor) and x.untyped_storage() not in known:
                 self.made.append((x.dtype, x.shape))
+                self._storages.append((StorageWeakRef(x.untyped_storage()), x.untyped_storage().nbytes()))
         return result
+
+    def live_bytes(self):
+        """Of what was made under the watch, and is still held."""
+        return sum(size for storage, size in self._storages if not storage.expired())
 
     def largest(self, dtype=None):
         return max((shape.numel() for kind, shape in self.made if dtype in (None, kind)), default=0)
