@@ -16,6 +16,8 @@ import rlcore
 
 from .measure import Row, device
 
+# As a GPU's allocator does. Otherwise a contender pays for the pages that the one before it gave back.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 # suite: module, function, ranks, environment
 SUITES = {
     "logits": ("logits", "one_rank", 1, {}),
@@ -24,8 +26,10 @@ SUITES = {
     "truncation": ("truncation", "run", 1, {}),
     "head": ("head", "run", 1, {"THP_MEM_ALLOC_ENABLE": "1"}),
     "head-memory": ("head", "ten_times_the_tokens", 1, {}),
-    "step": ("step", "run", 1, {}),
-    "planning": ("planning", "run", 1, {}),
+    "step": ("step", "samples_of_a_prompt", 1, KEEP_MEMORY),
+    "step-turns": ("step", "turns_and_strangers", 1, KEEP_MEMORY),
+    "planning": ("planning", "packs", 1, {}),
+    "planning-trees": ("planning", "trees", 1, {}),
     "transport": ("transport", "run", 2, {}),
     "generation": ("generation", "against_transformers", 1, {}),
     "async": ("generation", "sync_against_async", 1, {}),

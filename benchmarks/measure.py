@@ -77,7 +77,10 @@ def compare(
     warm: bool = True,
     on_host: bool = False,
 ) -> list[Row]:
-    """One row per contender. `ratio` is its median time over that of the first. Memory is the first round's."""
+    """One row per contender. `ratio` is the median of its time over the first's in the same round.
+
+    That cancels a machine's drift between rounds. Memory is the first round's.
+    """
     on_host = on_host or device().type == "cpu"
     for contender in contenders.values() if warm else ():
         contender.reset()
@@ -87,6 +90,7 @@ def compare(
         for name, contender in contenders.items():
             runs[name].append(_run_once(contender, on_host, trim=turn == 0))
     rows: list[Row] = []
+    first_times = [1e3 * seconds for seconds, _, _ in next(iter(runs.values()))]
     for name, results in runs.items():
         times = [1e3 * seconds for seconds, _, _ in results]
         median = statistics.median(times)
@@ -97,7 +101,7 @@ def compare(
             "ms": median,
             "min_ms": min(times),
             "max_ms": max(times),
-            "ratio": median / (rows[0]["ms"] if rows else median),
+            "ratio": statistics.median(own / first for own, first in zip(times, first_times)),
             "extra_mib": max(0, peak - contenders[name].outputs) / MIB,
             "collectives": collectives,
             "rounds": rounds,
