@@ -19,7 +19,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help=DTYPE_HELP)
     for flag, kind in PARALLELISMS.items():
         parser.add_argument(f"--{flag}", type=int, default=1, help=f"{kind} parallel size")
-    parser.add_argument("--max-tokens", type=int, default=1024, help="per microbatch")
+    parser.add_argument("--max-tokens", type=int, default=1024, help="computed per microbatch")
     parser.add_argument("--lr", type=float, default=2e-5, help="learning rate")
     parser.add_argument("--seed", type=int, default=0, help="for prompts and sampling")
     return parser
@@ -58,6 +58,13 @@ def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:
     precision = {"bf16": model[0].config.bf16, "params_dtype": model[0].config.params_dtype}
     config = OptimizerConfig(lr=lr, weight_decay=0.0, use_distributed_optimizer=True, **precision)
     return model, get_megatron_optimizer(config, model)
+
+
+def packing(model: list[Any], args: argparse.Namespace) -> dict[str, Any]:
+    """Packs that compute each shared prefix once. Under Transformer Engine's attention, that has to be asked for."""
+    config = model[0].config
+    cannot_share = config.attention_dropout or config.moe_aux_loss_coeff  # if the checkpoint turns them on
+    return {"max_tokens": args.max_tokens, "share_prefixes": not cannot_share}
 
 
 def train_step(

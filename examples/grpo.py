@@ -9,7 +9,7 @@ import checkpoints
 import torch
 import torch.distributed as dist
 from collector import Collector
-from common import make_parser, make_trainable, mean_everywhere, replica, say, start, to_batch, train_step
+from common import make_parser, make_trainable, mean_everywhere, packing, replica, say, start, to_batch, train_step
 from report import plot_rewards, write_metrics
 from task import PROMPTS_HELP, Task
 from tqdm import tqdm
@@ -107,7 +107,7 @@ def main(args: argparse.Namespace) -> None:
         has_gradient = batch["advantages"] != 0
         batch = {name: field[has_gradient] for name, field in batch.items()}
         rlcore.prepare_for_training(model, optimizer)
-        metrics = train_step(model, optimizer, batch, loss, max_tokens=args.max_tokens, totals=totals)
+        metrics = train_step(model, optimizer, batch, loss, **packing(model, args), totals=totals)
 
         metrics["reward"] = mean_everywhere(rewards)
         ages = [step - version for rollout in rollouts for version in rollout.versions]

@@ -3,7 +3,18 @@
 from pathlib import Path
 
 import torch
-from common import load_model, make_parser, make_trainable, mean_everywhere, replica, say, start, to_batch, train_step
+from common import (
+    load_model,
+    make_parser,
+    make_trainable,
+    mean_everywhere,
+    packing,
+    replica,
+    say,
+    start,
+    to_batch,
+    train_step,
+)
 from task import PROMPTS_HELP, Task
 
 import rlcore
@@ -45,10 +56,10 @@ for step in range(args.steps):
 
     # The critic scores the rollouts, then learns from them.
     rlcore.prepare_for_training(critic, critic_optimizer)
-    values = rlcore.megatron_forward_backward(critic, batch, rlcore.ValuesPostProcessor(), max_tokens=args.max_tokens)
+    values = rlcore.megatron_forward_backward(critic, batch, rlcore.ValuesPostProcessor(), **packing(critic, args))
     advantages, returns = rlcore.gae(torch.tensor(rewards), values["values"], batch["token_mask"])
     batch |= {"old_values": values["values"], "returns": returns}
-    critic_metrics = train_step(critic, critic_optimizer, batch, value_loss, max_tokens=args.max_tokens)
+    critic_metrics = train_step(critic, critic_optimizer, batch, value_loss, **packing(critic, args))
     rlcore.offload_after_refit(critic, critic_optimizer, grads="discard")
 
     # The policy learns.
@@ -56,7 +67,7 @@ for step in range(args.steps):
     batch["advantages"] = rlcore.whiten(advantages, batch["token_mask"], group=replicas)
     rlcore.prepare_for_training(policy, policy_optimizer)
     for _ in range(args.epochs):
-        metrics = train_step(policy, policy_optimizer, batch, policy_loss, max_tokens=args.max_tokens)
+        metrics = train_step(policy, policy_optimizer, batch, policy_loss, **packing(policy, args))
     rlcore.offload_before_refit(policy, policy_optimizer, grads="discard")
     reward, clipped = mean_everywhere(rewards), metrics["clip_fraction"]
     say(f"step {step}: reward {reward:.2f}, value loss {critic_metrics['loss']:.4f}, clipped {clipped:.2f}")
