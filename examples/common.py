@@ -64,7 +64,7 @@ def packing(model: list[Any], args: argparse.Namespace) -> dict[str, Any]:
     """Packs that compute each shared prefix once. Under Transformer Engine's attention, that has to be asked for."""
     config = model[0].config
     cannot_share = config.attention_dropout or config.moe_aux_loss_coeff  # if the checkpoint turns them on
-    return {"max_tokens": args.max_tokens, "share_prefixes": not cannot_share}
+    return {"max_tokens": args.max_tokens, "share_prefixes": None if cannot_share else True}
 
 
 def train_step(

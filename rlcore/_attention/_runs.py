@@ -82,5 +82,7 @@ class Runs:
         edges = np.cumsum([[0, *query_lengths], [0, *key_lengths]], axis=1)
         query_edges, key_edges = torch.as_tensor(edges, dtype=torch.int32, device=device)
         in_place = sum(query_lengths) == sum(key_lengths) == self.pack_length
-        index = None if in_place else torch.as_tensor(np.concatenate([run.keys for run in runs]), device=device)
+        index = None
+        if not in_place:
+            index = torch.as_tensor(np.concatenate([run.keys for run in runs], dtype=np.int32), device=device)
         return RunGroup(query_lengths, key_lengths, query_edges, key_edges, index)

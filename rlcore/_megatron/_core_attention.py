@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -80,15 +81,17 @@ def _dropout_generator() -> contextlib.AbstractContextManager[Any]:
 
 
 @patch
-def runs_params(runs: Runs, longest: int) -> Any:
+def runs_params(runs: Runs, longest: int, plain: Any) -> Any:
     """Megatron hands `packed_seq_params` to the attention, also through recomputation, so it can carry the runs.
 
     As "sbhd", the pack counts as one sequence, and is spared a RoPE that loops over sequences and waits for the device
-    in every layer. All positions are below `longest`.
+    in every layer. All positions are below `longest`. `plain` is Megatron's description of the pack, if it is no tree;
+    hooks can still read its `cu_seqlens`.
     """
     from megatron.core.packed_seq_params import PackedSeqParams
 
-    params = PackedSeqParams(qkv_format="sbhd", max_seqlen_q=longest, max_seqlen_kv=longest)
+    plain = plain or PackedSeqParams()
+    params = dataclasses.replace(plain, qkv_format="sbhd", max_seqlen_q=longest, max_seqlen_kv=longest)
     params.runs = runs
     return params
 

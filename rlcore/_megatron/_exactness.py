@@ -8,8 +8,9 @@ from torch import nn
 
 from ._core_attention import CausalAttention
 from ._settings import check_plain_attention
-from ._view import ModelView
+from ._view import ModelView, wrappers
 
+_KNOWN_CODE = ("megatron.", "transformer_engine.", "torch.", "rlcore.")
 _POSITIONS = ("rope", "yarn", "learned_absolute", "none")
 _REPLACEABLE_ATTENTIONS = ("DotProductAttention", "TEDotProductAttention")
 # These read or change what is inside Transformer Engine's attention, or need Megatron's own packs.
@@ -18,9 +19,13 @@ _AUXILIARY_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
 
 
 def why_code_is_unknown(view: ModelView) -> str | None:
-    """A subclass may read a pack's `cu_seqlens`, or mix its tokens."""
-    for module in (*view.cores, *_layers(view)):
-        if not type(module).forward.__module__.startswith("megatron."):
+    """A class on the way from the chunk to the attention may read a pack's `cu_seqlens`, and mix tokens by them."""
+    outer = [module for chunk in view.chunks for module in wrappers(chunk)]
+    decoders = [core.decoder for core in view.cores if hasattr(core, "decoder")]
+    attentions = [layer.self_attention for layer in _layers(view) if hasattr(layer, "self_attention")]
+    kernels = [attention.core_attention for attention in attentions if hasattr(attention, "core_attention")]
+    for module in (*outer, *decoders, *_layers(view), *attentions, *kernels):
+        if not type(module).forward.__module__.startswith(_KNOWN_CODE):
             return f"{type(module).__name__} has a forward of its own"
     return None
 

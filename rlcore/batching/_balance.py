@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .._checks import check_int
-from ._bins import Bins, spread
+from ._bins import spread
 from ._cutting import GroupTree
 from ._reading import read_batch
 from ._rows import Batch
@@ -32,7 +30,7 @@ def balance_rows(batch: Batch | Sequence[Batch], parts: int, *, rows_per_group: 
     """Row indices for each of `parts` replicas, with relatives together and `distinct_tokens` level.
 
     Groups of `rows_per_group` adjacent rows stay whole, and indices rise. Ranks that pass the same batch get the same
-    answer. No collective.
+    answer. A part may be empty. No collective.
     """
     check_int("parts", parts)
     check_int("rows_per_group", rows_per_group)
@@ -42,28 +40,8 @@ def balance_rows(batch: Batch | Sequence[Batch], parts: int, *, rows_per_group: 
     tree = GroupTree(Work.shared(rows), rows_per_group)
 
     # Stretches of the depth-first order cut at most parts - 1 trees. Spreading subtrees may need to cut none.
-    busiest, bins = _level_stretches(tree, parts)
+    busiest, bins = tree.level_stretches(parts)
     pieces = tree.cut(int(busiest * _UNEVENNESS))
     if (whole := spread(pieces.sizes, parts, busiest * _UNEVENNESS - pieces.common)) is not None:
         bins = pieces.groups_in(whole)
     return [torch.from_numpy(indices) for indices in tree.rows_in(bins)]
-
-
-def _level_stretches(tree: GroupTree, parts: int) -> tuple[int, Bins]:
-    """Cuts the depth-first order into `parts` stretches, with the least work in the busiest. Returns that too."""
-    count = len(tree.order)
-    new_tokens = [tree.sizes[group] - shared for group, shared in zip(tree.order, tree.shared)]
-    before = [0, *itertools.accumulate(new_tokens)]
-
-    def edges(budget: int) -> list[int]:
-        found = [0]
-        for _ in range(parts):
-            start = found[-1]
-            repeated = tree.shared[start] if start < count else 0
-            found.append(bisect.bisect_right(before, before[start] + budget - repeated) - 1)
-        return found
-
-    longest = max(tree.sizes, default=0)
-    budgets = range(longest, max(longest, before[-1]) + 1)
-    busiest = budgets[bisect.bisect_left(budgets, True, key=lambda budget: edges(budget)[-1] == count)]
-    return busiest, [tree.order[start:end] for start, end in itertools.pairwise(edges(busiest))]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -80,6 +82,25 @@ class GroupTree:
                 path.append(_Branch(next_shared, pieces))
         finished = _absorb_prefixes(finished, common)
         return Pieces(common, [piece.size - common for piece in finished], [piece.groups for piece in finished])
+
+    def level_stretches(self, parts: int) -> tuple[int, Bins]:
+        """Cuts the depth-first order into `parts` stretches, with the least work in the busiest. Returns that too."""
+        count = len(self.order)
+        new_tokens = [self.sizes[group] - shared for group, shared in zip(self.order, self.shared)]
+        before = [0, *itertools.accumulate(new_tokens)]
+
+        def edges(budget: int) -> list[int]:
+            found = [0]
+            for _ in range(parts):
+                start = found[-1]
+                repeated = self.shared[start] if start < count else 0
+                found.append(bisect.bisect_right(before, before[start] + budget - repeated) - 1)
+            return found
+
+        longest = max(self.sizes, default=0)
+        budgets = range(longest, max(longest, before[-1]) + 1)
+        busiest = budgets[bisect.bisect_left(budgets, True, key=lambda budget: edges(budget)[-1] == count)]
+        return busiest, [self.order[start:end] for start, end in itertools.pairwise(edges(busiest))]
 
 
 def _pack(pieces: list[Piece], depth: int, capacity: int) -> list[Piece]:

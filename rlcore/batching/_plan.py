@@ -12,6 +12,8 @@ from ._bins import best_fit, split_until, spread
 from ._cutting import GroupTree, Pieces, round_up, rows_of
 from ._work import Work
 
+_WORTH_LEVELLING = 0.1  # of the largest microbatch
+
 
 @dataclass(frozen=True)
 class Alignment:
@@ -65,8 +67,11 @@ class Planner:
         self._fewest_bins = best_fit(self._pieces.sizes, self._capacity - self._pieces.common)
         self.fewest = max(len(self._fewest_bins), min(1, rows))
 
-    def cut(self, count: int) -> list[np.ndarray]:
-        """The rows of `count` microbatches. An empty one is a filler."""
+    def cut(self, count: int, *, lockstep: bool = False) -> list[np.ndarray]:
+        """The rows of `count` microbatches. An empty one is a filler.
+
+        In `lockstep`, ranks wait for each other's microbatches, so a few repeated tokens are worth level ones.
+        """
         if self._given is not None:
             return self._given + [np.zeros(0, np.int64)] * (count - len(self._given))
         pieces = self._enough_pieces(count)
@@ -74,7 +79,14 @@ class Planner:
         bins = spread(pieces.sizes, count, room)
         if bins is None:
             pieces, bins = self._pieces, split_until(self._fewest_bins, count)
-        return self._tree.rows_in(pieces.groups_in(bins))
+        groups = pieces.groups_in(bins)
+        if lockstep and any(self._tree.shared):
+            loads = [pieces.common + sum(pieces.sizes[piece] for piece in members) for members in bins if members]
+            busiest, stretches = self._tree.level_stretches(count)
+            saved, most_repeated = max(loads) - busiest, count * busiest - sum(loads)
+            if saved > max(most_repeated, _WORTH_LEVELLING * max(loads)):
+                groups = stretches
+        return self._tree.rows_in(groups)
 
     def _enough_pieces(self, count: int) -> Pieces:
         """Rather than leave microbatches empty, this cuts trees that would fit."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .._distributed import check_equal, gather_or_raise, group_size, own_rank, same_on_all_ranks
 from .._megatron import (
     ModelView,
+    experts_span_batches,
     microbatch_count,
     trainable_settings,
 )
@@ -47,7 +48,8 @@ class Step:
         self.totals = arguments.totals or sum_counts(replica.counts for replica in replicas)
         self.count = microbatch_count(view, max(replica.fewest_microbatches for replica in replicas))
         self._plan = plan
-        self._members = plan.planner.cut(self.count)
+        lockstep = group_size(view.pp) > 1 or experts_span_batches(view)
+        self._members = plan.planner.cut(self.count, lockstep=lockstep)
 
     def layout(self, index: int) -> MicrobatchLayout:
         return MicrobatchLayout(

@@ -44,7 +44,8 @@ class ForwardStep:
         with contextlib.ExitStack() as stack:
             if step.uses_runs:
                 assert microbatch.position_ids is not None
-                model_kwargs["packed_seq_params"] = runs_params(layout.runs(), layout.longest)
+                plain = microbatch.packed_seq_params
+                model_kwargs["packed_seq_params"] = runs_params(layout.runs(), layout.longest, plain)
                 stack.enter_context(rotate_at_positions(unwrap(chunk), microbatch.position_ids[0]))
             output = run_microbatch(step.view, chunk, microbatch, step.traits.fused_head, model_kwargs)
         if isinstance(output, ModelOutput):

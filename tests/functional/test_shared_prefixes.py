@@ -279,6 +279,32 @@ def a_model_with_its_own_forward_keeps_megatrons_packs(run):
 
 
 @one_rank.add
+def so_does_an_attention_with_its_own_forward(run):
+    model, edges = build(), []
+    attention = model[0].module.decoder.layers[1].self_attention
+
+    class ReadsEdges(type(attention)):
+        def forward(self, *args, packed_seq_params, **options):
+            edges.append((packed_seq_params.qkv_format, packed_seq_params.cu_seqlens_q.tolist()))
+            return super().forward(*args, packed_seq_params=packed_seq_params, **options)
+
+    attention.__class__ = ReadsEdges
+    assert count(model, GROUPS) == [WHOLE] and edges == [("thd", list(range(0, WHOLE + 1, 17)))]
+
+
+@one_rank.add
+def without_sharing_a_hook_can_read_the_packs_edges(run):
+    edges = []
+
+    def hook(_, args, kwargs):
+        edges.append(kwargs["packed_seq_params"].cu_seqlens_q.tolist())
+
+    with run.model[0].module.register_forward_pre_hook(hook, with_kwargs=True):
+        count(run.model, GROUPS, share_prefixes=False)
+    assert edges == [list(range(0, TRIMMED + 1, 16))]
+
+
+@one_rank.add
 def true_needs_max_tokens(run):
     same_error(ValueError, "needs max_tokens", lambda: count(run.model, GROUPS, max_tokens=None, share_prefixes=True))
     same_error(TypeError, "None, True or False", lambda: count(run.model, GROUPS, share_prefixes="auto"))
@@ -301,6 +327,11 @@ pipeline = Checks()
 @pipeline.add
 def ranks_and_microbatches_are_level(model):
     assert count(model, trees.groups(1, 12, 41, 10), max_tokens=96) == [(40 + 4 * 10) // 2] * 3
+
+
+@pipeline.add
+def a_pipeline_levels_trees_that_would_fit(model):
+    assert count(model, trees.groups(3, 8, 11, 10), max_tokens=180) == [140 // 2] * 2
 
 
 @pipeline.add

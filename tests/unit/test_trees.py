@@ -13,9 +13,9 @@ from tests import tiny as t
 from tests import trees
 
 
-def plan(batch, max_tokens, extra=0, alignment=None, **options):
+def plan(batch, max_tokens, extra=0, alignment=None, lockstep=False, **options):
     planner = Planner(Work.shared(read_batch(batch)), alignment or Alignment(), max_tokens=max_tokens, **options)
-    return planner.cut(planner.fewest + extra)
+    return planner.cut(planner.fewest + extra, lockstep=lockstep)
 
 
 def sizes(batch, packs):
@@ -45,7 +45,7 @@ def test_plans_keep_every_row_once_within_the_budget():
         draw = random.Random(seed)
         group, alignment = draw.choice([1, 2]), Alignment.of(draw.choice([1, 2, 3]), draw.choice([1, 2]))
         batch, budget = trees.random_tree(seed, 2 * draw.randint(1, 30)), draw.randint(24 * group, 90)
-        packs = plan(batch, budget, draw.choice([0, 0, 1, 5]), alignment, rows_per_group=group)
+        packs = plan(batch, budget, draw.choice([0, 0, 1, 5]), alignment, seed % 2, rows_per_group=group)
         assert_partition(packs, len(batch["input_ids"]), group)
         assert all(size + -size % alignment.total <= budget for size in sizes(batch, packs))
 
@@ -79,6 +79,14 @@ def test_spare_microbatches_get_work_but_no_twins():
     assert sizes(batch, plan(batch, 100, extra=3)) == [10 + 2 * 10] * 4
     twins = trees.batch_of([[1, 2, 3, 4]] * 3 + [[1, 2, 3]], [[1] * 4] * 3 + [[1] * 3])
     assert sizes(twins, plan(twins, 100, extra=1)) == [3, 0]
+
+
+def test_in_lockstep_a_tree_that_fits_is_cut_where_that_pays():
+    batch = trees.groups(3, 8, 11, 10)
+    assert sizes(batch, plan(batch, 180)) == [180, 90]
+    assert sizes(batch, plan(batch, 180, lockstep=True)) == [140, 140]
+    long_prompts = trees.groups(3, 2, 81, 5)
+    assert sizes(long_prompts, plan(long_prompts, 180, lockstep=True)) == [180, 90]
 
 
 def test_a_budget_counts_computed_tokens():
