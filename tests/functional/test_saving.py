@@ -128,6 +128,16 @@ def a_router_that_was_changed_on_the_last_stage_is_not_saved(run):
 
 
 @checks.add
+def a_model_that_lost_a_layer_or_stretched_its_positions_is_not_saved(run):
+    (model,) = rlcore.load_pretrained(run.sources["llama"])
+    model.rotary_pos_emb.seq_len_interpolation_factor = 4
+    assert_not_saved(run, "seq_len_interpolation_factor was changed", model)
+    model.rotary_pos_emb.seq_len_interpolation_factor = None
+    model.decoder.layers.pop(1)
+    assert_not_saved(run, "num_layers was changed", model)
+
+
+@checks.add
 def a_bad_argument_on_one_rank_raises_on_both(run):
     model = rlcore.load_pretrained(run.sources["llama"])
     same_error(TypeError, "rank 1: path", lambda: rlcore.save_pretrained(model, [run.out, None][run.rank]))
