@@ -69,7 +69,7 @@ def _separate_runs(lengths: list[int], cp_size: int, cp_rank: int, device: torch
     return Runs(separate_segments(lengths), zigzag_positions(lengths, cp_size), cp_rank, device)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=1)  # for the layers of one pass
 def _runs_of_one_sequence(length: int, cp_size: int, cp_rank: int, device: torch.device) -> Runs:
     return _separate_runs([length], cp_size, cp_rank, device)
 
