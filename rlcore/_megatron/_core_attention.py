@@ -104,7 +104,8 @@ def rotate_at_positions(core: Any, positions: Tensor) -> contextlib.AbstractCont
     make_table = core.rotary_pos_emb.forward
 
     def rows_of_table(longest: int, **options: Any) -> Any:
-        table = make_table(longest, **options | {"packed_seq": True})  # not sliced for context parallelism
+        length = 1 << max(longest - 1, 255).bit_length()  # Megatron keeps a table for each length
+        table = make_table(length, **options | {"packed_seq": True})  # not sliced for context parallelism
         if isinstance(table, tuple):  # YaRN's, with its scale
             return table[0][positions], *table[1:]
         return table[positions]
