@@ -7,6 +7,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# Torch's log of recent collectives grows to a fixed size of 2 to 3 MB, which the memory drill would take for a leak.
+os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
 
 pytest.register_assert_rewrite("tests.reference", "tests.tiny")
 
