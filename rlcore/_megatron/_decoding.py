@@ -12,7 +12,7 @@ from torch import Tensor
 from .._attention import Rotation
 from .._override import override
 from ..ops import few_rows_linear
-from ._settings import check_experts_take_ragged_input, check_plain_attention
+from ._settings import check_experts_take_ragged_input, check_plain_attention, is_self_attention
 from ._versions import patch
 from ._view import ModelView
 
@@ -35,7 +35,7 @@ def check_decodable(view: ModelView) -> None:
             raise ValueError(f"generation does not support position_embedding_type={positions!r}")
         for layer in core.decoder.layers:
             attention = getattr(layer, "self_attention", layer)
-            if not any(kind.__name__ == "SelfAttention" for kind in type(attention).__mro__):
+            if not is_self_attention(attention):
                 raise ValueError(f"generation does not support the attention layer {type(attention).__name__}")
 
 

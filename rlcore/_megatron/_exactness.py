@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ._core_attention import CausalAttention
-from ._settings import check_plain_attention
+from ._settings import check_plain_attention, is_self_attention
 from ._view import ModelView, wrappers
 
 _KNOWN_CODE = ("megatron.", "transformer_engine.", "torch.", "rlcore.")
@@ -88,7 +88,7 @@ def why_attention_takes_no_runs(view: ModelView, *, take_over: bool) -> str | No
     for layer in _layers(view):
         attention = getattr(layer, "self_attention", layer)
         kernel = getattr(attention, "core_attention", attention)
-        if not any(kind.__name__ == "SelfAttention" for kind in type(attention).__mro__):
+        if not is_self_attention(attention):
             return f"rlcore does not know the attention layer {type(attention).__name__}"
         if isinstance(kernel, CausalAttention):
             continue

@@ -58,6 +58,11 @@ def _check_expert_training(view: ModelView, packed: bool) -> None:
             )
 
 
+def is_self_attention(attention: Any) -> bool:
+    """Whether it is Megatron's ordinary attention layer, whose `core_attention` rlcore knows how to stand in for."""
+    return any(kind.__name__ == "SelfAttention" for kind in type(attention).__mro__)
+
+
 def check_plain_attention(config: Any) -> None:
     """For code that computes attention itself, as softmax(q k) v under a causal mask."""
     unusual = ("window_size", "multi_latent_attention", "experimental_attention_variant", "attn_logit_softcapping")
