@@ -11,12 +11,10 @@ from torch import Tensor
 
 from .._checks import check_int, check_type, is_dtensor
 from ._dtensor import whole_tensor
-from ._forward import Outputs
 from ._head_tiles import HeadOptions
-from ._linear import ScoreHidden
 from ._options import Options, make_options
+from ._scoring import Head, Logits, score_targets, score_top
 from ._tiles import as_three_dimensions
-from ._token import ScoreLogits
 from ._types import Sampling, TokenScores, TopK, VocabShard
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -48,6 +46,8 @@ def token_logprobs(
     chunk_size: int | None = None,
     inplace_backward: bool = False,
     backend: str | None = None,
+    support: Tensor | None = None,
+    untruncated: bool = False,
 ) -> TokenScores:
     """`logits.float().log_softmax(-1).gather(-1, targets[..., None])`, over a sharded vocabulary.
 
@@ -56,8 +56,12 @@ def token_logprobs(
     ignored. Any other target outside the vocabulary raises on a CPU and scores NaN on a GPU.
     `inplace_backward` lets backward write over `logits`.
 
-    One all-gather of per-token numbers in forward, a few more with top-k or top-p, and none in
-    backward.
+    `support` [..., N] holds the ids that each token was drawn from, padded with -1. The softmax is
+    then over those alone, in place of top-k and top-p, and no other logit is read. So
+    `untruncated_logprobs` is None, unless `untruncated` asks for it.
+
+    One all-gather of per-token numbers in forward, a few more with top-p alone or a top-k above 256,
+    and none in backward.
     """
     _check_floats("logits", logits)
     options = make_options(
@@ -70,9 +74,8 @@ def token_logprobs(
         chunk_size=chunk_size,
         backend=backend,
     )
-    flat_targets = _flat_targets(targets, logits)
-    outputs = _score_logits(logits, mask, options, targets=flat_targets, inplace=inplace_backward)
-    return _token_scores(outputs, options, logits, targets)
+    source = Logits(as_three_dimensions(logits), inplace_backward)
+    return _token_scores(source, logits, targets, mask, support, untruncated, options)
 
 
 @_outside_compile
@@ -98,8 +101,7 @@ def token_topk(
         chunk_size=chunk_size,
         backend=backend,
     )
-    _check_k(k, options)
-    return _top_k(_score_logits(logits, mask, options, k=k), logits)
+    return _top_k(Logits(as_three_dimensions(logits), inplace=False), logits, k, mask, options)
 
 
 @_outside_compile
@@ -119,6 +121,8 @@ def linear_logprobs(
     logits_dtype: torch.dtype | None = None,
     reduce_hidden_grad: bool = True,
     backend: str | None = None,
+    support: Tensor | None = None,
+    untruncated: bool = False,
 ) -> TokenScores:
     """`token_logprobs(F.linear(hidden, weight, bias), targets)`, with no work on rows that do not matter.
 
@@ -127,6 +131,10 @@ def linear_logprobs(
     are kept for backward, and the rest recomputed. `logits_dtype=torch.float32` computes a float32
     head over 16-bit inputs. A weight or bias that FSDP2 has sharded is gathered, and its gradient
     averaged over its mesh.
+
+    With `support` there is no GEMM. Under top-k or top-p, backward has none either for rows that
+    keep few ids, unless a gradient flows through `untruncated_logprobs`. If one will, say so with
+    `untruncated`, or their logits have to be recomputed.
 
     Forward has the collectives of `token_logprobs`. Backward has one all-reduce for the hidden
     gradient, which `reduce_hidden_grad=False` leaves to the caller.
@@ -143,18 +151,8 @@ def linear_logprobs(
         chunk_size=chunk_size,
         backend=backend,
     )
-    outputs = _score_hidden(
-        hidden,
-        weight,
-        bias,
-        mask,
-        options,
-        targets=_flat_targets(targets, hidden),
-        cache_bytes=cache_bytes,
-        logits_dtype=logits_dtype,
-        reduce_hidden_grad=reduce_hidden_grad,
-    )
-    return _token_scores(outputs, options, hidden, targets)
+    head = _head(hidden, weight, bias, cache_bytes, logits_dtype, reduce_hidden_grad, untruncated)
+    return _token_scores(head, hidden, targets, mask, support, untruncated, options)
 
 
 @_outside_compile
@@ -186,47 +184,19 @@ def linear_topk(
         chunk_size=chunk_size,
         backend=backend,
     )
-    _check_k(k, options)
-    outputs = _score_hidden(
-        hidden,
-        weight,
-        bias,
-        mask,
-        options,
-        k=k,
-        cache_bytes=cache_bytes,
-        logits_dtype=logits_dtype,
-        reduce_hidden_grad=reduce_hidden_grad,
-    )
-    return _top_k(outputs, hidden)
+    head = _head(hidden, weight, bias, cache_bytes, logits_dtype, reduce_hidden_grad, untruncated=False)
+    return _top_k(head, hidden, k, mask, options)
 
 
-def _score_logits(
-    logits: Tensor,
-    mask: Tensor | None,
-    options: Options,
-    *,
-    targets: Tensor | None = None,
-    k: int = 0,
-    inplace: bool = False,
-) -> Outputs:
-    mask = _flat_mask(mask, logits)
-    return Outputs(*ScoreLogits.apply(as_three_dimensions(logits), targets, k, mask, options, inplace))
-
-
-def _score_hidden(
+def _head(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    mask: Tensor | None,
-    options: Options,
-    *,
-    targets: Tensor | None = None,
-    k: int = 0,
     cache_bytes: int,
     logits_dtype: torch.dtype | None,
     reduce_hidden_grad: bool,
-) -> Outputs:
+    untruncated: bool,
+) -> Head:
     check_int("cache_bytes", cache_bytes, 0)
     device_type = hidden.device.type
     float32_head = logits_dtype == torch.float32
@@ -248,28 +218,37 @@ def _score_hidden(
         cache_bytes=cache_bytes,
         reduce_hidden_grad=reduce_hidden_grad,
         differentiable=requires_grad and torch.is_grad_enabled(),  # grad mode is off inside `apply`
+        untruncated=bool(untruncated),
     )
-    rows = hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1])
-    mask = _flat_mask(mask, hidden)
-    with torch.autocast(device_type, enabled=False):
-        return Outputs(*ScoreHidden.apply(rows, weight, bias, targets, k, mask, options, head_options))
+    return Head(hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1]), weight, bias, head_options)
 
 
-def _token_scores(outputs: Outputs, options: Options, inputs: Tensor, targets: Tensor) -> TokenScores:
+def _token_scores(
+    source: Logits | Head,
+    inputs: Tensor,
+    targets: Tensor,
+    mask: Tensor | None,
+    support: Tensor | None,
+    untruncated: bool,
+    options: Options,
+) -> TokenScores:
+    flat = (_flat_targets(targets, inputs), _flat_mask(mask, inputs), _flat_support(support, inputs))
+    scores = score_targets(source, *flat, untruncated, options)
+    whole = scores.untruncated_logprobs
     return TokenScores(
-        logprobs=outputs.logprobs.view(targets.shape),
-        untruncated_logprobs=outputs.untruncated_logprobs.view(targets.shape),
-        entropy=outputs.entropy.view(inputs.shape[:-1]) if options.entropy else None,
+        logprobs=scores.logprobs.view(targets.shape),
+        untruncated_logprobs=None if whole is None else whole.reshape(targets.shape),
+        entropy=None if scores.entropy is None else scores.entropy.view(inputs.shape[:-1]),
     )
 
 
-def _top_k(outputs: Outputs, inputs: Tensor) -> TopK:
-    shape = (*inputs.shape[:-1], outputs.targets.shape[1])
-    return TopK(
-        logits=outputs.scaled_logits.view(shape),
-        logprobs=outputs.logprobs.view(shape),
-        indices=outputs.targets.view(shape),
-    )
+def _top_k(source: Logits | Head, inputs: Tensor, k: int, mask: Tensor | None, options: Options) -> TopK:
+    check_int("k", k)
+    if options.vocab_size is not None and k > options.vocab_size:
+        raise ValueError(f"k = {k} is more than the vocabulary of {options.vocab_size}")
+    top = score_top(source, k, _flat_mask(mask, inputs), options)
+    shape = (*inputs.shape[:-1], k)
+    return TopK(logits=top.logits.view(shape), logprobs=top.logprobs.view(shape), indices=top.indices.view(shape))
 
 
 def _check_floats(name: str, tensor: Tensor) -> None:
@@ -301,21 +280,29 @@ def _check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
             raise ValueError(f"bias must be [{len(weight)}], not {list(bias.shape)}")
 
 
-def _check_k(k: int, options: Options) -> None:
-    check_int("k", k)
-    if options.vocab_size is not None and k > options.vocab_size:
-        raise ValueError(f"k = {k} is more than the vocabulary of {options.vocab_size}")
+def _check_ids(name: str, ids: Tensor, inputs: Tensor) -> None:
+    _check_device(name, ids, inputs)
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise TypeError(f"{name} must be integers, not {ids.dtype}")
 
 
 def _flat_targets(targets: Tensor, inputs: Tensor) -> Tensor:
-    _check_device("targets", targets, inputs)
-    if targets.is_floating_point() or targets.is_complex() or targets.dtype == torch.bool:
-        raise TypeError(f"targets must be integers, not {targets.dtype}")
+    _check_ids("targets", targets, inputs)
     positions = inputs.shape[:-1]
     if positions not in (targets.shape, targets.shape[:-1]):
         raise ValueError(f"targets must be {list(positions)}, or that and K, not {list(targets.shape)}")
     per_position = 1 if targets.shape == positions else targets.shape[-1]
     return targets.long().reshape(positions.numel(), per_position).contiguous()
+
+
+def _flat_support(support: Tensor | None, inputs: Tensor) -> Tensor | None:
+    if support is None:
+        return None
+    _check_ids("support", support, inputs)
+    positions = inputs.shape[:-1]
+    if support.ndim == 0 or support.shape[:-1] != positions:
+        raise ValueError(f"support must be {list(positions)} and then a token's ids, not {list(support.shape)}")
+    return support.long().reshape(positions.numel(), support.shape[-1]).contiguous()
 
 
 def _flat_mask(mask: Tensor | None, inputs: Tensor) -> Tensor | None:
@@ -324,4 +311,4 @@ def _flat_mask(mask: Tensor | None, inputs: Tensor) -> Tensor | None:
     _check_device("mask", mask, inputs)
     if mask.shape != inputs.shape[:-1]:
         raise ValueError(f"mask must be {list(inputs.shape[:-1])}, not {list(mask.shape)}")
-    return (mask != 0).flatten().contiguous()
+    return mask.bool().flatten().contiguous()

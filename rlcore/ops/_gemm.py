@@ -20,11 +20,23 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
     return any(torch.cpu.get_capabilities().get(name) for name in names)
 
 
-def operand_dtype(logits_dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def operand_dtype(hidden: Tensor, weight: Tensor, logits_dtype: torch.dtype) -> torch.dtype:
     """What each tile of the operands is converted to."""
-    if device.type == "cpu" and not _cpu_multiplies(logits_dtype):
+    if hidden.is_cuda and hidden.dtype == weight.dtype:
+        return hidden.dtype  # tensor cores sum in float32, and can return that sum
+    if hidden.is_cpu and not _cpu_multiplies(logits_dtype):
         return torch.float32  # many times faster than an emulated 16-bit product
     return logits_dtype
+
+
+def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """out = left @ right + bias. On CUDA, `out` may be float32 for 16-bit matrices."""
+    if out.dtype != left.dtype:
+        torch.mm(left, right, out_dtype=out.dtype, out=out)
+        return out if bias is None else out.add_(bias)
+    if bias is None:
+        return torch.mm(left, right, out=out)
+    return torch.addmm(bias.to(out.dtype), left, right, out=out)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,9 +10,15 @@ import torch
 from torch import Tensor
 
 from .._memory import empty_large
-from ._gemm import Scratch, operand_dtype
-from ._kernels import Tile
+from ._gemm import Scratch, operand_dtype, write_product
+from ._kernels._types import Tile
 from ._options import Options
+from ._tiles import Tokens
+
+# Rows and columns. A CPU's tile stays in its caches, and a GPU's is large so that launches are few.
+_TILES = {"cpu": (1024, 1024), "gpu": (8192, 8192)}
+_COLUMN_STEP = 256  # GEMMs like their sizes round
+_MOST_WIDENING = 4
 
 
 @dataclass(frozen=True)
@@ -22,122 +29,145 @@ class HeadOptions:
     cache_bytes: int
     reduce_hidden_grad: bool
     differentiable: bool
+    untruncated: bool = False  # whether a gradient is expected through the untruncated logprobs
 
 
-def _tile_shape(device: torch.device, gemm_dtype: torch.dtype, save_memory: bool) -> tuple[int, int]:
-    """Rows and columns."""
-    if device.type != "cpu":
-        return (4096, 2048) if save_memory else (8192, 8192)
-    if not save_memory:
-        return (1024, 4096)
-    return (1024, 1024) if gemm_dtype == torch.float32 else (1024, 2048)
+def _tile_shape(rows: int, options: Options, device: torch.device, save_memory: bool) -> tuple[int, int]:
+    """Rows and columns. A bound on the elements narrows a tile before it shortens it.
+
+    Every further block of rows reads the weight again, and makes its gradient a sum.
+    """
+    on_cpu = device.type == "cpu"
+    tallest, widest = _TILES["cpu" if on_cpu else "gpu"]
+    narrowest = _COLUMN_STEP if on_cpu else 4 * _COLUMN_STEP
+    elements = tallest * widest
+    if not on_cpu:
+        widest = widest // 2 if save_memory else widest * _MOST_WIDENING
+    elements = min(elements, options.most_elements or elements)
+
+    height = _even_parts(rows, tallest)
+    width = min(widest, elements // height // _COLUMN_STEP * _COLUMN_STEP)
+    if width < narrowest:
+        width = max(1, min(narrowest, options.local_vocab_size))
+        height = _even_parts(rows, min(tallest, elements // width))
+    return height, width
+
+
+def _even_parts(length: int, longest: int) -> int:
+    """The size that cuts `length` into the fewest parts, as equal as they can be."""
+    length = max(length, 1)
+    return math.ceil(length / math.ceil(length / longest))
 
 
 class HeadTiles:
-    """The logits of `hidden[positions] @ weight.T + bias`, a block of columns at a time.
+    """The logits of `hidden @ weight.T + bias`, a block of columns at a time. `hidden` has only the live rows.
 
     With columns outermost, backward finishes each row of the weight gradient once and never rounds
     a partial sum.
     """
-
-    mask: Tensor | None = None  # masked tokens are not among `positions`
 
     def __init__(
         self,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        positions: Tensor | None,
+        tokens: Tokens,
         options: Options,
         head_options: HeadOptions,
     ) -> None:
         self.hidden, self.weight, self.bias = hidden, weight, bias
-        self.positions = positions
+        self.tokens = tokens
         self.options = options
-        self.num_tokens = len(hidden)
-        self.num_rows = len(hidden if positions is None else positions)
         self.dtype = head_options.logits_dtype
         self.device = hidden.device
-        self.gemm_dtype = operand_dtype(self.dtype, self.device)
+        self.gemm_dtype = operand_dtype(hidden, weight, self.dtype)
 
         budget = head_options.cache_bytes
-        height, self.width = _tile_shape(self.device, self.gemm_dtype, save_memory=budget == 0)
-        self.height = min(height, options.chunk_size or height)
+        self.height, self.width = _tile_shape(len(hidden), options, self.device, save_memory=budget == 0)
 
         # The cache holds the first blocks of columns, whole and one after another.
         self.cache: Tensor | None = None
-        column_bytes = self.num_rows * self.dtype.itemsize
+        column_bytes = len(hidden) * self.dtype.itemsize
         self._cacheable_columns = options.local_vocab_size
         if self._cacheable_columns * column_bytes > budget:
             self._cacheable_columns = budget // (self.width * column_bytes) * self.width
         self._cached_columns = 0
 
         self._hidden_scratch = Scratch(self.gemm_dtype, self.device)
+        self._converted_rows: tuple[slice, Tensor] | None = None
         self._weight_scratch = Scratch(self.gemm_dtype, self.device)
-        self.product_scratch = Scratch(self.gemm_dtype, self.device)
-        self.logits_scratch = Scratch(self.dtype, self.device)
+        self.logits_scratch = self.operand_scratch = Scratch(self.dtype, self.device)
+        if self.gemm_dtype != self.dtype:
+            self.operand_scratch = Scratch(self.gemm_dtype, self.device)
 
     def start_caching(self) -> None:
-        self.cache = empty_large((self.num_rows * self._cacheable_columns,), self.dtype, self.device)
+        self.cache = self._new_cache(len(self.hidden))
 
     def resume_from(self, cache: Tensor) -> None:
         """Takes over the cache that forward filled."""
         self.cache = cache
         self._cached_columns = self._cacheable_columns
 
+    def shrink_cache(self, rows: Tensor) -> None:
+        """Keeps only `rows`. From then on, `cached_logits` has only those."""
+        smaller = self._new_cache(len(rows))
+        for columns in _blocks(self._cached_columns if len(rows) else 0, self.width):
+            torch.index_select(self._slot(self.cache, columns), 0, rows, out=self._slot(smaller, columns))
+        self.cache = smaller
+
+    def _new_cache(self, rows: int) -> Tensor:
+        return empty_large((rows, self._cacheable_columns), self.dtype, self.device)
+
+    @staticmethod
+    def _slot(cache: Tensor | None, columns: slice) -> Tensor:
+        assert cache is not None
+        rows = len(cache)
+        return cache.view(-1)[rows * columns.start : rows * columns.stop].view(rows, columns.stop - columns.start)
+
+    def cached_logits(self, columns: slice) -> Tensor | None:
+        return self._slot(self.cache, columns) if columns.stop <= self._cached_columns else None
+
     def column_blocks(self) -> Iterator[slice]:
         return _blocks(self.options.local_vocab_size, self.width)
 
     def row_blocks(self) -> Iterator[slice]:
-        return _blocks(self.num_rows, self.height)
+        return _blocks(len(self.hidden), self.height)
 
     def weight_block(self, columns: slice) -> Tensor:
         """In the GEMMs' dtype, and valid until the next call."""
         return self._weight_scratch.convert(self.weight[columns])
 
-    def hidden_block(self, rows: Tensor | slice) -> Tensor:
+    def hidden_block(self, rows: slice) -> Tensor:
         """In the GEMMs' dtype, and valid until the next call."""
-        tokens = rows if self.positions is None else self.positions[rows]
-        return self._hidden_scratch.convert(self.hidden[tokens])
-
-    def cached_logits(self, columns: slice) -> Tensor | None:
-        return self._cache_slot(columns) if columns.stop <= self._cached_columns else None
-
-    def _cache_slot(self, columns: slice) -> Tensor | None:
-        if self.cache is None or columns.stop > self._cacheable_columns:
-            return None
-        rows = self.num_rows
-        return self.cache[rows * columns.start : rows * columns.stop].view(rows, -1)
+        if self._converted_rows is None or self._converted_rows[0] != rows:
+            self._converted_rows = rows, self._hidden_scratch.convert(self.hidden[rows])
+        return self._converted_rows[1]
 
     def compute_logits(self, hidden: Tensor, weight: Tensor, columns: slice, out: Tensor | None = None) -> Tensor:
         """From a block of each operand. Without `out`, the result is valid until the next call."""
         if out is None:
             out = self.logits_scratch.take(len(hidden), len(weight))
-        product = out if self.dtype == self.gemm_dtype else self.product_scratch.take(*out.shape)
-        if self.bias is None:
-            torch.mm(hidden, weight.T, out=product)
-        else:
-            torch.addmm(self.bias[columns].to(self.gemm_dtype), hidden, weight.T, out=product)
-        return out if product is out else out.copy_(product)
+        bias = None if self.bias is None else self.bias[columns]
+        if self.gemm_dtype.itemsize <= self.dtype.itemsize:
+            return write_product(out, hidden, weight.T, bias)
+        return out.copy_(write_product(self.operand_scratch.take(*out.shape), hidden, weight.T, bias))
 
-    def __iter__(self) -> Iterator[tuple[slice, int, Tile]]:
-        if not self.num_rows:
+    def __iter__(self) -> Iterator[tuple[slice, Tile]]:
+        if not len(self.hidden):
             return
         for columns in self.column_blocks():
             if (cached := self.cached_logits(columns)) is not None:
                 for rows in self.row_blocks():
-                    yield rows, columns.start, self._tile(cached[rows])
+                    yield rows, self.options.tile(cached[None, rows], columns.start)
                 continue
-            slot, weight = self._cache_slot(columns), self.weight_block(columns)
+            caching = self.cache is not None and columns.stop <= self._cacheable_columns
+            weight = self.weight_block(columns)
             for rows in self.row_blocks():
-                out = None if slot is None else slot[rows]
+                out = self._slot(self.cache, columns)[rows] if caching else None
                 logits = self.compute_logits(self.hidden_block(rows), weight, columns, out)
-                yield rows, columns.start, self._tile(logits)
-            if slot is not None:
+                yield rows, self.options.tile(logits[None], columns.start)
+            if caching:
                 self._cached_columns = columns.stop
-
-    def _tile(self, logits: Tensor) -> Tile:
-        return Tile(logits[None], None, self.options.transform, self.options.chunk_size)
 
 
 def _blocks(length: int, size: int) -> Iterator[slice]:

@@ -1,25 +1,28 @@
-"""Autograd for scores straight from hidden states."""
+"""Autograd for scores straight from hidden states [tokens, H]."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._distributed import all_reduce_sum
-from .._memory import empty_large
-from ._backward import LogitsGradient, OutputGrads, logits_gradient
-from ._forward import Outputs, SoftmaxState, compute_softmax, float32_outputs
-from ._gemm import Scratch, add_product
+from ._dense_backward import dense_backward
+from ._exchange import gather_target_logits
+from ._forward import read_logits, top_ids
+from ._head_grads import HeadGrads
 from ._head_tiles import HeadOptions, HeadTiles
+from ._kernels._types import OutputGrads, Softmax
+from ._nucleus import Nuclei, nucleus_width
 from ._options import Options
-from ._tiles import scatter_rows
+from ._tiles import Tokens
+from ._truncation import needs_search
 
 
 class ScoreHidden(torch.autograd.Function):
-    """The fields of `Outputs` for hidden states [tokens, H], at `targets` or else the top `k`."""
+    """The fields of `Outputs` at `targets` or else the top `k`, then the ids of those `k`."""
 
     @staticmethod
     def forward(
@@ -34,158 +37,111 @@ class ScoreHidden(torch.autograd.Function):
         head_options: HeadOptions,
     ) -> tuple[Tensor, ...]:
         # 1. Leave the masked tokens out. This is a host sync, but it spares them the GEMMs.
-        positions = None if mask is None else mask.nonzero()[:, 0]
-        if positions is not None and targets is not None:
-            targets = targets[positions]
+        tokens = Tokens(len(hidden))
+        if mask is not None:
+            tokens = tokens.only(mask.nonzero()[:, 0])
+        hidden, targets = tokens.gather(hidden), None if targets is None else tokens.gather(targets)
 
-        # 2. Score the rest, caching logits that will be read again: by backward, or by truncation.
-        head = HeadTiles(hidden, weight, bias, positions, options, head_options)
-        if head_options.differentiable or options.truncated:
+        # 2. Score the rest, caching logits that will be read again: by a dense backward, or by a search.
+        differentiable = head_options.differentiable
+        candidates = nucleus_width(options) if differentiable and not head_options.untruncated else 0
+        head = HeadTiles(hidden, weight, bias, tokens, options, head_options)
+        if (differentiable and not candidates) or needs_search(options):
             head.start_caching()
-        state, _ = compute_softmax(head, options, targets=targets, k=k)
+        reading = read_logits(head, options, targets=targets, k=k, candidates=candidates)
+        softmax, outputs = reading.finish(None, options)
 
-        # 3. Put the results back among all tokens.
-        outputs = float32_outputs(state, options)
-        if positions is not None:
-            outputs = Outputs(*(scatter_rows(output, positions, len(hidden)) for output in outputs))
+        # 3. Rows that can list their nucleus need no tiles in backward.
+        top_keys = listed = cached_rows = None
+        if candidates:
+            top_keys, listed = Nuclei.of(reading.scan, softmax.threshold)
+            # Shrinking the cache copies it, which pays only if that frees much.
+            if head.cache is not None and 2 * len(unlisted := (~listed).nonzero()[:, 0]) <= len(hidden):
+                head.shrink_cache(unlisted)
+                cached_rows = unlisted
 
-        ctx.save_for_backward(hidden, weight, bias, positions, head.cache, *state)
-        ctx.options, ctx.head_options = options, head_options
+        ids = top_ids(softmax, k, tokens)
+        ctx.save_for_backward(
+            hidden, weight, bias, tokens.positions, head.cache, cached_rows, top_keys, listed, *softmax
+        )
+        ctx.num_tokens, ctx.options, ctx.head_options = tokens.total, options, head_options
         ctx.set_materialize_grads(False)  # so that unused outputs cost nothing in backward
-        ctx.mark_non_differentiable(outputs.targets)
-        return tuple(outputs)
+        ctx.mark_non_differentiable(ids)
+        return *map(tokens.scatter, outputs), ids
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, positions, cache, *state = ctx.saved_tensors
-        need_hidden, need_weight, need_bias, *_ = ctx.needs_input_grad
+    def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, positions, cache, cached_rows, top_keys, listed, *softmax = ctx.saved_tensors
+        tokens = Tokens(ctx.num_tokens, positions=positions)
         options, head_options = ctx.options, ctx.head_options
 
-        # 1. Describe the gradient of the logits, and find the rows that have any: a host sync.
-        upstream = OutputGrads.from_autograd(grads)
-        if positions is not None:
-            upstream = upstream.at(positions)
-        gradient = logits_gradient(SoftmaxState(*state), options, None, upstream)
-        active = gradient.active.nonzero()[:, 0]
+        # 1. Describe the gradient of the logits, and find the rows that need all its columns: a host sync.
+        upstream = OutputGrads(*(None if grad is None else tokens.gather(grad) for grad in output_grads[:-1]))
+        gradient = options.kernels.logits_gradient(
+            Softmax(*softmax), upstream, None, options.transform, options.truncated
+        )
+        nuclei = None if listed is None else Nuclei(top_keys, listed)
+        is_dense = gradient.active
+        if nuclei is not None:
+            is_sparse = nuclei.sparse_rows(gradient)
+            is_dense = is_dense & ~is_sparse
+        rows = cache_rows = is_dense.nonzero()[:, 0]
 
-        # 2. Multiply it out. Each rank then holds the whole gradient of its own weight and bias,
-        #    and its columns' part of the hidden gradient.
-        head = HeadTiles(hidden, weight, bias, positions, options, head_options)
-        head.resume_from(cache)
+        # 2. Multiply those out. Each rank then holds the gradient of its own weight and bias, and
+        #    its columns' part of the hidden gradient.
+        head = HeadTiles(hidden, weight, bias, tokens, options, head_options)
+        if cached_rows is not None and len(rows):
+            cache_rows = torch.searchsorted(cached_rows, rows)
+            if listed[rows].any():  # an unannounced gradient through their untruncated logprobs
+                cache = None
+        if cache is not None:
+            head.resume_from(cache)
         with torch.autocast(hidden.device.type, enabled=False):
-            grad_hidden, grad_weight, grad_bias = _backward_gemms(
-                head, gradient, active, need_hidden, need_weight, need_bias
-            )
+            grads = dense_backward(head, gradient, rows, cache_rows, ctx.needs_input_grad)
         del head  # frees its scratch space for the copies below
 
-        # 3. Sum those parts, over all tokens so that the size cannot differ between ranks.
-        if grad_hidden is not None:
-            if len(active) < len(hidden):
-                tokens = active if positions is None else positions[active]
-                grad_hidden = scatter_rows(grad_hidden, tokens, len(hidden))
-            if head_options.reduce_hidden_grad:
-                all_reduce_sum(grad_hidden, options.group)
-            grad_hidden = grad_hidden.to(hidden.dtype)
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
+        # 3. Add the other rows' kept columns.
+        if nuclei is None:
+            tokens = tokens.only(rows)
+        else:
+            if grads.hidden is not None:
+                grads.hidden = Tokens(len(hidden)).only(rows).scatter(grads.hidden)
+            grads.add_sparse(*nuclei.gradient(gradient, is_sparse, options), hidden, weight, options)
+
+        return *grads.finish(tokens, hidden.dtype, options, head_options.reduce_hidden_grad), *[None] * 5
 
 
-class _RowGroup(NamedTuple):
-    """The rows of one tile in backward."""
+class PickFromHidden(torch.autograd.Function):
+    """The raw logits at `targets` [tokens, K], in float32. No other row of the weight is read."""
 
-    among_active: slice
-    rows: Tensor | slice  # among forward's rows
-    forward_block: slice | None = None  # to recompute whole, if their logits are not cached
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        options: Options,
+        head_options: HeadOptions,
+    ) -> Tensor:
+        if width := options.local_vocab_size:
+            columns = targets - options.vocab_start
+            logits = options.kernels.sampled_product(hidden, weight[:width], columns)
+            if bias is not None:
+                logits += bias[columns.clamp(0, width - 1)]
+            logits = logits.to(head_options.logits_dtype).float()  # rounded as the whole product would be
+        else:
+            logits = torch.full_like(targets, math.nan, dtype=torch.float32)
+        ctx.save_for_backward(hidden, weight, targets)
+        ctx.options, ctx.head_options = options, head_options
+        return gather_target_logits(logits, targets, Tokens(len(hidden)), options)
 
-
-def _row_groups(head: HeadTiles, active: Tensor) -> list[_RowGroup]:
-    """Cuts the active rows into tiles.
-
-    A GEMM of another shape may round differently and move a logit across the threshold. So under
-    truncation the groups follow forward's blocks, which can be recomputed exactly.
-    """
-    if len(active) == head.num_rows:
-        return [_RowGroup(rows, rows) for rows in head.row_blocks()]
-    if not head.options.truncated:
-        parts = [slice(first, first + head.height) for first in range(0, len(active), head.height)]
-        return [_RowGroup(part, active[part]) for part in parts]
-    blocks = list(head.row_blocks())
-    block_starts = torch.arange(len(blocks) + 1, device=active.device) * head.height
-    edges = torch.searchsorted(active, block_starts).tolist()
-    return [
-        _RowGroup(slice(first, end), active[first:end], forward_block=block)
-        for first, end, block in zip(edges, edges[1:], blocks)
-        if end > first
-    ]
-
-
-def _hidden_and_logits(
-    head: HeadTiles, group: _RowGroup, columns: slice, weight: Tensor, cached: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """One tile's hidden states, and its logits: from the cache, or else recomputed."""
-    if cached is not None:
-        return head.hidden_block(group.rows), cached[group.rows]
-    if group.forward_block is None:
-        hidden = head.hidden_block(group.rows)
-        return hidden, head.compute_logits(hidden, weight, columns)
-    assert isinstance(group.rows, Tensor)
-    logits = head.compute_logits(head.hidden_block(group.forward_block), weight, columns)
-    logits = logits[group.rows - group.forward_block.start]
-    return head.hidden_block(group.rows), logits
-
-
-def _backward_gemms(
-    head: HeadTiles,
-    gradient: LogitsGradient,
-    active: Tensor,
-    need_hidden: bool,
-    need_weight: bool,
-    need_bias: bool,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of the active hidden rows (in float32), the weight and the bias.
-
-    With G the gradient of the logits, they are G @ weight, G.T @ hidden and the column sums of G.
-    Only one tile of G exists at a time.
-    """
-    groups = _row_groups(head, active)
-    local_width, hidden_size = head.weight.shape
-    grad_hidden = grad_weight = grad_bias = None
-    if need_hidden:
-        grad_hidden = head.weight.new_zeros(len(active), hidden_size, dtype=torch.float32)
-    if need_bias:
-        grad_bias = head.weight.new_zeros(local_width, dtype=torch.float32)
-    if need_weight:
-        grad_weight = empty_large(head.weight.shape, head.weight.dtype, head.device)
-        written_below = head.options.local_vocab_size if groups else 0
-        grad_weight[written_below:].zero_()
-    if not groups:
-        return grad_hidden, grad_weight, grad_bias
-
-    # A single product can go straight into the weight gradient. Several are summed in float32.
-    single_product = len(groups) == 1 and head.weight.dtype == head.gemm_dtype
-    sum_scratch = Scratch(torch.float32, head.device)
-    for columns in head.column_blocks():
-        weight, cached = head.weight_block(columns), head.cached_logits(columns)
-        weight_sum = None
-        if need_weight and not single_product:
-            weight_sum = sum_scratch.take(*weight.shape).zero_()
-
-        for group in groups:
-            hidden, logits = _hidden_and_logits(head, group, columns, weight, cached)
-            # Never written over the cache, which a second backward would read.
-            grad_logits = head.logits_scratch.take(*logits.shape)
-            gradient.write(logits[None], grad_logits[None], group.rows, columns.start)
-            grad_logits = head.product_scratch.convert(grad_logits)
-
-            if grad_hidden is not None:
-                add_product(grad_hidden[group.among_active], grad_logits, weight)
-            if weight_sum is not None:
-                add_product(weight_sum, grad_logits.T, hidden)
-            elif grad_weight is not None:
-                torch.mm(grad_logits.T, hidden, out=grad_weight[columns])
-            if grad_bias is not None:
-                grad_bias[columns] += grad_logits.sum(0, dtype=torch.float32)
-
-        if grad_weight is not None and weight_sum is not None:
-            grad_weight[columns] = weight_sum
-    return grad_hidden, grad_weight, grad_bias
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets = ctx.saved_tensors
+        grads = HeadGrads.allocate(ctx.needs_input_grad, len(hidden), weight)
+        grads.add_sparse(targets, grad, hidden, weight, ctx.options)
+        reduce = ctx.head_options.reduce_hidden_grad
+        return *grads.finish(Tokens(len(hidden)), hidden.dtype, ctx.options, reduce), None, None, None

@@ -5,17 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from .._checks import check_int, check_positive, check_type
 from .._distributed import Group, group_rank, group_size
 from . import _kernels
+from ._kernels._types import Tile, Transform
 from ._types import Sampling, VocabShard
 
 
 @dataclass(frozen=True)
 class Options:
     kernels: _kernels.Kernels
-    transform: _kernels.Transform
+    transform: Transform
     group: Group
     vocab_start: int  # the id of this rank's first column
     local_vocab_size: int  # this rank's columns, less padding; may be 0
@@ -23,11 +25,16 @@ class Options:
     top_k: int | None
     top_p: float
     entropy: bool
-    chunk_size: int | None
+    most_elements: int | None  # in a temporary with a vocabulary dimension
+    support_from: int | None = None  # the targets from this slot on are a kept set's ids; for messages
 
     @property
     def truncated(self) -> bool:
         return self.top_k is not None or self.top_p < 1
+
+    def tile(self, logits: Tensor, first_column: int = 0, mask: Tensor | None = None) -> Tile:
+        """`logits` is [outer, inner, columns], and holds this rank's columns from `first_column` on."""
+        return Tile(logits, self.vocab_start + first_column, mask, self.transform, self.most_elements)
 
 
 def make_options(
@@ -65,7 +72,7 @@ def make_options(
 
     return Options(
         kernels=_kernels.choose(backend, device),
-        transform=_kernels.Transform(
+        transform=Transform(
             scale=1 / float(sampling.temperature),
             softcap=None if softcap is None else float(softcap),
         ),
@@ -76,5 +83,5 @@ def make_options(
         top_k=sampling.top_k,
         top_p=float(sampling.top_p),
         entropy=bool(entropy),
-        chunk_size=chunk_size,
+        most_elements=None if chunk_size is None else chunk_size * unpadded,
     )

@@ -2,28 +2,54 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ._kernels import Tile
+from ._kernels._types import RowStats, Tile
 from ._options import Options
 
 
-class LogitsTiles(Protocol):
-    """This rank's logits. Masked tokens are either flagged in `mask` or left out of the rows."""
+class Tokens(NamedTuple):
+    """Which of a call's tokens the rows are. Masked ones are either flagged in `mask` or left out."""
 
-    num_tokens: int  # in the call
-    num_rows: int  # in the tiles
-    mask: Tensor | None  # bool [rows]
-    positions: Tensor | None  # int64 [rows]: each row's token, if some were left out
+    total: int
+    mask: Tensor | None = None  # bool [rows]
+    positions: Tensor | None = None  # int64 [rows]: each row's token, if some were left out
+
+    @property
+    def num_rows(self) -> int:
+        return self.total if self.positions is None else len(self.positions)
+
+    def gather(self, values: Tensor) -> Tensor:
+        """From [tokens, ...] to [rows, ...]."""
+        return values if self.positions is None else values.index_select(0, self.positions)
+
+    def scatter(self, values: Tensor) -> Tensor:
+        """From [rows, ...] to [tokens, ...], with zeros for the tokens that were left out."""
+        if self.positions is None:
+            return values
+        return values.new_zeros(self.total, *values.shape[1:]).index_copy_(0, self.positions, values)
+
+    def only(self, rows: Tensor) -> Tokens:
+        """`rows` are distinct and sorted."""
+        if len(rows) == self.num_rows:
+            return self
+        return Tokens(self.total, positions=rows if self.positions is None else self.positions[rows])
+
+
+class LogitsTiles(Protocol):
+    """This rank's logits."""
+
+    tokens: Tokens
     dtype: torch.dtype
     device: torch.device
 
-    def __iter__(self) -> Iterator[tuple[slice, int, Tile]]:
-        """One pass over the unpadded columns: each tile's rows, its first local column, and itself.
+    def __iter__(self) -> Iterator[tuple[slice, Tile]]:
+        """One pass over the unpadded columns, in their order: each tile's rows, and itself.
 
         Every pass yields the same bits, or a logit could change sides of the threshold.
         """
@@ -32,21 +58,25 @@ class LogitsTiles(Protocol):
 class GivenLogits:
     """Logits that the caller already has, as one tile."""
 
-    positions: Tensor | None = None
-
     def __init__(self, logits: Tensor, mask: Tensor | None, options: Options) -> None:
         self.logits = as_three_dimensions(logits)
-        self.mask = mask
+        self.tokens = Tokens(logits.shape[:-1].numel(), mask)
         self.options = options
-        self.num_rows = self.num_tokens = logits.shape[:-1].numel()
         self.dtype = logits.dtype
         self.device = logits.device
 
-    def __iter__(self) -> Iterator[tuple[slice, int, Tile]]:
-        options = self.options
-        if self.num_rows and options.local_vocab_size:
-            logits = self.logits[..., : options.local_vocab_size]
-            yield slice(None), 0, Tile(logits, self.mask, options.transform, options.chunk_size)
+    def __iter__(self) -> Iterator[tuple[slice, Tile]]:
+        columns = self.options.local_vocab_size
+        if self.tokens.total and columns:
+            yield slice(None), self.options.tile(self.logits[..., :columns], mask=self.tokens.mask)
+
+
+def empty_stats(tiles: LogitsTiles) -> Tensor:
+    """Packed `RowStats` of rows that have seen no logit yet."""
+    shape = (tiles.tokens.num_rows, len(RowStats._fields))
+    stats = torch.zeros(shape, dtype=torch.float64, device=tiles.device)
+    RowStats(*stats.T).max_logit.fill_(-math.inf)
+    return stats
 
 
 def as_three_dimensions(logits: Tensor) -> Tensor:
@@ -63,8 +93,3 @@ def as_three_dimensions(logits: Tensor) -> Tensor:
         except RuntimeError:
             continue
     return logits.reshape(1, shape[:-1].numel(), shape[-1])
-
-
-def scatter_rows(values: Tensor, positions: Tensor, num_tokens: int) -> Tensor:
-    """From [rows, n] to [tokens, n], with zeros for the tokens that were left out."""
-    return values.new_zeros(num_tokens, values.shape[1]).index_copy_(0, positions, values)

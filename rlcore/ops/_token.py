@@ -1,7 +1,8 @@
-"""Autograd for scores of logits that the caller already has."""
+"""Autograd for scores of logits that the caller already has, as [outer, inner, columns]."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -9,14 +10,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .._memory import empty_large
-from ._backward import OutputGrads, logits_gradient
-from ._forward import SoftmaxState, compute_softmax, float32_outputs
+from ._exchange import gather_target_logits
+from ._forward import read_logits, top_ids
+from ._kernels._torch import gather_targets
+from ._kernels._types import OutputGrads, Softmax
 from ._options import Options
 from ._tiles import GivenLogits
 
 
 class ScoreLogits(torch.autograd.Function):
-    """The fields of `Outputs` for logits [outer, inner, columns], at `targets` or else the top `k`."""
+    """The fields of `Outputs` at `targets` or else the top `k`, then the ids of those `k`."""
 
     @staticmethod
     def forward(
@@ -28,41 +31,85 @@ class ScoreLogits(torch.autograd.Function):
         options: Options,
         inplace: bool,
     ) -> tuple[Tensor, ...]:
-        state, _ = compute_softmax(GivenLogits(logits, mask, options), options, targets=targets, k=k)
-        outputs = float32_outputs(state, options)
-        if mask is not None:
-            for output in outputs:
-                output.masked_fill_(~mask[:, None], 0)
+        tiles = GivenLogits(logits, mask, options)
+        softmax, outputs = read_logits(tiles, options, targets=targets, k=k).finish(mask, options)
+        ids = top_ids(softmax, k, tiles.tokens)
 
-        ctx.save_for_backward(logits, mask, *state)
-        ctx.options = options
-        # Under saved-tensor hooks, as in checkpointing, autograd would not notice another reader
-        # of the logits.
-        ctx.inplace = inplace and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-        ctx.overwritten = False
+        ctx.save_for_backward(logits, mask, *softmax)
+        ctx.options, ctx.memory = options, _GradientMemory(inplace)
         ctx.set_materialize_grads(False)  # so that unused outputs cost nothing in backward
-        ctx.mark_non_differentiable(outputs.targets)
-        return tuple(outputs)
+        ctx.mark_non_differentiable(ids)
+        return *outputs, ids
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.overwritten:
-            raise RuntimeError("a second backward needs the logits, which inplace_backward=True has overwritten")
-        logits, mask, *state = ctx.saved_tensors
-        upstream = OutputGrads.from_autograd(grads)
-        gradient = logits_gradient(SoftmaxState(*state), ctx.options, mask, upstream)
-
-        ctx.overwritten = ctx.inplace and _can_overwrite(logits)
-        out = logits.detach() if ctx.overwritten else empty_large(logits.shape, logits.dtype, logits.device)
-        unpadded = ctx.options.local_vocab_size
-        if len(gradient.active) and unpadded:
-            gradient.write(logits[..., :unpadded], out[..., :unpadded], rows=slice(None), first_column=0)
-        out[..., unpadded:].zero_()
-        if ctx.overwritten:
-            # Any other node that saved the logits now raises, instead of reading the gradient.
-            torch.autograd.graph.increment_version(logits)
+        ctx.memory.check_intact()
+        logits, mask, *softmax = ctx.saved_tensors
+        options = ctx.options
+        gradient = options.kernels.logits_gradient(
+            Softmax(*softmax), OutputGrads(*grads[:-1]), mask, options.transform, options.truncated
+        )
+        out = ctx.memory.take(logits)
+        for _, tile in GivenLogits(logits, gradient.active, options):
+            options.kernels.write_gradient(tile, gradient, out[..., : options.local_vocab_size])
+        if options.local_vocab_size < out.shape[2]:
+            out[..., options.local_vocab_size :].zero_()
         return out, None, None, None, None, None
+
+
+class PickLogits(torch.autograd.Function):
+    """The raw logits at `targets` [rows, K], in float32. No other column is read."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, options: Options, inplace: bool) -> Tensor:
+        tiles = GivenLogits(logits, None, options)
+        local = torch.full_like(targets, math.nan, dtype=torch.float32)
+        for _, tile in tiles:
+            gather_targets(tile, targets, local)
+
+        ctx.options, ctx.memory = options, _GradientMemory(inplace)
+        # Unless the gradient is to take their place, the logits may be freed.
+        ctx.save_for_backward(targets, logits if ctx.memory.inplace else None)
+        ctx.shape, ctx.dtype = logits.shape, logits.dtype
+        return gather_target_logits(local, targets, tiles.tokens, options)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.memory.check_intact()
+        targets, logits = ctx.saved_tensors
+        out = empty_large(ctx.shape, ctx.dtype, grad.device) if logits is None else ctx.memory.take(logits)
+        out.zero_()
+        if width := ctx.options.local_vocab_size:
+            # The other ranks' targets add zeros: filtering them would be a host sync.
+            shape = (*out.shape[:2], targets.shape[1])
+            columns = targets.view(shape) - ctx.options.vocab_start
+            clamped = columns.clamp(0, width - 1)
+            out.scatter_add_(2, clamped, grad.reshape(shape).where(clamped == columns, 0).to(out.dtype))
+        return out, None, None, None
+
+
+class _GradientMemory:
+    """Where backward writes the gradient: over the logits if it may, or else in new memory."""
+
+    def __init__(self, inplace: bool) -> None:
+        # Under saved-tensor hooks, as in checkpointing, autograd would not notice another reader
+        # of the logits.
+        self.inplace = inplace and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        self._overwritten = False
+
+    def check_intact(self) -> None:
+        if self._overwritten:
+            raise RuntimeError("a second backward needs the logits, which inplace_backward=True has overwritten")
+
+    def take(self, logits: Tensor) -> Tensor:
+        if not (self.inplace and _can_overwrite(logits)):
+            return empty_large(logits.shape, logits.dtype, logits.device)
+        self._overwritten = True
+        # Any other node that saved the logits now raises, instead of reading the gradient.
+        torch.autograd.graph.increment_version(logits)
+        return logits.detach()
 
 
 def _can_overwrite(logits: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Finds each row's threshold: the lowest raw logit that top-k and top-p keep.
 
 Soft cap and temperature preserve order, so one number per row describes the kept set, ties included.
-For a small k it is the k-th best candidate. Otherwise a radix search finds it, without a sort.
+For a small k the candidates give it, with the sums. Otherwise a radix search finds it, without a sort.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ import math
 import torch
 from torch import Tensor
 
-from .._distributed import all_reduce_sum, group_size
-from ._kernels import HISTOGRAM_BINS, _ordering
+from .._distributed import all_gather, all_reduce_sum, group_size
+from ._kernels import _ordering
+from ._kernels._types import HISTOGRAM_BINS, RowStats, Scan, Truncation
 from ._options import Options
-from ._tiles import LogitsTiles
+from ._tiles import LogitsTiles, empty_stats
 
 _MOST_CANDIDATES = 256  # beyond this, a histogram is the smaller message
 # The bytes of a float32, from the top, that it takes to tell a dtype's values apart.
@@ -28,16 +29,31 @@ def candidates_needed(options: Options) -> int:
     return options.top_k
 
 
-def find_thresholds(tiles: LogitsTiles, options: Options, max_logits: Tensor, top_keys: Tensor) -> Tensor:
-    """float32 [rows], from the global maxima and the sorted global candidates."""
-    thresholds = torch.full((tiles.num_rows,), -math.inf, dtype=torch.float32, device=tiles.device)
-    if k := candidates_needed(options):
-        thresholds = _decode(top_keys[:, k - 1] >> 32, beyond=-math.inf)
-    elif options.top_k is not None:
+def needs_search(options: Options) -> bool:
+    """Whether the logits are read more than once."""
+    return options.truncated and not candidates_needed(options)
+
+
+def truncate(tiles: LogitsTiles, options: Options, scan: Scan) -> Truncation:
+    """From every rank's stats and the sorted candidates of the whole vocabulary."""
+    if top_k := candidates_needed(options):
+        return options.kernels.truncate_candidates(scan, top_k, options.top_p, options.transform)
+    thresholds = torch.full((tiles.tokens.num_rows,), -math.inf, dtype=torch.float32, device=tiles.device)
+    if options.top_k is not None:
         thresholds = _radix_search(tiles, options, thresholds, max_logits=None)
     if options.top_p < 1:  # on what top-k left
-        thresholds = _radix_search(tiles, options, thresholds, max_logits.float().contiguous())
-    return thresholds
+        max_logits = RowStats(*scan.stats.unbind(2)).max_logit.amax(0).float()
+        thresholds = _radix_search(tiles, options, thresholds, max_logits)
+    return Truncation(thresholds, sum_kept(tiles, options, thresholds))
+
+
+def sum_kept(tiles: LogitsTiles, options: Options, thresholds: Tensor) -> Tensor:
+    """Another pass and all-gather, for each rank's packed stats of the kept logits."""
+    stats = empty_stats(tiles)
+    for rows, tile in tiles:
+        options.kernels.accumulate_kept(tile, thresholds[rows], options.entropy, stats[rows])
+    (all_stats,) = all_gather([stats], options.group)
+    return all_stats
 
 
 def _decode(codes: Tensor, beyond: float) -> Tensor:
@@ -51,7 +67,7 @@ def _radix_search(tiles: LogitsTiles, options: Options, lowest: Tensor, max_logi
     Each round fixes one more byte of the threshold's `_ordering` code. Top-k counts logits, where
     top-p sums their exp(shifted).
     """
-    prefix = torch.full((tiles.num_rows,), -(2**31), dtype=torch.int64, device=tiles.device)
+    prefix = torch.full_like(lowest, -(2**31), dtype=torch.int64)
     lows, highs = lowest, torch.full_like(lowest, math.inf)
     # Terms this small add up to at most half of what top-p drops, so none is the threshold.
     negligible = (1 - options.top_p) / (2 * group_size(options.group) * max(options.local_vocab_size, 1))
@@ -59,8 +75,8 @@ def _radix_search(tiles: LogitsTiles, options: Options, lowest: Tensor, max_logi
     last_bin = HISTOGRAM_BINS - 1
     for bit_shift in _BIT_SHIFTS[tiles.dtype]:
         # 1. Each rank bins its own logits in that range by their next byte.
-        bins = prefix.new_zeros(tiles.num_rows, HISTOGRAM_BINS)
-        for rows, _, tile in tiles:
+        bins = prefix.new_zeros(len(prefix), HISTOGRAM_BINS)
+        for rows, tile in tiles:
             row_max = None if max_logits is None else max_logits[rows]
             options.kernels.accumulate_histogram(
                 tile, row_max, lows[rows], highs[rows], bit_shift, negligible, bins[rows]

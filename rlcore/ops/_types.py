@@ -57,7 +57,7 @@ class TokenScores:
     """float32, and 0 where masked. Logprobs have the targets' shape; `entropy` has one value per position."""
 
     logprobs: Tensor
-    untruncated_logprobs: Tensor  # before top-k and top-p
+    untruncated_logprobs: Tensor | None  # over the whole vocabulary; with `support`, only if asked for
     entropy: Tensor | None = None
 
 

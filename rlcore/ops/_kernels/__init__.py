@@ -1,4 +1,4 @@
-"""The primitives that a back end supplies. Each makes one pass over a tile and knows nothing of sharding.
+"""The primitives that a back end supplies. None of them takes part in a collective.
 
 The ops use these words for one row of logits, in Python, Triton and C++ alike:
 
@@ -8,6 +8,7 @@ The ops use these words for one row of logits, in Python, Triton and C++ alike:
     sum_exp           the sum of exp(shifted), so that lse = max z + log(sum_exp)
     sum_exp_shifted   the sum of exp(shifted) * shifted, from which the entropy follows
     threshold         the lowest raw logit that top-k and top-p keep
+    candidates        the best few logits, each with its id
 """
 
 from __future__ import annotations
@@ -15,94 +16,31 @@ from __future__ import annotations
 import functools
 import importlib
 import warnings
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
-# Histograms sum exp(shifted) in fixed point, so that neither order nor sharding changes a sum.
-FIXED_POINT_ONE = 2.0**40
-HISTOGRAM_BINS = 256
-
-
-@dataclass(frozen=True)
-class Transform:
-    """z = scale * softcap * tanh(x / softcap), or scale * x without a soft cap."""
-
-    scale: float  # 1 / temperature
-    softcap: float | None
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        if self.softcap is not None:
-            logits = self.softcap * torch.tanh(logits / self.softcap)
-        return logits if self.scale == 1 else logits * self.scale
-
-
-@dataclass(frozen=True)
-class Tile:
-    """Some rows and columns of this rank's logits."""
-
-    logits: Tensor  # [outer, inner, columns] with any strides; outer * inner rows
-    mask: Tensor | None  # bool [rows]; where it is false, the row may hold anything
-    transform: Transform
-    chunk_size: int | None  # the most rows in a temporary
-
-
-class RowStats(NamedTuple):
-    """The state of an online softmax. Kernels take it packed in this order, as float64 [rows, 3]."""
-
-    max_logit: Tensor  # raw
-    sum_exp: Tensor
-    sum_exp_shifted: Tensor
-
-
-class Coefficients(NamedTuple):
-    """The gradient of a row away from its targets, as _backward.py derives it:
-
-        exp(shifted) * (softmax + [x >= threshold] * (kept + entropy * shifted)) * d(soft cap)/dx
-
-    Kernels take them packed in this order, as float32 [rows, 5].
-    """
-
-    max_logit: Tensor  # raw
-    threshold: Tensor
-    softmax: Tensor
-    kept: Tensor
-    entropy: Tensor
+from ._types import LogitsGradient, OutputGrads, Outputs, Scan, Softmax, SparseMatrix, Tile, Transform, Truncation
 
 
 class Kernels(Protocol):
     """A back end, which is a module of this package.
 
     Per-row tensors are contiguous. `accumulate_*` update their last argument in place, so that a
-    row may arrive in several tiles.
+    row may arrive in several tiles, in the order of their ids.
     """
 
     NAME: str
     DEVICE_TYPES: tuple[str, ...] | None  # None for any
 
-    def accumulate_stats(self, tile: Tile, thresholds: Tensor | None, entropy: bool, stats: Tensor) -> None:
-        """Updates packed `RowStats`. The sums cover x >= threshold; only `entropy` needs the second."""
+    # One pass over a tile.
 
-    def write_gradient(
-        self,
-        tile: Tile,
-        out: Tensor,
-        coefficients: Tensor,
-        softmax_only: bool,
-        target_columns: Tensor,
-        target_grads: Tensor,
-    ) -> None:
-        """Writes the gradient that packed `Coefficients` describe, and 0 in masked rows.
+    def accumulate_scan(self, tile: Tile, targets: Tensor, entropy: bool, scan: Scan) -> None:
+        """Only `entropy` needs `sum_exp_shifted`. The candidates are left in no particular order."""
 
-        `softmax_only` promises that `kept` and `entropy` are 0. Then `target_grads` [rows, K]
-        overwrite `target_columns` [rows, K], where those lie in the tile. `out` has contiguous
-        rows, and may be the tile's logits.
-        """
-
-    def accumulate_top(self, tile: Tile, first_id: int, keys: Tensor) -> None:
-        """Keeps the k largest `_ordering.pack` keys in keys [rows, k], in no particular order."""
+    def accumulate_kept(self, tile: Tile, thresholds: Tensor, entropy: bool, stats: Tensor) -> None:
+        """Updates packed `RowStats` whose sums cover x >= threshold."""
 
     def accumulate_histogram(
         self,
@@ -119,6 +57,34 @@ class Kernels(Protocol):
         It adds exp(shifted) * FIXED_POINT_ONE, or 1 without `max_logits`. An exp(shifted) under
         `negligible` may go to bin 0 instead.
         """
+
+    def write_gradient(self, tile: Tile, gradient: LogitsGradient, out: Tensor) -> None:
+        """Writes 0 in masked rows. `out` has contiguous rows and any dtype, and may be the tile's logits."""
+
+    def draw_columns(self, tile: Tile, max_logits: Tensor, thresholds: Tensor | None, fractions: Tensor) -> Tensor:
+        """Each row's first column at which the kept probability so far reaches a fraction, above 0, of the tile's."""
+
+    # A few numbers per row, in float64.
+
+    def truncate_candidates(self, scan: Scan, top_k: int, top_p: float, transform: Transform) -> Truncation:
+        """From at least `top_k` sorted candidates of the whole vocabulary."""
+
+    def finish_softmax(
+        self, scan: Scan, targets: Tensor, truncation: Truncation | None, mask: Tensor | None, transform: Transform
+    ) -> tuple[Softmax, Outputs]:
+        """`scan.stats` are every rank's, [ranks, rows, 3]."""
+
+    def logits_gradient(
+        self, softmax: Softmax, grads: OutputGrads, mask: Tensor | None, transform: Transform, truncated: bool
+    ) -> LogitsGradient: ...
+
+    # Products that touch only some rows of the weight. They sum in float32.
+
+    def sampled_product(self, hidden: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
+        """`(hidden @ weight.T).gather(1, columns)` in float32, and NaN for a column that `weight` lacks."""
+
+    def add_sparse_product(self, total: Tensor, left: SparseMatrix, right: Tensor) -> None:
+        """total += left @ right, for a contiguous total of any dtype."""
 
 
 def _load(name: str) -> Kernels:

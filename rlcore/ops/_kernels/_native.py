@@ -1,4 +1,4 @@
-"""The primitives in C++, for CPUs.
+"""The primitives in C++, for CPUs. Those that cost little there are tensor code.
 
 The libraries have a plain C interface, so they do not depend on torch's version.
 """
@@ -9,7 +9,12 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from . import Tile
+from . import _torch
+from ._rows import finish_softmax as finish_softmax
+from ._rows import logits_gradient as logits_gradient
+from ._rows import truncate_candidates as truncate_candidates
+from ._torch import draw_columns as draw_columns
+from ._types import LogitsGradient, Scan, SparseMatrix, Tile
 
 NAME = "native"
 DEVICE_TYPES = ("cpu",)
@@ -23,12 +28,27 @@ class _CTile(ctypes.Structure):
         ("data", ctypes.c_void_p),
         ("shape", ctypes.c_int64 * 3),
         ("strides", ctypes.c_int64 * 3),
+        ("first_id", ctypes.c_int64),
         ("format", ctypes.c_int64),
         ("threads", ctypes.c_int64),
         ("mask", ctypes.c_void_p),
         ("scale", ctypes.c_double),
         ("softcap", ctypes.c_double),
     )
+
+
+class _CMatrix(ctypes.Structure):
+    """`Matrix` in csrc/sparse.h."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("shape", ctypes.c_int64 * 2),
+        ("row_stride", ctypes.c_int64),
+        ("format", ctypes.c_int64),
+    )
+
+
+_Argument = Tensor | ctypes.Structure | int | None
 
 
 def _open(variant: str) -> ctypes.CDLL | None:
@@ -60,6 +80,7 @@ def _describe(tile: Tile, data: Tensor) -> _CTile:
         data=data.data_ptr(),
         shape=tuple(data.shape),
         strides=data.stride(),
+        first_id=tile.first_id,
         format=_FORMATS[data.dtype],
         threads=torch.get_num_threads(),
         mask=None if tile.mask is None else tile.mask.data_ptr(),
@@ -68,38 +89,40 @@ def _describe(tile: Tile, data: Tensor) -> _CTile:
     )
 
 
-def _to_c(argument: Tensor | _CTile | int | None) -> object:
+def _matrix(data: Tensor) -> _CMatrix:
+    return _CMatrix(data.data_ptr(), tuple(data.shape), data.stride(0), _FORMATS[data.dtype])
+
+
+def _to_c(argument: _Argument) -> object:
     if isinstance(argument, Tensor):
         assert argument.is_contiguous()
         return ctypes.c_void_p(argument.data_ptr())
-    if isinstance(argument, _CTile):
+    if isinstance(argument, ctypes.Structure):
         return ctypes.byref(argument)
     return None if argument is None else ctypes.c_int64(argument)
 
 
-def _call(name: str, tile: Tile, *arguments: Tensor | _CTile | int | None) -> None:
-    function = getattr(_library, name)
-    function(_to_c(_describe(tile, tile.logits)), *map(_to_c, arguments))
+def _call(name: str, *arguments: _Argument) -> None:
+    getattr(_library, name)(*map(_to_c, arguments))
 
 
-def accumulate_stats(tile: Tile, thresholds: Tensor | None, entropy: bool, stats: Tensor) -> None:
-    _call("accumulate_stats", tile, thresholds, entropy, stats)
+def accumulate_scan(tile: Tile, targets: Tensor, entropy: bool, scan: Scan) -> None:
+    wanted = (targets.shape[1], targets, scan.target_logits)
+    candidates = (scan.top_keys.shape[1], scan.top_keys, scan.spilled)
+    _call("accumulate_scan", _describe(tile, tile.logits), entropy, scan.stats, *wanted, *candidates)
 
 
-def write_gradient(
-    tile: Tile,
-    out: Tensor,
-    coefficients: Tensor,
-    softmax_only: bool,
-    target_columns: Tensor,
-    target_grads: Tensor,
-) -> None:
-    targets = (target_columns.shape[1], target_columns, target_grads)
-    _call("write_gradient", tile, _describe(tile, out), coefficients, softmax_only, *targets)
+def accumulate_kept(tile: Tile, thresholds: Tensor, entropy: bool, stats: Tensor) -> None:
+    _call("accumulate_kept", _describe(tile, tile.logits), thresholds, stats)
 
 
-def accumulate_top(tile: Tile, first_id: int, keys: Tensor) -> None:
-    _call("accumulate_top", tile, first_id, keys.shape[1], keys)
+def write_gradient(tile: Tile, gradient: LogitsGradient, out: Tensor) -> None:
+    written = out if out.dtype == tile.logits.dtype else torch.empty_like(out, dtype=tile.logits.dtype)
+    tiles = (_describe(tile, tile.logits), _describe(tile, written))
+    targets = (gradient.targets.shape[1], gradient.targets, gradient.target_grads)
+    _call("write_gradient", *tiles, gradient.coefficients, gradient.softmax_only, *targets)
+    if written is not out:
+        out.copy_(written)
 
 
 def accumulate_histogram(
@@ -112,4 +135,19 @@ def accumulate_histogram(
     bins: Tensor,
 ) -> None:
     # `negligible` saves atomics, and here each row belongs to one thread.
-    _call("accumulate_histogram", tile, max_logits, lows, highs, bit_shift, bins)
+    _call("accumulate_histogram", _describe(tile, tile.logits), max_logits, lows, highs, bit_shift, bins)
+
+
+def sampled_product(hidden: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
+    if hidden.stride(1) != 1 or weight.stride(1) != 1:
+        return _torch.sampled_product(hidden, weight, columns)
+    products = torch.empty_like(columns, dtype=torch.float32)
+    threads = torch.get_num_threads()
+    _call("sampled_product", _matrix(hidden), _matrix(weight), columns.shape[1], columns, products, threads)
+    return products
+
+
+def add_sparse_product(total: Tensor, left: SparseMatrix, right: Tensor) -> None:
+    if right.stride(1) != 1:
+        return _torch.add_sparse_product(total, left, right)
+    _call("add_sparse_product", _matrix(total), len(left.values), *left, _matrix(right), torch.get_num_threads())

@@ -39,3 +39,19 @@ def pack(logits: Tensor, ids: Tensor) -> Tensor:
 def unpack(keys: Tensor) -> tuple[Tensor, Tensor]:
     """Logits and ids."""
     return decode(keys >> 32), _ID_MASK - (keys & _ID_MASK)
+
+
+def logits_of(keys: Tensor) -> Tensor:
+    """-inf where there is no key."""
+    return decode(keys >> 32).masked_fill_(keys == NO_KEY, -math.inf)
+
+
+def merge_candidates(keys: Tensor, count: int, lowest: Tensor, spilled: Tensor) -> tuple[Tensor, Tensor]:
+    """The best `count` of keys [rows, n], sorted, and the number of other logits that tie with the last.
+
+    Beside `keys`, there are `spilled` [rows, lists] logits that tie with the keys `lowest` [rows, lists].
+    """
+    best = keys.topk(count).values
+    last = best[:, -1:]
+    left_out = (keys < last) & (keys >> 32 == last >> 32)
+    return best, left_out.sum(1) + (spilled * (lowest >> 32 == last >> 32)).sum(1)

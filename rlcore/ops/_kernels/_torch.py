@@ -1,16 +1,28 @@
 """The primitives as chunked tensor code, for any device."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from . import FIXED_POINT_ONE, Coefficients, RowStats, Tile, _ordering
+from . import _ordering
+from ._rows import finish_softmax as finish_softmax
+from ._rows import logits_gradient as logits_gradient
+from ._rows import truncate_candidates as truncate_candidates
+from ._types import FIXED_POINT_ONE, Coefficients, LogitsGradient, RowStats, Scan, SparseMatrix, Tile
 
 NAME = "torch"
 DEVICE_TYPES = None
 _CPU_CHUNK_ELEMENTS = 1 << 20
 _GPU_CHUNK_ELEMENTS = 1 << 24
+
+
+def _slices(rows: Tensor, width: int, most_elements: int | None = None) -> Iterator[slice]:
+    """Cuts `rows` into chunks, where each row makes `width` elements of a temporary."""
+    elements = _CPU_CHUNK_ELEMENTS if rows.is_cpu else _GPU_CHUNK_ELEMENTS
+    size = max(1, min(elements, most_elements or elements) // max(width, 1))
+    return (slice(start, start + size) for start in range(0, len(rows), size))
 
 
 def _chunks(tile: Tile) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor], Tensor]]:
@@ -19,11 +31,8 @@ def _chunks(tile: Tile) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor], Tensor]
     all_rows = torch.arange(outer * inner, device=tile.logits.device)
     if tile.mask is not None and all_rows.is_cpu:  # elsewhere, dropping rows would be a host sync
         all_rows = all_rows[tile.mask]
-    elements = _CPU_CHUNK_ELEMENTS if all_rows.is_cpu else _GPU_CHUNK_ELEMENTS
-    size = max(1, elements // columns)
-    size = min(size, tile.chunk_size or size)
-    for start in range(0, len(all_rows), size):
-        rows = all_rows[start : start + size]
+    for chunk in _slices(all_rows, columns, tile.most_elements):
+        rows = all_rows[chunk]
         index = (rows // inner, rows % inner)
         logits = tile.logits[index].float()
         if tile.mask is not None:
@@ -43,7 +52,34 @@ def _shifted(tile: Tile, logits: Tensor, max_logits: Tensor) -> Tensor:
     return shifted.mul_(scale).clamp_(min=-200)
 
 
-def accumulate_stats(tile: Tile, thresholds: Tensor | None, entropy: bool, stats: Tensor) -> None:
+def accumulate_scan(tile: Tile, targets: Tensor, entropy: bool, scan: Scan) -> None:
+    accumulate_kept(tile, None, entropy, scan.stats)
+    gather_targets(tile, targets, scan.target_logits)
+    if scan.top_keys.shape[1]:
+        accumulate_candidates(tile, scan)
+
+
+def gather_targets(tile: Tile, targets: Tensor, target_logits: Tensor) -> None:
+    """Gathers for every target and keeps those in the tile: filtering first would be a host sync."""
+    outer, inner, width = tile.logits.shape
+    columns = targets - tile.first_id
+    clamped = columns.clamp(0, width - 1)
+    found = tile.logits.gather(2, clamped.view(outer, inner, targets.shape[1]))
+    torch.where(clamped == columns, found.view(columns.shape).float(), target_logits, out=target_logits)
+
+
+def accumulate_candidates(tile: Tile, scan: Scan) -> None:
+    ids = torch.arange(tile.first_id, tile.first_id + tile.logits.shape[2], device=tile.logits.device)
+    for rows, _, logits in _chunks(tile):
+        old = scan.top_keys[rows]
+        keys = torch.cat([old, _ordering.pack(logits, ids)], 1)
+        scan.top_keys[rows], scan.spilled[rows] = _ordering.merge_candidates(
+            keys, old.shape[1], old.amin(1, keepdim=True), scan.spilled[rows, None]
+        )
+        del keys  # or it would sit beside the next chunk's
+
+
+def accumulate_kept(tile: Tile, thresholds: Tensor | None, entropy: bool, stats: Tensor) -> None:
     for rows, _, logits in _chunks(tile):
         # 1. Move the sums so far to the new max.
         old = RowStats(*stats[rows].unbind(1))
@@ -63,43 +99,38 @@ def accumulate_stats(tile: Tile, thresholds: Tensor | None, entropy: bool, stats
         stats[rows] = torch.stack(RowStats(max_logit, sum_exp + exps.sum(1), sum_exp_shifted), 1)
 
 
-def write_gradient(
-    tile: Tile,
-    out: Tensor,
-    coefficients: Tensor,
-    softmax_only: bool,
-    target_columns: Tensor,
-    target_grads: Tensor,
-) -> None:
+def write_gradient(tile: Tile, gradient: LogitsGradient, out: Tensor) -> None:
     width, softcap = tile.logits.shape[2], tile.transform.softcap
     for rows, index, logits in _chunks(tile):
-        row = Coefficients(*coefficients[rows, :, None].unbind(1))
+        row = Coefficients(*gradient.coefficients[rows, :, None].unbind(1))
         shifted = _shifted(tile, logits, row.max_logit[:, 0])
         factor = row.softmax
-        if not softmax_only:
+        if not gradient.softmax_only:
             factor = row.kept + row.entropy * shifted
             factor = row.softmax + factor.masked_fill_(logits < row.threshold, 0)
         if softcap is not None:
             factor = factor * (1 - torch.tanh(logits / softcap).square())
 
         # A spare column takes the targets outside the tile: filtering them would be a host sync.
-        gradient = logits.new_empty(len(rows), width + 1)
-        torch.mul(shifted.exp_(), factor, out=gradient[:, :width])
-        columns = target_columns[rows]
+        values = logits.new_empty(len(rows), width + 1)
+        torch.mul(shifted.exp_(), factor, out=values[:, :width])
+        columns = gradient.targets[rows] - tile.first_id
         columns = columns.masked_fill((columns < 0) | (columns > width), width)
-        gradient.scatter_(1, columns, target_grads[rows])
-        out[index] = gradient[:, :width].to(out.dtype)
+        values.scatter_(1, columns, gradient.target_grads[rows])
+        out[index] = values[:, :width].to(out.dtype)
     if tile.mask is not None:
         out.masked_fill_(~tile.mask.view(*out.shape[:2], 1), 0)
 
 
-def accumulate_top(tile: Tile, first_id: int, keys: Tensor) -> None:
-    k = keys.shape[1]
-    ids = torch.arange(first_id, first_id + tile.logits.shape[2], device=keys.device)
+def draw_columns(tile: Tile, max_logits: Tensor, thresholds: Tensor | None, fractions: Tensor) -> Tensor:
+    columns = torch.zeros_like(fractions, dtype=torch.int64)
     for rows, _, logits in _chunks(tile):
-        candidates = torch.cat([keys[rows], _ordering.pack(logits, ids)], 1)
-        keys[rows] = candidates.topk(k, sorted=False).values
-        del candidates  # or it would sit beside the next chunk's
+        exps = _shifted(tile, logits, max_logits[rows]).exp_()
+        if thresholds is not None:
+            exps.masked_fill_(logits < thresholds[rows, None], 0)
+        so_far = exps.cumsum(1, dtype=torch.float64)
+        columns[rows] = torch.searchsorted(so_far, fractions[rows, None] * so_far[:, -1:])[:, 0]
+    return columns.clamp_(max=tile.logits.shape[2] - 1)  # a row of NaNs searches past the end
 
 
 def accumulate_histogram(
@@ -117,3 +148,19 @@ def accumulate_histogram(
             amounts = _shifted(tile, logits, max_logits[rows]).exp_() * amounts * FIXED_POINT_ONE
             amounts.nan_to_num_(0, 0, 0)  # NaN has no integer
         bins[rows] = bins[rows].scatter_add_(1, _ordering.digit(logits, bit_shift), amounts.long())
+
+
+def sampled_product(hidden: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
+    clamped = columns.clamp(0, len(weight) - 1)
+    products = torch.empty_like(columns, dtype=torch.float32)
+    for rows in _slices(columns, columns.shape[1] * weight.shape[1]):
+        products[rows] = (weight[clamped[rows]].float() @ hidden[rows, :, None].float())[..., 0]
+    return products.masked_fill_(clamped != columns, math.nan)
+
+
+def add_sparse_product(total: Tensor, left: SparseMatrix, right: Tensor) -> None:
+    rows, slots = left.rows.unique_consecutive(return_inverse=True)
+    sums = total[rows].float()
+    for part in _slices(slots, right.shape[1]):
+        sums.index_add_(0, slots[part], left.values[part, None] * right[left.columns[part]])
+    total[rows] = sums.to(total.dtype)

@@ -5,12 +5,13 @@
 #include <vector>
 
 #include "rows.h"
+#include "sparse.h"
 
 // Logits of shape [outer, inner, columns], with strides in elements.
 struct Tile {
   void* data;
   int64_t outer, inner, columns, outer_stride, inner_stride, column_stride;
-  int64_t format, threads;
+  int64_t first_id, format, threads;
   const bool* mask;
   double scale, softcap;
 };
@@ -64,9 +65,18 @@ void for_each_row(const Tile& tile, Body body) {
     });
   };
   with_flag(tile.softcap != 0, [&](auto capped) {
-    if (tile.format == 0) run(Float32{}, capped);  // numbered as `_FORMATS` in _native.py
-    else if (tile.format == 1) run(BFloat16{}, capped);
-    else run(Float16{}, capped);
+    with_format(tile.format, [&](auto format) { run(format, capped); });
+  });
+}
+
+// Calls body(first, end, buffers) for batches of `count` items, with two rows of floats to work in.
+template <class Body>
+void for_each_batch(int64_t count, int64_t batch, int64_t width, int64_t threads, Body body) {
+  std::atomic<int64_t> next{0};
+  run_on_threads(count > batch ? threads : 1, [&] {
+    std::vector<float> buffers(2 * width);
+    for (int64_t first; (first = next.fetch_add(batch)) < count;)
+      body(first, std::min(count, first + batch), buffers.data());
   });
 }
 
@@ -85,19 +95,36 @@ int cpu_level() {
 #endif
 }
 
-void accumulate_stats(const Tile* tile, const float* thresholds, int64_t entropy, RowStats* stats) {
-  with_flag(!thresholds && !entropy, [&](auto softmax_only) {
+void accumulate_scan(const Tile* tile, int64_t entropy, RowStats* stats, int64_t num_targets,
+                     const int64_t* targets, float* target_logits, int64_t num_keys, int64_t* keys,
+                     int64_t* spilled) {
+  with_flag(!entropy, [&](auto softmax_only) {
     for_each_row(*tile, [&](auto format, auto capped, int64_t row, auto* logits) {
+      using Format = decltype(format);
       if (!logits) return;
-      const float threshold = thresholds ? thresholds[row] : -INFINITY;
-      row_stats<decltype(format), decltype(capped)::value, decltype(softmax_only)::value>(
-          logits, tile->columns, {tile->scale, tile->softcap}, threshold, stats[row]);
+      row_stats<Format, decltype(capped)::value, decltype(softmax_only)::value>(
+          logits, tile->columns, {tile->scale, tile->softcap}, -INFINITY, stats[row]);
+      for (int64_t i = row * num_targets; i < (row + 1) * num_targets; i++) {
+        const int64_t column = targets[i] - tile->first_id;
+        if (column >= 0 && column < tile->columns) target_logits[i] = Format::decode(logits[column]);
+      }
+      if (num_keys)
+        row_candidates<Format>(logits, tile->columns, tile->first_id, num_keys, keys + row * num_keys,
+                               spilled[row]);
     });
   });
 }
 
+void accumulate_kept(const Tile* tile, const float* thresholds, RowStats* stats) {
+  for_each_row(*tile, [&](auto format, auto capped, int64_t row, auto* logits) {
+    if (!logits) return;
+    row_stats<decltype(format), decltype(capped)::value, false>(
+        logits, tile->columns, {tile->scale, tile->softcap}, thresholds[row], stats[row]);
+  });
+}
+
 void write_gradient(const Tile* tile, const Tile* out, const Coefficients* coefficients,
-                    int64_t is_softmax_only, int64_t num_targets, const int64_t* target_columns,
+                    int64_t is_softmax_only, int64_t num_targets, const int64_t* targets,
                     const float* target_grads) {
   with_flag(is_softmax_only, [&](auto softmax_only) {
     for_each_row(*tile, [&](auto format, auto capped, int64_t row, auto* logits) {
@@ -114,16 +141,10 @@ void write_gradient(const Tile* tile, const Tile* out, const Coefficients* coeff
       row_gradient<Format, decltype(capped)::value, decltype(softmax_only)::value>(
           logits, gradient, tile->columns, {tile->scale, tile->softcap}, own);
       for (int64_t i = row * num_targets; i < (row + 1) * num_targets; i++) {
-        const int64_t column = target_columns[i];
+        const int64_t column = targets[i] - tile->first_id;
         if (column >= 0 && column < tile->columns) gradient[column] = Format::encode(target_grads[i]);
       }
     });
-  });
-}
-
-void accumulate_top(const Tile* tile, int64_t first_id, int64_t k, int64_t* keys) {
-  for_each_row(*tile, [&](auto format, auto, int64_t row, auto* logits) {
-    if (logits) row_top<decltype(format)>(logits, tile->columns, first_id, k, keys + row * k);
   });
 }
 
@@ -135,6 +156,38 @@ void accumulate_histogram(const Tile* tile, const float* max_logits, const float
     row_histogram<decltype(format), decltype(capped)::value>(
         logits, tile->columns, {tile->scale, tile->softcap}, max_logit, lows[row], highs[row],
         bit_shift, bins + 256 * row);
+  });
+}
+
+void sampled_product(const Matrix* hidden, const Matrix* weight, int64_t per_row,
+                     const int64_t* columns, float* products, int64_t threads) {
+  const int64_t width = hidden->width;
+  for_each_batch(hidden->rows, 8, width, threads, [&](int64_t first, int64_t end, float* buffers) {
+    for (int64_t row = first; row < end; row++) {
+      const float* state = hidden->floats(row, buffers);
+      for (int64_t i = row * per_row; i < (row + 1) * per_row; i++) {
+        const bool held = columns[i] >= 0 && columns[i] < weight->rows;
+        products[i] = held ? dot(state, weight->floats(columns[i], buffers + width), width) : NAN;
+      }
+    }
+  });
+}
+
+void add_sparse_product(const Matrix* total, int64_t count, const int64_t* rows, const int64_t* columns,
+                        const float* values, const Matrix* right, int64_t threads) {
+  const int64_t width = total->width;
+  for_each_batch(count, 256, width, threads, [&](int64_t i, int64_t end, float* buffers) {
+    // A row belongs to the batch that holds its first entry, so one thread sums it, in order.
+    while (i > 0 && i < end && rows[i] == rows[i - 1]) i++;
+    while (i < end) {
+      const int64_t row = rows[i];
+      float* sums = total->floats(row, buffers);
+      for (; i < count && rows[i] == row; i++) {
+        const float factor = values[i], *term = right->floats(columns[i], buffers + width);
+        for (int64_t j = 0; j < width; j++) sums[j] += factor * term[j];
+      }
+      total->write_back(row, sums);
+    }
   });
 }
 

@@ -1,4 +1,4 @@
-// The four primitives, on one contiguous row of logits.
+// The passes over one contiguous row of logits.
 // _kernels/__init__.py states what each computes, and defines the words.
 #pragma once
 #include <algorithm>
@@ -187,23 +187,36 @@ INLINE int32_t ordered(float value) {
   return word ^ (word >> 31 & 0x7fffffff);
 }
 
-// Keeps the k best keys in a heap. Most spans cannot beat the worst of them, and are skipped.
+// Keeps the k best keys in a heap. Most spans are all below the worst of them, and are skipped.
 template <class Format>
-void row_top(const typename Format::Raw* row, int64_t columns, int64_t first_id, int64_t k,
-             int64_t* keys) {
-  constexpr int64_t SPAN = 128;
+void row_candidates(const typename Format::Raw* row, int64_t columns, int64_t first_id, int64_t k,
+                    int64_t* keys, int64_t& spilled) {
   const std::greater<int64_t> worst_first;
-  std::make_heap(keys, keys + k, worst_first);
-  for (int64_t start = 0; start < columns; start += SPAN) {
-    int64_t count = std::min(SPAN, columns - start);
-    if (ordered(block_max<Format>(row + start, count)) < keys[0] >> 32) continue;
-    for (int64_t i = start; i < start + count; i++) {
-      int64_t high_word = ordered(Format::decode(row[i])) * (int64_t(1) << 32);
-      int64_t key = high_word + (0xffffffff - (first_id + i));  // as `_ordering.pack`
-      if (key <= keys[0]) continue;
+  if (!std::is_heap(keys, keys + k, worst_first)) std::make_heap(keys, keys + k, worst_first);
+  auto worst_logit = [&] {  // NaN until the heap is full, so that nothing is below it
+    const int32_t code = keys[0] >> 32;
+    return bits<float>(code ^ (code >> 31 & 0x7fffffff));
+  };
+  float worst = worst_logit();
+  for (int64_t start = 0; start < columns; start += 2 * STEP) {
+    if (start + 2 * STEP <= columns) {
+      const Pair first = Format::load(row + start), second = Format::load(row + start + STEP);
+      if (!any(~((first.a < worst) & (first.b < worst) & (second.a < worst) & (second.b < worst)))) continue;
+    }
+    for (int64_t i = start; i < std::min(columns, start + 2 * STEP); i++) {
+      const float logit = Format::decode(row[i]);
+      if (logit < worst) continue;
+      const int64_t code = ordered(logit), worst_code = keys[0] >> 32;
+      if (code <= worst_code) {  // ids only rise, so a tie loses
+        spilled += code == worst_code;
+        continue;
+      }
+      const bool was_full = keys[0] != std::numeric_limits<int64_t>::min();
       std::pop_heap(keys, keys + k, worst_first);
-      keys[k - 1] = key;
+      keys[k - 1] = code * (int64_t(1) << 32) + (0xffffffff - (first_id + i));  // as `_ordering.pack`
       std::push_heap(keys, keys + k, worst_first);
+      spilled = was_full && keys[0] >> 32 == worst_code ? spilled + 1 : 0;
+      worst = worst_logit();
     }
   }
 }
@@ -218,10 +231,7 @@ void row_histogram(const typename Format::Raw* row, int64_t columns, Transform t
   int64_t partial[4][256] = {};
   auto add = [&](Floats logits, int lanes) {
     auto inside = (logits >= low) & (logits <= high);
-    uint64_t halves[LANES / 2], any = 0;
-    std::memcpy(halves, &inside, sizeof halves);
-    for (uint64_t half : halves) any |= half;
-    if (!any) return;
+    if (!any(inside)) return;
     Floats amounts =
         max_logit ? steps.exp(steps.subtract_max(steps.cap(logits))) * FIXED_POINT_ONE : splat(1);
     amounts = inside & (amounts <= 2 * FIXED_POINT_ONE) ? amounts : Floats{};  // NaN adds nothing

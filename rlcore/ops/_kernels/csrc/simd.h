@@ -61,6 +61,15 @@ INLINE Floats at_least(Floats bound, Floats x) {
 #endif
 }
 
+// Whether a comparison holds in any lane.
+template <class Comparison>
+INLINE bool any(Comparison comparison) {
+  uint64_t pairs[LANES / 2], found = 0;
+  std::memcpy(pairs, &comparison, sizeof pairs);
+  for (uint64_t pair : pairs) found |= pair;
+  return found;
+}
+
 INLINE void add_widened(Doubles& sum, Floats x) {
   using Half = float __attribute__((vector_size(2 * LANES)));
   Half halves[2];
@@ -142,6 +151,14 @@ struct Float16 {
 #endif
   }
 };
+
+// Numbered as `_FORMATS` in _native.py.
+template <class Body>
+void with_format(int64_t format, Body body) {
+  if (format == 0) body(Float32{});
+  else if (format == 1) body(BFloat16{});
+  else body(Float16{});
+}
 
 // 2^(x * factor) = power * (1 + fraction * polynomial), for x * factor in [-127, 127].
 // At -127, power is exactly 0.
