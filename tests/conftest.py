@@ -32,3 +32,15 @@ def tiny(tmp_path_factory):
         return str(path)
 
     return folder
+
+
+@pytest.fixture(params=["native", "torch", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    """The name of each of the ops' back ends. With "cuda", new tensors are on the GPU."""
+    if request.param == "triton" and torch.cuda.is_available():
+        pytest.skip("the interpreter is off where there is a GPU")
+    torch.manual_seed(0)
+    if request.param == "cuda":
+        torch.set_default_device("cuda")
+    yield "triton" if request.param == "cuda" else request.param
+    torch.set_default_device(None)

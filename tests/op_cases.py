@@ -19,6 +19,11 @@ def as_if_on_cuda():
         yield
 
 
+def both_ops(logits, targets, **options):
+    yield token_logprobs(logits, targets, **options)
+    yield linear_logprobs(logits, torch.eye(logits.shape[-1]), targets, **options)
+
+
 class Case:
     def __init__(self, seed, backend, group):
         self.draw = draw = random.Random(seed)
@@ -53,6 +58,14 @@ class Case:
             "chunk_size": draw.choice([None, 1, 3]),
         }
 
+    def draw_support(self):
+        """With repeats and padding in any slot. Most targets are in their set."""
+        support = torch.randint(self.vocab, (*self.shape, self.draw.choice([1, 6, 40])))
+        support[torch.rand(support.shape) < 0.3] = -1
+        first = self.targets[..., 0]
+        support[..., -1] = torch.where(torch.rand(self.shape) < 0.8, first, self.vocab - 1)
+        return support if self.mask is None else support.masked_fill(~self.mask[..., None], -100)
+
     def hide(self, inputs):
         """NaN in the masked rows, which must reach no result."""
         return inputs if self.mask is None else inputs.masked_fill(~self.mask[..., None], math.nan)
@@ -69,9 +82,15 @@ class Case:
             exact = [x.gather(-1, ids).masked_fill(~mask[..., None], 0) for x in (logprobs, scaled)]
         else:
             entropy = self.draw.random() < 0.5
-            scores = logprobs_op(self.targets, entropy=entropy, **self.options, **options)
+            support = self.draw_support() if self.draw.random() < 0.35 else None
+            untruncated = self.draw.random() < 0.3
+            options |= {"entropy": entropy, "support": support, "untruncated": untruncated}
+            scores = logprobs_op(self.targets, **self.options, **options)
             ours = [scores.logprobs, scores.untruncated_logprobs, scores.entropy][: 2 + entropy]
-            exact = reference.scores(exact_logits, self.targets, self.mask, **self.rule)[: 2 + entropy]
+            exact = [*reference.scores(exact_logits, self.targets, self.mask, support=support, **self.rule)]
+            if support is not None and not untruncated:
+                assert ours.pop(1) is None
+                exact.pop(1)
         for got, wanted in zip(ours, exact):
             assert_close(got, wanted.float(), atol=1e-5, rtol=1e-6)
         used = self.draw.sample(range(len(ours)), self.draw.randint(1, len(ours)))

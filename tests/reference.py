@@ -5,11 +5,14 @@ import math
 import torch
 
 
-def distribution(logits, sampling=None, softcap=None):
+def distribution(logits, sampling=None, softcap=None, support=None):
     """Returns scaled logits, truncated logprobs, untruncated logprobs and entropy."""
     scaled = logits if softcap is None else softcap * torch.tanh(logits / softcap)
     scaled = scaled / (sampling.temperature if sampling else 1)
     kept, raw = scaled, logits.detach()
+    if support is not None:
+        in_support = (support[..., None] == torch.arange(logits.shape[-1])).any(-2)
+        kept, sampling = kept.masked_fill(~in_support, -math.inf), None
     if sampling and sampling.top_k:
         kept = kept.masked_fill(raw < raw.topk(min(sampling.top_k, raw.shape[-1])).values[..., -1:], -math.inf)
     if sampling and sampling.top_p < 1:
@@ -21,10 +24,11 @@ def distribution(logits, sampling=None, softcap=None):
     return scaled, logprobs, scaled.log_softmax(-1), entropy
 
 
-def scores(logits, targets, mask=None, sampling=None, softcap=None):
+def scores(logits, targets, mask=None, sampling=None, softcap=None, support=None):
     """Logprobs, untruncated logprobs and entropy, for targets [..., K]."""
     mask = torch.ones_like(targets[..., 0], dtype=torch.bool) if mask is None else mask
-    _, logprobs, untruncated, entropy = distribution(logits.masked_fill(~mask[..., None], 0), sampling, softcap)
+    logits, support = (None if x is None else x.masked_fill(~mask[..., None], 0) for x in (logits, support))
+    _, logprobs, untruncated, entropy = distribution(logits, sampling, softcap, support)
     picks = [x.gather(-1, targets * mask[..., None]).masked_fill(~mask[..., None], 0) for x in (logprobs, untruncated)]
     return *picks, entropy.masked_fill(~mask, 0)
 

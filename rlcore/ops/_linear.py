@@ -61,9 +61,8 @@ class ScoreHidden(torch.autograd.Function):
                 cached_rows = unlisted
 
         ids = top_ids(softmax, k, tokens)
-        ctx.save_for_backward(
-            hidden, weight, bias, tokens.positions, head.cache, cached_rows, top_keys, listed, *softmax
-        )
+        inputs = (hidden, weight, bias, tokens.positions)
+        ctx.save_for_backward(*inputs, head.cache, cached_rows, top_keys, listed, *softmax)
         ctx.num_tokens, ctx.options, ctx.head_options = tokens.total, options, head_options
         ctx.set_materialize_grads(False)  # so that unused outputs cost nothing in backward
         ctx.mark_non_differentiable(ids)

@@ -11,16 +11,16 @@ from ._kernels import _ordering
 from ._kernels._types import Coefficients, LogitsGradient, Scan, Tile
 from ._options import Options
 from ._support import find_slots
+from ._truncation import candidates_needed
 
-# Near where gathering a row's weights costs a GPU half of what its share of the GEMMs does.
-_LARGEST_NUCLEUS = 256
+_LARGEST_NUCLEUS = 240  # under top-p alone; each rank then sends 2 KiB for a token
 _ROOM_FOR_TIES = 32  # in bf16, a few logits usually equal the k-th
 
 
 def nucleus_width(options: Options) -> int:
     """How many candidates to list for each row, or 0 where no row is likely to fit."""
-    if options.top_k is not None and options.top_k <= _LARGEST_NUCLEUS:
-        return options.top_k + max(_ROOM_FOR_TIES, options.top_k // 2)
+    if top_k := candidates_needed(options):
+        return top_k + max(_ROOM_FOR_TIES, top_k // 2)
     return _LARGEST_NUCLEUS if options.top_p < 1 else 0
 
 

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from rlcore import Sampling, VocabShard, linear_logprobs, token_logprobs, token_topk
+from rlcore.ops import sample_tokens
+from tests import reference
 from tests.op_cases import as_if_on_cuda, check_linear_case, check_token_case
 from tests.ranks import run_ranks, same_error
 from tests.watch import Watch
@@ -118,7 +120,10 @@ def check_collectives(rank, shard, sampling, rounds):
         assert max(x.nbytes for _, tensors in forward.collectives for x in tensors) <= 16 * 2048
 
 
-@pytest.mark.parametrize(("sampling", "rounds"), [(None, 1), (Sampling(top_k=50), 2), (Sampling(top_p=0.95), 6)])
+@pytest.mark.parametrize(
+    ("sampling", "rounds"),
+    [(None, 1), (Sampling(top_k=50), 1), (Sampling(top_k=50, top_p=0.9), 1), (Sampling(top_p=0.95), 6)],
+)
 def test_collectives_are_few_and_small(sampling, rounds):
     on_two_ranks(check_collectives, sampling, rounds)
 
@@ -130,6 +135,9 @@ def make_mistake(rank, shard, mistake):
         return linear_logprobs(logits, torch.eye(4), targets, mask=torch.tensor([1, rank]), shard=shard)
     if mistake == "widths":
         return token_logprobs(logits[:, rank:], targets, shard=shard)
+    if mistake in ("support", "empty", "kept id"):
+        support = torch.tensor([[0, 1], {"support": [0, 1 + rank], "empty": [-1, -1], "kept id": [0, 8]}[mistake]])
+        return linear_logprobs(logits, torch.eye(4), targets, support=support, shard=shard)
     targets[1] = {"range": 8, "targets": -rank}[mistake]
     return token_logprobs(logits, targets, shard=shard)
 
@@ -149,6 +157,44 @@ def check_same_error(rank, shard, mistake, pattern):
 )
 def test_ranks_that_disagree_all_raise(mistake, pattern):
     on_two_ranks(check_same_error, mistake, pattern)
+
+
+def check_support(rank, shard):
+    for mistake, pattern in (("support", "support or masks"), ("empty", "token 1 is empty"), ("kept id", "id 8")):
+        check_same_error(rank, shard, mistake, pattern)
+        with as_if_on_cuda():
+            assert make_mistake(rank, shard, mistake).logprobs.isnan().tolist() == [False, True]
+
+    hidden, weight = torch.ones(16, 4, requires_grad=True), torch.randn(100, 4, requires_grad=True)
+    for untruncated in (False, True):
+        options = {"support": torch.arange(0, 200, 10).expand(16, -1), "untruncated": untruncated, "entropy": True}
+        with Watch() as forward:
+            scores = linear_logprobs(hidden, weight, torch.arange(16) * 10, shard=shard, **options)
+        with Watch() as backward:
+            scores.logprobs.sum().backward()
+        assert len(forward.collectives) == len(backward.collectives) == 1
+
+
+def test_support_takes_one_collective_and_all_ranks_refuse_a_bad_one():
+    on_two_ranks(check_support)
+
+
+def check_ties_and_draws(rank, shard):
+    torch.manual_seed(0)
+    whole = torch.randint(-3, 3, (6, 600)).float()  # some hundred logits tie for the first place
+    whole[1, :300] -= 1
+    whole[2, 7] = whole[2, 400] = 8
+    own, uniforms = whole.chunk(2, 1)[rank], torch.rand(6, dtype=torch.float64)
+    for sampling in (None, Sampling(top_k=3), Sampling(top_k=120, top_p=0.9), Sampling(top_p=0.6)):
+        wanted = reference.distribution(whole.double(), sampling)[1]
+        for backend in ("native", "torch") if torch.cuda.is_available() else ("native", "torch", "triton"):
+            ids, logprobs = sample_tokens(own, uniforms, shard, sampling, backend)
+            assert torch.equal(ids, torch.searchsorted(wanted.exp().cumsum(1), 1 - uniforms[:, None])[:, 0])
+            assert_close(logprobs, wanted.gather(1, ids[:, None])[:, 0].float())
+
+
+def test_ties_and_draws_span_the_shards():
+    on_two_ranks(check_ties_and_draws)
 
 
 def check_nan_instead_of_error(rank, shard):

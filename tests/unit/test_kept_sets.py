@@ -198,9 +198,7 @@ def test_sampling_inverts_the_truncated_distribution_in_id_order(backend):
     assert logprobs.exp().tolist() == pytest.approx([0.625, 0.625, 0.375, 0.375], abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    "sampling", [None, Sampling(0.7, top_k=30), Sampling(top_k=30, top_p=0.8), Sampling(top_p=0.8)]
-)
+@pytest.mark.parametrize("sampling", [None, Sampling(0.7, 30), Sampling(1, 30, 0.8), Sampling(top_p=0.8)])
 def test_draws_over_several_blocks(backend, sampling):
     logits = (2 * torch.randn(8, 5000)).bfloat16()
     logits[:, :100] = logits[:, -900:] = -math.inf

@@ -1,5 +1,6 @@
 """The ops in one process, on every back end, against float64."""
 
+import contextlib
 import math
 
 import pytest
@@ -11,28 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from rlcore import Sampling, VocabShard, default_backend, linear_logprobs, linear_topk, token_logprobs, token_topk
 from rlcore.ops import _gemm, _head_tiles, few_rows_linear, sample_tokens
 from rlcore.ops._options import make_options
+from rlcore.ops._tiles import Tokens
 from tests import reference
-from tests.op_cases import as_if_on_cuda, check_linear_case, check_token_case
+from tests.op_cases import as_if_on_cuda, both_ops, check_linear_case, check_token_case
 from tests.watch import Watch
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter
-
-
-@pytest.fixture(params=["native", "torch", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request):
-    if request.param == "triton" and torch.cuda.is_available():
-        pytest.skip("the interpreter is off where there is a GPU")
-    torch.manual_seed(0)
-    if request.param == "cuda":
-        torch.set_default_device("cuda")
-    yield "triton" if request.param == "cuda" else request.param
-    torch.set_default_device(None)
-
-
-def both_ops(logits, targets, **options):
-    yield token_logprobs(logits, targets, **options)
-    yield linear_logprobs(logits, torch.eye(logits.shape[-1]), targets, **options)
 
 
 def test_token_properties(backend):
@@ -316,15 +302,6 @@ def test_few_rows_linear_is_linear(rows, device):
     assert torch.equal(few_rows_linear(*inputs), torch.nn.functional.linear(*inputs))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_sampling_inverts_the_truncated_distribution_in_id_order(device):
-    logits = torch.tensor([0.3, 0.05, 0.5, 0.15], device=device).log().expand(4, 4)
-    uniforms = torch.tensor([0.0, 0.6, 0.65, 0.99], dtype=torch.float64, device=device)
-    ids, logprobs = sample_tokens(logits, uniforms, VocabShard(), Sampling(top_k=2))
-    assert ids.tolist() == [2, 2, 0, 0]
-    assert logprobs.exp().tolist() == pytest.approx([0.625, 0.625, 0.375, 0.375], abs=1e-6)
-
-
 # The branches for other devices, as far as a CPU can take them.
 
 
@@ -337,14 +314,14 @@ class CudaGemms(TorchDispatchMode):
         self.calls = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func not in (torch.ops.aten.mm.dtype, torch.ops.aten.addmm.dtype_out):
+        if func not in (torch.ops.aten.mm.dtype, torch.ops.aten.mm.dtype_out, torch.ops.aten.addmm.dtype_out):
             return func(*args, **(kwargs or {}))
-        self.calls.add(func.overloadpacket.__name__)
+        self.calls.add(func.__name__)
         *addend, left, right, out_dtype = args
         assert left.dtype == right.dtype != out_dtype == torch.float32
         product = left.float() @ right.float()
         if not addend:
-            return product
+            return kwargs["out"].copy_(product) if kwargs else product
         if not self.takes_float32_addend and addend[0].dtype != right.dtype:
             raise RuntimeError("self and mat2 must have the same dtype")
         return kwargs["out"].copy_(addend[0] + product)
@@ -373,14 +350,14 @@ def test_products_are_not_rounded_on_a_gpu(monkeypatch, dtype, as_before_2_10):
     check_product_is_not_rounded(dtype, "cuda")
 
 
-@pytest.mark.parametrize(("from_2_10", "gemm"), [(False, "mm"), (True, "addmm")])
+@pytest.mark.parametrize(("from_2_10", "gemm"), [(False, "mm.dtype"), (True, "addmm.dtype_out")])
 def test_linear_properties_as_if_on_cuda(monkeypatch, from_2_10, gemm):
     monkeypatch.setattr(_gemm, "_ADDMM_TAKES_FLOAT32_ADDEND", from_2_10)
     monkeypatch.setattr(_gemm, "_cpu_multiplies", lambda dtype: True)
     with as_if_on_cuda(), CudaGemms(takes_float32_addend=from_2_10) as gemms:
         for seed in range(30):
             check_linear_case(seed, "torch")
-    assert gemms.calls == {gemm}
+    assert gemms.calls == {gemm, "mm.dtype_out"}  # the second is a float32 head's forward
 
 
 def test_token_properties_as_if_on_cuda():
@@ -417,17 +394,45 @@ def test_given_logits_need_no_host_sync(sampling):
     assert ids.is_meta
 
 
-@pytest.mark.parametrize(("cache_bytes", "largest"), [(0, (4096, 2048)), (2**30, (8192, 8192))])
-def test_the_head_takes_large_16_bit_tiles_off_the_cpu(cache_bytes, largest):
-    hidden, weight = (torch.empty(n, 8, dtype=torch.bfloat16, device="meta") for n in (9000, 20000))
-    options = make_options(len(weight), weight.device, shard=None, sampling=None)
+@pytest.mark.parametrize(
+    ("rows", "cache_bytes", "chunk_size", "largest"),
+    [
+        (8192, 2**30, None, (8192, 8192)),
+        (8192, 0, None, (8192, 4096)),
+        (9000, 2**30, None, (4500, 14848)),  # two equal blocks of rows
+        (8192, 2**30, 256, (8192, 1536)),  # within 256 x 50,000
+        (8192, 2**30, 2, (97, 1024)),
+    ],
+)
+def test_the_head_takes_large_16_bit_tiles_off_the_cpu(rows, cache_bytes, chunk_size, largest):
+    hidden, weight = (torch.empty(n, 8, dtype=torch.bfloat16, device="meta") for n in (rows, 50000))
+    options = make_options(len(weight), weight.device, shard=None, sampling=None, chunk_size=chunk_size)
     head_options = _head_tiles.HeadOptions(torch.bfloat16, cache_bytes, reduce_hidden_grad=True, differentiable=True)
-    head = _head_tiles.HeadTiles(hidden, weight, None, None, options, head_options)
-    head.start_caching()
-    shapes = [tile.logits.shape[1:] for _, _, tile in head]
+    head = _head_tiles.HeadTiles(hidden, weight, None, Tokens(rows), options, head_options)
+    shapes = [tile.logits.shape[1:] for _, tile in head]
     assert head.gemm_dtype == torch.bfloat16
     assert max(shapes) == largest
-    assert sum(shape.numel() for shape in shapes) == 9000 * 20000
+    assert sum(shape.numel() for shape in shapes) == rows * 50000
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_float32_head_multiplies_16_bit_matrices_on_cuda(dtype, device):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in ((4, 64), (300, 64), (300,))]
+    hidden, weight, bias = inputs
+    with contextlib.ExitStack() as stack:
+        if device == "cpu":
+            stack.enter_context(as_if_on_cuda())
+            stack.enter_context(CudaGemms(takes_float32_addend=True))
+        watch = stack.enter_context(Watch())
+        targets = torch.arange(4, device=device)
+        got = linear_logprobs(hidden, weight, targets, bias=bias, logits_dtype=torch.float32).logprobs
+        got.sum().backward()
+    assert watch.largest(torch.float32) < weight.numel()
+    wanted = torch.nn.functional.linear(*(x.double() for x in inputs)).log_softmax(1).diag()
+    assert_close(got, wanted.float(), atol=1e-4, rtol=0)
+    assert_close([x.grad for x in inputs], torch.autograd.grad(wanted.sum(), inputs), atol=0.03, rtol=0.01)
 
 
 def test_few_rows_linear_keeps_the_usual_product_off_the_cpu():

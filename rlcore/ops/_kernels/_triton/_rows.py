@@ -162,7 +162,7 @@ def _coefficients_kernel(
         entropy_grad = tl.load(entropy_grads + row)
         entropy = -entropy_grad / kept_sum_exp
         kept -= entropy * tl.load(mean_shifteds + row)
-        has_gradient |= tl.full([SLOTS], 1, tl.float32) * entropy_grad != 0
+        has_gradient |= tl.full([SLOTS], entropy_grad, tl.float32) != 0
 
     # 4. From z to x.
     slope = tl.full([SLOTS], 1, tl.float64) * scale
