@@ -9,7 +9,7 @@ _EXPORTS = {
     "ops": "Sampling TokenScores TopK VocabShard default_backend linear_logprobs linear_topk token_logprobs token_topk",
     "parallel": """broadcast_loss_metrics_from_last_stage broadcast_object_across_pp broadcast_rollouts broadcast_tensor
         broadcast_tensors_from_last_stage scatter_rollouts""",
-    "batching": "Microbatch balance_rows distinct_tokens",
+    "batching": "Microbatch balance_rows distinct_tokens pad_kept_ids",
     "losses": """ClippedPolicyLoss ClippedValueLoss DPOLoss DPPOLoss DistillationLoss Max Min NLLLoss ReinforceLoss
         SAPOLoss SamplerCorrection Scores Totals gae group_advantages whiten""",
     "train": """LogprobsPostProcessor LossPostProcessor ModelOutput PostProcessor TopkLogitsPostProcessor

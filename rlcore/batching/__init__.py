@@ -1,13 +1,14 @@
 """Rows to microbatches, and per-token results back to rows. Names outside `__all__` are for rlcore's own use."""
 
 from ._balance import balance_rows, distinct_tokens
-from ._fields import check_fields, check_ids, check_positions, find_non_finite, warn_of_foreign_masks
+from ._fields import check_fields, check_ids, check_kept_sets, check_positions, find_non_finite, warn_of_foreign_masks
 from ._fingerprint import Fingerprint, fingerprint, first_difference
 from ._layout import MicrobatchLayout
 from ._microbatch import Microbatch
+from ._padding import pad_kept_ids
 from ._plan import Alignment, Planner, similar_lengths
-from ._reading import read_batch
+from ._reading import read_batch, read_parts
 from ._rows import Batch, Rows
 from ._work import Work
 
-__all__ = ["Microbatch", "balance_rows", "distinct_tokens"]
+__all__ = ["Microbatch", "balance_rows", "distinct_tokens", "pad_kept_ids"]

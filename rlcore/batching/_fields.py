@@ -50,6 +50,29 @@ def check_ids(rows: Rows, vocab_size: int, candidates: str | None, candidate_voc
         refuse(candidates, ids, ((ids < 0) | (ids >= vocab_size)) & scored, reason, rows.left_padding)
 
 
+def check_kept_sets(rows: Rows, name: str, vocab_size: int) -> None:
+    """The set of a token that is not scored may hold anything."""
+    check_fields(rows, {name: "BSK"})
+    if not len(rows):
+        return
+    ids = rows.fields[name]
+    scored = rows.mask.to(ids.device)
+    # The field is large, so only each set's extremes are widened and compared.
+    lowest, highest = ids.amin(2).long(), ids.amax(2).long()
+    reason = f"which is neither in the vocabulary of {vocab_size} nor the padding -1"
+    extreme = highest.where(lowest >= -1, lowest)
+    refuse(name, extreme, ((extreme < -1) | (extreme >= vocab_size)) & scored, reason, rows.left_padding)
+    reason = "and no id: the kept set of a scored token is empty. Entry t is the set that token t was drawn from; "
+    reason += "mask the tokens that were not sampled with 'token_mask'"
+    refuse(name, highest, (highest < 0) & scored, reason, rows.left_padding)
+    has_own_token = (ids == rows.fields["input_ids"].to(ids)[..., None]).any(2)
+    if (scored & ~has_own_token).any():
+        warn_once(
+            f"a scored token is not in its own kept set in {name!r}, so it scores -inf. "
+            "Is the field shifted? Entry t is the set that token t was drawn from."
+        )
+
+
 def find_non_finite(rows: Rows, name: str) -> str | None:
     """Names the first NaN or infinity at a scored place. For logprobs and logits, -inf is an ordinary value."""
     value = rows.fields[name]

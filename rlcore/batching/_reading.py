@@ -12,27 +12,42 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .._checks import warn_once
-from ._rows import Batch, Rows, as_integers, as_tensor, has_token_axis, refuse
+from ._rows import Batch, Rows, as_integers, as_tensor, check_integers, has_token_axis, refuse
 
 
-def read_batch(batch: Batch | Sequence[Batch]) -> Rows:
+def read_batch(batch: Batch | Sequence[Batch], support: str | None = None) -> Rows:
+    """`support` names the field of kept sets, if there is one."""
     if isinstance(batch, Mapping):
-        return _read_mapping(batch)
+        return _read_mapping(batch, support)
+    parts = read_parts(batch, support)
+    if support is not None:
+        _level_kept_sets(parts, support)
+    return _concatenate(parts) if parts else _read_mapping({"input_ids": []}, support)
+
+
+def read_parts(batch: Batch | Sequence[Batch], support: str | None = None) -> list[Rows]:
+    """Each ready-cut microbatch on its own."""
+    if isinstance(batch, Mapping):
+        return [_read_mapping(batch, support)]
     if not isinstance(batch, list | tuple) or not all(isinstance(part, Mapping) for part in batch):
         raise TypeError(f"batch must be a mapping of fields or a list of them, not {type(batch).__name__}")
     parts = []
     for index, part in enumerate(batch):
         try:
-            parts.append(_read_mapping(part))
+            parts.append(_read_mapping(part, support))
         except (TypeError, ValueError) as error:
             raise type(error)(f"microbatch {index}: {error}") from None
-    return _concatenate(parts) if parts else _read_mapping({"input_ids": []})
+    return parts
 
 
-def _read_mapping(batch: Batch) -> Rows:
+def _read_mapping(batch: Batch, support: str | None) -> Rows:
     fields = _read_fields(batch)
     ids = fields["input_ids"]
     count, width = ids.shape
+    if support is not None and not count:  # an empty list tells neither shape nor dtype
+        fields[support] = ids.new_empty(0, width, 1)
+    elif support is not None and support in fields:
+        fields[support] = _read_kept_sets(support, fields[support])
 
     # 1. Find each row's tokens.
     starts, lengths = ids.new_zeros(count), ids.new_full((count,), width)
@@ -127,6 +142,24 @@ def _pad_ragged(fields: Batch) -> dict[str, Tensor]:
     elif "attention_mask" not in fields:
         padded["input_lengths"] = lengths
     return padded
+
+
+def _read_kept_sets(name: str, value: Any) -> Tensor:
+    """In a dtype that holds -1, and with K of at least 1."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"field {name!r} must be a tensor or array [B, S, K]; pad ragged lists with pad_kept_ids")
+    check_integers(name, value)
+    if value.ndim == 3 and not value.shape[2]:
+        return value.new_full((*value.shape[:2], 1), -1, dtype=torch.int32)
+    return value if value.dtype.is_signed else value.long()
+
+
+def _level_kept_sets(parts: list[Rows], name: str) -> None:
+    """Each microbatch may have been padded to its own largest set."""
+    holders = [part.fields for part in parts if getattr(part.fields.get(name), "ndim", None) == 3]
+    largest = max((fields[name].shape[2] for fields in holders), default=0)
+    for fields in holders:
+        fields[name] = torch.nn.functional.pad(fields[name], (0, largest - fields[name].shape[2]), value=-1)
 
 
 def _read_mask(fields: Batch, name: str, shape: list[int]) -> Tensor:

@@ -85,7 +85,11 @@ def as_tensor(fields: Batch, name: str, shape: list[int] | None = None) -> Tenso
     return value
 
 
-def as_integers(name: str, value: Tensor) -> Tensor:
+def check_integers(name: str, value: Tensor) -> None:
     if value.numel() and (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool):
         raise TypeError(f"field {name!r} must hold integers, not {value.dtype}")
+
+
+def as_integers(name: str, value: Tensor) -> Tensor:
+    check_integers(name, value)
     return value.long()

@@ -59,10 +59,10 @@ class Work:
         work = keyed_by(tokens, np.int64 if model_fields else np.int32)
         if not target_fields:
             return work
-        # A target field counts only where it is scored, so a turn that one row masks can still be shared.
-        scored = rows.host_mask
-        targets = _token_checksums(rows, target_fields) * scored
-        return keyed_by(tokens + targets, np.int64) if _targets_conflict(work, targets, scored) else work
+        # A target field enters a key only where it conflicts, so a turn that one row masks can still be shared.
+        targets = _token_checksums(rows, target_fields)
+        conflicts = _find_conflicts(work, targets, rows.host_mask)
+        return keyed_by(tokens + targets * conflicts, np.int64) if conflicts.any() else work
 
     def tree(self, members: Iterable[int]) -> Tree:
         """Without keys, the rows stay in their order and share nothing."""
@@ -92,14 +92,14 @@ def _token_checksums(rows: Rows, names: Collection[str]) -> np.ndarray:
     return row_checksums(torch.from_numpy(by_field)).reshape(rows.mask.shape)
 
 
-def _targets_conflict(work: Work, targets: np.ndarray, scored: np.ndarray) -> bool:
-    """Whether two rows both score a position that they share, with different checksums in `targets`."""
-    # What the rows so far have wanted along the path to the current one.
+def _find_conflicts(work: Work, targets: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """bool [B, S]: where a row scores a shared position with other `targets` than the first row that scores it."""
+    conflicts = np.zeros_like(scored)
+    # What those first rows want along the path to the current one.
     wanted, is_wanted = np.zeros_like(targets[0]), np.zeros_like(scored[0])
     for row, shared in zip(*work.tree(range(len(targets)))):
         is_wanted[shared + 1 :] = False
-        if (is_wanted & scored[row] & (wanted != targets[row])).any():
-            return True
-        np.copyto(wanted, targets[row], where=scored[row])
+        conflicts[row] = is_wanted & scored[row] & (wanted != targets[row])
+        np.copyto(wanted, targets[row], where=~is_wanted)
         is_wanted |= scored[row]
-    return False
+    return conflicts

@@ -1,7 +1,7 @@
 """Losses and advantages. A loss is `loss_fn(scores, batch, totals) -> (loss, metrics)` on whole sequences."""
 
 from ._advantages import gae, group_advantages, whiten
-from ._contract import LossFn, Max, Metrics, Min, Scores, Totals
+from ._contract import LossFn, Max, Metrics, Min, MissingScoresError, Scores, Totals
 from ._correction import SamplerCorrection
 from ._policy import ClippedPolicyLoss, DPPOLoss, ReinforceLoss, SAPOLoss
 from ._supervised import DistillationLoss, DPOLoss, NLLLoss

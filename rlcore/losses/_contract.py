@@ -36,6 +36,13 @@ class Scores:
     entropy: Tensor = None  # type: ignore[assignment]
     candidate_logprobs: Tensor = None  # type: ignore[assignment]
     values: Tensor = None  # type: ignore[assignment]
+    # The field of kept sets that the scores are over. With one, `untruncated_logprobs` is None unless the loss
+    # declares `untruncated = True` or the post-processor is given it.
+    support: str | None = None
+
+
+class MissingScoresError(ValueError):
+    """A built-in loss needs scores that were not computed, as when a loss of the user's calls it."""
 
 
 @dataclass(frozen=True)

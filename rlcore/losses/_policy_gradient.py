@@ -11,7 +11,18 @@ import torch
 from torch import Tensor
 
 from .._checks import check_choice, check_positive, check_type
-from ._contract import LOG_RATIO_LIMIT, Max, Metrics, Min, Scores, Totals, masked, reachable, row_mean
+from ._contract import (
+    LOG_RATIO_LIMIT,
+    Max,
+    Metrics,
+    Min,
+    MissingScoresError,
+    Scores,
+    Totals,
+    masked,
+    reachable,
+    row_mean,
+)
 from ._correction import SamplerCorrection
 
 
@@ -91,6 +102,10 @@ class PolicyGradientLoss:
         return self.entropy_coef > 0
 
     @property
+    def untruncated(self) -> bool:
+        return self.kl_coef > 0
+
+    @property
     def _correction(self) -> SamplerCorrection | None:
         return self.correction if self.importance_cap is None else SamplerCorrection(truncate=(0, self.importance_cap))
 
@@ -121,8 +136,7 @@ class PolicyGradientLoss:
         losses = -gains * weights
 
         # 3. The KL penalty.
-        if "reference_logprobs" in batch:
-            own = scores.logprobs if scores.untruncated_logprobs is None else scores.untruncated_logprobs
+        if "reference_logprobs" in batch and (own := self._untruncated_logprobs(scores)) is not None:
             to_reference = masked(own, mask) - masked(batch["reference_logprobs"], mask)
             metrics["kl"] = token_mean(_divergence(to_reference, self.kl_estimator))
             if self.kl_coef:
@@ -134,6 +148,19 @@ class PolicyGradientLoss:
             losses = losses - self.entropy_coef * masked(scores.entropy, mask)
 
         return self._average(losses, scores.mask.bool(), totals), metrics
+
+    def _untruncated_logprobs(self, scores: Scores) -> Tensor | None:
+        """Logprobs over kept sets cannot stand in for them: they would differ from an equal reference's."""
+        if scores.untruncated_logprobs is not None:
+            return scores.untruncated_logprobs
+        if scores.support is None:
+            return scores.logprobs
+        if self.kl_coef:
+            raise MissingScoresError(
+                "a KL penalty needs untruncated_logprobs, which are not computed with support= unless asked for; "
+                "pass untruncated=True to LossPostProcessor"
+            )
+        return None
 
     def _kl_penalty(self, to_reference: Tensor, tokens: Tokens, weights: Tensor | float) -> Tensor:
         penalty = _divergence(to_reference, self.kl_estimator)

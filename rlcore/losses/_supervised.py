@@ -109,7 +109,7 @@ class DistillationLoss:
         mask = scores.mask.bool()[..., None]
         teacher, student = masked(batch["topk_logprobs"], mask), masked(scores.candidate_logprobs, mask)
         metrics: Metrics = {}
-        if self.teacher_vocab_size is not None:
+        if self.teacher_vocab_size is not None or scores.support is not None:
             metrics["unreachable_teacher_mass"] = masked(teacher.exp(), student.isneginf()).sum() / totals.tokens
         # A candidate that either side has truncated away, or that the model lacks, joins the rest of the vocabulary.
         shared = mask & ~(teacher.isneginf() | student.isneginf())

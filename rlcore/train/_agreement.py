@@ -157,10 +157,12 @@ def _report(view: ModelView, arguments: Arguments, checked: CheckedInput) -> _Ra
         "entropy": traits.entropy,
         "k": traits.k,
         "candidates": traits.candidates,
+        "support": traits.support,
         "fused_head": traits.fused_head,
     }
     if view.is_last_stage:
         replica_settings["the loss"] = traits.loss_name
+        replica_settings["untruncated"] = traits.untruncated
         replica_settings["logits_dtype"] = traits.logits_dtype or view.config.params_dtype
     has_peers = max(map(group_size, view.replica)) > 1
     with_lists = traits.reads_any_field or bool(arguments.model_fields)

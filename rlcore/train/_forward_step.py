@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._megatron import rotate_at_positions, runs_params, unwrap
 from ..batching import Microbatch, MicrobatchLayout, similar_lengths
+from ..losses import MissingScoresError
 from ._agreement import Step
 from ._forward import run_microbatch
 from ._moe import AuxiliaryLosses
@@ -74,9 +75,11 @@ class ForwardStep:
 
         total = torch.zeros((), device=step.view.device)
         # Empty sums tie every output into the graph, so all ranks run the same backward whatever the loss reads.
-        for value in outputs.values():
+        # A spare one shares its backward with another, and even a gradient of zeros would make the head's dense.
+        for name, value in outputs.items():
             if value.requires_grad:
-                total = total + value[:0].sum()
+                if name not in step.traits.spare_outputs:
+                    total = total + value[:0].sum()
                 if step.traits.reads_any_field:
                     self.outcome.watch(value)
         if step.traits.loss is None:
@@ -92,7 +95,11 @@ class ForwardStep:
         sequences, mask = layout.unpack(outputs, which)
         members, width = layout.members[which], mask.shape[1]
         batch = {name: rows.take(name, members, width, mask.device) for name in rows.fields}
-        result = step.traits.loss(sequences | {"mask": mask}, batch, step.totals)
+        try:
+            result = step.traits.loss(sequences | {"mask": mask}, batch, step.totals)
+        except MissingScoresError as error:
+            self.outcome.refusal = self.outcome.refusal or ValueError(str(error))
+            return 0.0
         with self._keeping_refusals():
             loss, metrics = _check_result(result)
             self.outcome.metrics.add({**metrics, "loss": loss})

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._checks import check_choice, check_int, check_type
 from ..batching import Microbatch
 from ..losses import LossFn, Metrics, Scores, Totals
-from ..ops import Sampling
+from ..ops import Sampling, TokenScores
 from ._output import ModelOutput
 from ._traits import read_loss
 
@@ -47,6 +47,36 @@ class _LanguageHead:
         return {"mask": microbatch.mask} | {name: getattr(self, name) for name in names}
 
 
+@dataclass(kw_only=True)
+class _TokenScorer(_LanguageHead):
+    # An old pickle lacks these two, and reads the class's defaults.
+    support: str | None = None
+    untruncated: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.support is not None and not isinstance(self.support, str):
+            raise TypeError(f"support must be the name of a field of the batch, not {type(self.support).__name__}")
+        check_type("untruncated", self.untruncated, bool)
+
+    @property
+    def _support_field(self) -> str | None:
+        """Under a private name for the traits, since a user's own class may use `support` for something else."""
+        return self.support
+
+    @property
+    def _wants_untruncated(self) -> bool:
+        return self.untruncated
+
+    def _scores(self, output: ModelOutput, microbatch: Microbatch, ids: Tensor, entropy: bool) -> TokenScores:
+        options = self._options(microbatch)
+        if self.support is not None:
+            if self.support not in microbatch.fields:
+                raise ValueError(f"the microbatch has no field {self.support!r}, only {list(microbatch.fields)}")
+            options["support"] = microbatch.fields[self.support]
+        return output.logprobs(ids, entropy=entropy, untruncated=self._wants_untruncated, **options)
+
+
 class _Loss:
     loss_fn: LossFn
 
@@ -71,15 +101,20 @@ class _Loss:
 
 
 @dataclass(kw_only=True)
-class LogprobsPostProcessor(_LanguageHead):
-    """Gives "logprobs", "entropy" if asked for, and "untruncated_logprobs" if `sampling` truncates."""
+class LogprobsPostProcessor(_TokenScorer):
+    """Gives "logprobs", and "entropy" and "untruncated_logprobs" if asked for.
+
+    `support` names a [B, S, K] field of kept sets, padded with -1, which take the place of top-k and top-p. Without
+    it, a `sampling` that truncates also gives "untruncated_logprobs".
+    """
 
     entropy: bool = False
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
-        scores = output.logprobs(microbatch.targets, entropy=self.entropy, **self._options(microbatch))
+        scores = self._scores(output, microbatch, microbatch.targets, self.entropy)
         outputs = {"logprobs": scores.logprobs}
-        if self.sampling is not None and (self.sampling.top_k is not None or self.sampling.top_p < 1):
+        truncates = self.sampling is not None and (self.sampling.top_k is not None or self.sampling.top_p < 1)
+        if scores.untruncated_logprobs is not None and (self.untruncated or truncates):
             outputs["untruncated_logprobs"] = scores.untruncated_logprobs
         return outputs if scores.entropy is None else outputs | {"entropy": scores.entropy}
 
@@ -100,10 +135,13 @@ class TopkLogitsPostProcessor(_LanguageHead):
 
 
 @dataclass
-class LossPostProcessor(_Loss, _LanguageHead):
+class LossPostProcessor(_Loss, _TokenScorer):
     """Trains on `loss_fn(scores, batch, totals)`. `candidates` names a [B, S, k] field of further ids to score.
 
-    `entropy` and `candidates` are also read from attributes of `loss_fn`.
+    `support` names a [B, S, K] field of kept sets, padded with -1, which take the place of top-k and top-p.
+    `scores.untruncated_logprobs` is then None unless `untruncated` is set.
+
+    `entropy`, `candidates` and `untruncated` are also read from attributes of `loss_fn`.
     """
 
     loss_fn: LossFn
@@ -127,14 +165,23 @@ class LossPostProcessor(_Loss, _LanguageHead):
     def candidate_vocab_size(self) -> int | None:
         return read_loss(self.loss_fn).candidate_vocab_size
 
+    @property
+    def _wants_untruncated(self) -> bool:
+        return self.untruncated or read_loss(self.loss_fn).untruncated
+
+    def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+        return self.loss_fn(Scores(**outputs, support=self.support), batch, totals)
+
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
         ids = microbatch.targets[..., None]
         if self.candidates is not None:
             candidates = microbatch.fields[self.candidates].to(ids.dtype)
             lacking = self._lacking(candidates, output.shard.vocab_size, microbatch.mask)
             ids = torch.cat([ids, candidates.masked_fill(lacking, 0)], -1)
-        scores = output.logprobs(ids, entropy=self.entropy, **self._options(microbatch))
-        outputs = {"logprobs": scores.logprobs[..., 0], "untruncated_logprobs": scores.untruncated_logprobs[..., 0]}
+        scores = self._scores(output, microbatch, ids, self.entropy)
+        outputs = {"logprobs": scores.logprobs[..., 0]}
+        if scores.untruncated_logprobs is not None:
+            outputs["untruncated_logprobs"] = scores.untruncated_logprobs[..., 0]
         if self.candidates is not None:
             outputs["candidate_logprobs"] = scores.logprobs[..., 1:].masked_fill(lacking, -math.inf)
         return outputs if scores.entropy is None else outputs | {"entropy": scores.entropy}

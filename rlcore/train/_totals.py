@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._distributed import Group, gather_or_raise, megatron_group, run_or_raise
-from ..batching import Batch, Rows, read_batch
+from ..batching import Batch, Rows, read_parts
 from ..losses import Totals
 
 
@@ -30,7 +30,7 @@ def count_totals(batches: Batch | Iterable[Batch], *, group: Group = None) -> To
 
     def count() -> list[Counts]:
         parts = [batches] if hasattr(batches, "keys") else batches
-        return [count_rows(read_batch(part)) for part in parts]  # type: ignore[arg-type]
+        return [count_rows(rows) for part in parts for rows in read_parts(part)]  # type: ignore[arg-type]
 
     by_replica = gather_or_raise(lambda: run_or_raise(count, replica), [group])
     return sum_counts(counts for parts in by_replica for counts in parts)

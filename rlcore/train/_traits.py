@@ -18,6 +18,7 @@ class LossTraits:
     optional_fields: Mapping[str, str]
     rows_per_group: int
     entropy: bool
+    untruncated: bool
     candidates: str | None
     candidate_vocab_size: int | None
 
@@ -31,6 +32,8 @@ class ProcessorTraits(LossTraits):
     fused_head: bool
     share_prefixes: bool  # each output depends only on its own position
     target_fields: Collection[str]
+    support: str | None  # the field of kept sets, which is one of `target_fields`
+    spare_outputs: Collection[str]  # these get a gradient only if the loss reads them
     needs_value_head: bool | None  # None: either head will do
     logits_dtype: torch.dtype | None
     sampling: Sampling | None
@@ -38,23 +41,30 @@ class ProcessorTraits(LossTraits):
 
 
 def read_loss(loss: Any) -> LossTraits:
-    return LossTraits(**_read_fields(loss), entropy=bool(getattr(loss, "entropy", False)))
+    entropy = bool(getattr(loss, "entropy", False))
+    untruncated = bool(_if_instance(getattr(loss, "untruncated", False), int))
+    return LossTraits(**_read_fields(loss), entropy=entropy, untruncated=untruncated)
 
 
 def read_processor(processor: Any) -> ProcessorTraits:
     if isinstance(processor, type) or not hasattr(processor, "token_outputs"):
         wanted = "an object with token_outputs, such as LossPostProcessor(...)"
         raise TypeError(f"post_processor must be {wanted}, not {processor!r}")
+    support = getattr(processor, "_support_field", None)
+    target_fields = getattr(processor, "target_fields", ())
     return ProcessorTraits(
         **_read_fields(processor),
         entropy=bool(_if_instance(getattr(processor, "entropy", False), int)),
+        untruncated=bool(getattr(processor, "_wants_untruncated", False)),
         name=type(processor).__name__,
         loss=getattr(processor, "loss", None),
         loss_name=_name_loss(processor.loss_fn) if hasattr(processor, "loss_fn") else None,
         share_prefixes=bool(getattr(processor, "share_prefixes", _is_built_in(processor.token_outputs))),
         reads_any_field=_has_users_loss(processor),
         fused_head=bool(getattr(processor, "fused_head", False)),
-        target_fields=getattr(processor, "target_fields", ()),
+        target_fields=target_fields if support is None else (*target_fields, support),
+        support=support,
+        spare_outputs=("untruncated_logprobs",) if _is_built_in(processor.token_outputs) else (),
         needs_value_head=getattr(processor, "_needs_value_head", None),
         logits_dtype=getattr(processor, "logits_dtype", None),
         sampling=_if_instance(getattr(processor, "sampling", None), Sampling),

@@ -20,6 +20,7 @@ from ..batching import (
     Rows,
     check_fields,
     check_ids,
+    check_kept_sets,
     check_positions,
     find_non_finite,
     read_batch,
@@ -81,7 +82,9 @@ def check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
     if training:
         check_reducible(view, arguments.sync_grads, holds_reduced)
 
-    rows = read_batch(arguments.batch)
+    rows = read_batch(arguments.batch, traits.support)
+    if traits.support is not None:
+        check_kept_sets(rows, traits.support, view.vocab_size)
     _check_declared_fields(rows, traits)
     _check_model_fields(view, rows, arguments.model_fields, traits)
     non_finite = _check_finite(rows, traits) if has_loss else None
