@@ -60,7 +60,7 @@ def pad_kept_ids(
 
 
 def _read_starts(prompt_lengths: Any, count: int) -> list[int]:
-    starts = prompt_lengths.tolist() if isinstance(prompt_lengths, np.ndarray | Tensor) else prompt_lengths
+    starts: Any = prompt_lengths.tolist() if isinstance(prompt_lengths, np.ndarray | Tensor) else prompt_lengths
     if not _is_list(starts):
         check_int("prompt_lengths", starts, 0)
         return [int(starts)] * count
@@ -94,7 +94,7 @@ def _read_lists(row: Any, name: str) -> _Sets:
     if getattr(row, "ndim", None) == 2 and row.dtype != object:
         return _Sets(_integers(row.reshape(-1), name), np.full(len(row), row.shape[1]))
 
-    entries = [() if entry is None else entry for entry in row]
+    entries: list[Any] = [() if entry is None else entry for entry in row]
     kinds = set(map(type, entries))
     try:  # A whole row at a time. The loop below is slower, and names what is wrong.
         sizes = np.fromiter(map(len, entries), np.int64, len(entries))
