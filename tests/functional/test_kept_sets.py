@@ -27,12 +27,12 @@ LOSSES = {"policy": POLICY, "penalised": PENALISED, "distillation": rlcore.Disti
 
 
 def with_sets(batch):
-    """Sets follow from the token, except in a few places. They have holes and repeats, and rubbish where masked."""
+    """Sets follow from the token, except in some places. They have holes and repeats, and rubbish where masked."""
     generator = torch.Generator().manual_seed(0)
     ids, mask = batch["input_ids"].clamp(min=0), t.scored(batch)
     kept = (ids[..., None] + torch.tensor([30, 0, 1, 55, 30, 80])) % t.VOCAB
     kept[..., 2][ids % 3 == 0] = -1
-    kept[..., 3][torch.rand(ids.shape, generator=generator) < 0.05] = -1
+    kept[..., 3][torch.rand(ids.shape, generator=generator) < 0.25] = -1
     return batch | {
         "kept": kept.masked_fill(~mask[..., None], -7).int(),
         "topk_indices": (ids[..., None] + torch.tensor([1, 2, 30])) % t.VOCAB,
