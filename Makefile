@@ -66,7 +66,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Only one file of verl is used, so its many dependencies stay out.
+# Updates benchmarks/results.json. Only one file of verl is used, so its many dependencies stay out.
 bench: install
 	$(PIP) liger-kernel
 	$(PIP) --no-deps verl

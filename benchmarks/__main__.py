@@ -1,4 +1,4 @@
-"""Runs each suite in fresh processes, prints its tables and writes JSON: python -m benchmarks [SUITE ...]"""
+"""Runs each suite in fresh processes, prints its tables and updates results.json: python -m benchmarks [SUITE ...]"""
 
 import argparse
 import importlib
@@ -14,16 +14,20 @@ import torch
 
 import rlcore
 
+from . import results
 from .measure import Row, device
 
+RAW = Path("benchmarks/results")
 # As a GPU's allocator does. Otherwise a contender pays for the pages that the one before it gave back.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 # suite: module, function, ranks, environment
 SUITES = {
+    "launches": ("launches", "run", 1, {}),
     "logits": ("logits", "one_rank", 1, {}),
     "logits-huge-pages": ("logits", "headline", 1, {"THP_MEM_ALLOC_ENABLE": "1"}),
     "logits-tp2": ("logits", "two_ranks", 2, {}),
     "truncation": ("truncation", "run", 1, {}),
+    "head-sweep": ("head_sweep", "run", 1, {"THP_MEM_ALLOC_ENABLE": "1"}),
     "head": ("head", "run", 1, {"THP_MEM_ALLOC_ENABLE": "1"}),
     "head-memory": ("head", "ten_times_the_tokens", 1, {}),
     "step": ("step", "samples_of_a_prompt", 1, KEEP_MEMORY),
@@ -48,13 +52,20 @@ def describe_machine() -> dict[str, object]:
     return machine | {name: version(name) for name in ("rlcore", "torch", "megatron-core", "transformers")}
 
 
-def run_suite(suite: str, path: Path) -> None:
+def sweep_of_this_machine(merged: Path) -> list[Row] | None:
+    sweep = results.load(merged).get("head-sweep")
+    return sweep["rows"] if sweep and sweep["machine"] == describe_machine() else None
+
+
+def run_suite(suite: str, path: Path, merged: Path) -> None:
     module, function, ranks, _ = SUITES[suite]
+    arguments = [sweep_of_this_machine(merged)] if suite == "head" else []
+    machine, commit = describe_machine(), results.commit()
     rlcore.init_distributed(tp=ranks)
-    rows = getattr(importlib.import_module(f"benchmarks.{module}"), function)()
+    rows = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
     if torch.distributed.get_rank() == ranks - 1:  # in a transfer, the receiver finishes last
-        results = {"format": 1, "suite": suite, "machine": describe_machine(), "rows": rows}
-        path.write_text(json.dumps(results, indent=1))
+        record = {"format": 1, "suite": suite, "commit": commit, "machine": machine, "rows": rows}
+        path.write_text(json.dumps(record, indent=1))
 
 
 def format_cell(value: object) -> str:
@@ -76,17 +87,26 @@ def print_table(rows: list[Row]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=RAW,
+        help=f"a folder for each suite's unrounded file; any but {RAW} also gets its own results.json",
+    )
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.suites) - SUITES.keys():
         parser.error(f"unknown suite {min(unknown)}")
     args.output.mkdir(parents=True, exist_ok=True)
-    for suite in args.suites or SUITES:
+    merged = results.COMMITTED if args.output == RAW else args.output / "results.json"
+    chosen = set(args.suites or SUITES)
+    if "head" in chosen and not args.worker and sweep_of_this_machine(merged) is None:
+        chosen.add("head-sweep")
+    for suite in filter(chosen.__contains__, SUITES):
         _, _, ranks, environment = SUITES[suite]
         path = args.output / f"{suite}.json"
         if args.worker:
-            return run_suite(suite, path)
+            return run_suite(suite, path, merged)
         print(f"\n== {suite}", flush=True)
         if 0 < torch.cuda.device_count() < ranks:
             print(f"skipped: needs {ranks} GPUs")
@@ -98,7 +118,10 @@ def main() -> None:
             environment = environment | {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks))}
         command = [sys.executable, *launcher, "-m", "benchmarks", suite, "--worker", f"--output={args.output}"]
         subprocess.run(command, env=os.environ | environment, check=True)
-        print_table(json.loads(path.read_text())["rows"])
+        record = json.loads(path.read_text())
+        print_table(record["rows"])
+        suites = results.load(merged) | {suite: record}
+        results.save({name: suites[name] for name in SUITES if name in suites}, merged)
 
 
 main()

@@ -1,134 +1,152 @@
-"""Logprobs from bf16 hidden states, forward and backward, against bare GEMMs.
+"""Logprobs from hidden states, forward and backward, against bare GEMMs and peers.
 
-On a processor without bf16 instructions, the GEMMs and all peers get float32 inputs, converted beforehand: their
-bf16 is ten times slower. rlcore still takes bf16, and converts within its own time.
+All contenders get the same inputs, and the setting that `head-sweep` found fastest for them.
 """
 
-import functools
-import importlib.util
-import runpy
-from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear_cross_entropy
 
 import rlcore
-from rlcore.ops._gemm import operand_dtype
 
+from . import scorers
+from .head_sweep import fastest
 from .measure import Contender, Row, compare, device
-
-Scorer = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    return -cross_entropy((hidden @ weight.T).float(), targets, reduction="none")
+from .scorers import KEPT, Problem, Scorer, bare_gemms, both_passes, compiled, make_problem, ours
 
 
-def ours(hidden: Tensor, weight: Tensor, targets: Tensor, **options: Any) -> Tensor:
-    return rlcore.linear_logprobs(hidden, weight, targets, mask=targets >= 0, **options).logprobs
+def assert_agree(contenders: dict[str, Contender], tolerance: float = 1e-4) -> None:
+    """Compares scores and both gradients with the first contender's. This also compiles and warms up."""
+    (first, reference), *others = contenders.items()
+    expected = reference.run()
+    if expected[1].dtype == torch.bfloat16:
+        tolerance = 0.05
+    for name, contender in others:
+        for what, got, wanted in zip(("scores", "hidden gradient", "weight gradient"), contender.run(), expected):
+            error = float((got - wanted).norm(dtype=torch.float32) / wanted.norm(dtype=torch.float32))
+            assert error < tolerance, f"{name} differs from {first} by {error:.1e} of the {what}"
 
 
-def peers() -> dict[str, Scorer]:
-    """Each takes -100 for a masked target."""
-    # Only this file of verl's wheel: importing the package needs Ray.
-    source = Path(importlib.util.find_spec("verl").origin).parent / "utils/experimental/torch_functional.py"
-    verl = runpy.run_path(str(source))["FusedLinearForPPO"](chunk_size=1024)
-    chunked = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=512, chunking_method=None)
-    scorers = {
-        "torch.compile": torch.compile(plain, dynamic=False),
-        "eager": plain,
-        "linear_cross_entropy": lambda h, w, t: -linear_cross_entropy(h, w, t, reduction="none", options=chunked),
-        "verl": lambda h, w, t: verl(h, w, t.clamp(min=0))[0] * (t >= 0),
-    }
-    if device().type == "cuda":
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+class Cases:
+    """The comparisons at one size. A floor comes first, so that `ratio` is a multiple of it."""
 
-        # Liger's backward takes one upstream number for all tokens, so it is timed on their sum.
-        scorers["Liger-Kernel, summed"] = lambda h, w, t: -LigerFusedLinearCrossEntropyLoss(reduction="sum")(w, h, t)
-    return scorers
+    def __init__(self, tokens: int, width: int, vocab: int, settings: dict[str, Any], rounds: int) -> None:
+        self.sizes = (tokens, width, vocab)
+        self.problem = make_problem(*self.sizes)
+        self.settings, self.rounds = settings, rounds
+        self.on_cuda = device().type == "cuda"
+
+    def _contenders(self, problem: Problem, named: dict[str, Scorer]) -> dict[str, Contender]:
+        tile = self.settings["rlcore"]
+        return {name: scorers.with_tile(tile, both_passes(score, problem)) for name, score in named.items()}
+
+    def _floor(self, name: str) -> dict[str, Contender]:
+        return {f"floor: {name}": bare_gemms(self.problem, self.settings[name], backward=name == "three GEMMs")}
+
+    def _compare(self, title: str, contenders: dict[str, Contender]) -> list[Row]:
+        size = " x ".join(map(str, self.sizes))
+        dtype = str(self.problem.hidden.dtype).removeprefix("torch.")
+        rows = compare(f"{size}, {dtype}, {title}", contenders, self.rounds, warm=self.on_cuda)
+        for row in rows:
+            for name, setting in self.settings.items():
+                if name in row["contender"]:
+                    row["setting"] = setting
+            if "rlcore" in row["contender"]:
+                row["is_default"] = tuple(row["setting"]) == scorers.default_tile()
+        return rows
+
+    def kept_sets(self) -> list[Row]:
+        hidden, weight, *_ = self.problem
+        support = (hidden @ weight.T).topk(KEPT).indices
+        # From the upper half of the set, so that no rounding moves a target out of it.
+        places = torch.randint(KEPT // 2, (len(hidden), 1), device=device())
+        problem = self.problem._replace(targets=support.gather(1, places)[:, 0])
+        dropped = hidden.new_ones(len(hidden), len(weight), dtype=torch.bool).scatter_(1, support, False)
+        chunk = self.settings["gather and bmm"]
+        cases = {
+            f"support of {KEPT} ids": {
+                "rlcore": ours(support=support),
+                "gather and bmm": scorers.gather_and_bmm(chunk, support),
+                "torch.compile, dense mask": partial(compiled(scorers.dense_mask), dropped=dropped),
+            },
+            f"top_k={KEPT}": {
+                "rlcore": ours(sampling=rlcore.Sampling(top_k=KEPT)),
+                "topk, then gather and bmm": scorers.gather_and_bmm(chunk),
+                "torch.compile, topk": compiled(scorers.plain_top_k),
+            },
+        }
+        rows = []
+        # Under top-k, rounding may swap a row's last kept id for the next.
+        for (title, named), tolerance in zip(cases.items(), (1e-4, 5e-3)):
+            contenders = self._contenders(problem, named)
+            assert_agree(contenders, tolerance)
+            rows += self._compare(title, self._floor("one GEMM") | contenders)
+        return rows
+
+    def all_rows_live(self) -> list[Row]:
+        leaders = {"rlcore": ours(), "torch.compile": compiled(scorers.plain)}
+        others = {
+            "rlcore, cache_bytes=0": ours(cache_bytes=0),
+            "eager": scorers.plain,
+            "linear_cross_entropy": scorers.linear_cross_entropy(self.settings["linear_cross_entropy"]),
+            "verl": scorers.verl(self.settings["verl"]),
+        }
+        if self.on_cuda:
+            others["Liger-Kernel"] = scorers.liger()
+        assert_agree(self._contenders(self.problem, leaders))
+        # The others have nothing to compile, so a part of the vocabulary checks them sooner.
+        tokens, width, vocab = self.sizes
+        assert_agree(self._contenders(make_problem(tokens, width, vocab // 16), {"rlcore": ours()} | others))
+        contenders = self._contenders(self.problem, leaders | others)
+        return self._compare("all rows live", self._floor("three GEMMs") | contenders)
+
+    def half_masked(self) -> list[Row]:
+        """A peer that is given all rows takes as long as when they are live, so none is timed again."""
+        index = torch.arange(self.sizes[0], device=device())
+        mask, scored = index % 2 == 0, index[::2]
+        problem = self.problem._replace(upstream=self.problem.upstream * (index % 3 != 0))
+        plain = compiled(scorers.plain)
+
+        def by_hand(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+            logprobs = plain(hidden[scored], weight, targets[scored])
+            return logprobs.new_zeros(len(hidden)).index_copy(0, scored, logprobs)
+
+        named = {"torch.compile, rows gathered by hand": by_hand, "rlcore": ours(mask=mask)}
+        contenders = self._contenders(problem, named)
+        assert_agree(contenders)
+        return self._compare("half masked and a third of the rest with zero gradient", contenders)
+
+    def with_entropy(self) -> list[Row]:
+        named = {
+            "rlcore": ours(entropy=True),
+            "Liger-Kernel": scorers.liger(entropy=True),
+            "torch.compile": compiled(scorers.plain_with_entropy),
+            "verl": scorers.verl(self.settings["verl"], entropy=True),
+        }
+        problem = self.problem._replace(upstream=torch.randn(2, self.sizes[0], device=device()))
+        contenders = self._contenders(problem, named)
+        assert_agree(contenders)
+        return self._compare("logprob and entropy", self._floor("three GEMMs") | contenders)
 
 
-def make_inputs(tokens: int, width: int, vocab: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    torch.manual_seed(0)
-    with device():
-        return (
-            torch.randn(tokens, width).bfloat16(),
-            (0.05 * torch.randn(vocab, width)).bfloat16(),
-            torch.randint(vocab, (tokens,)),
-            torch.randn(tokens),
-        )
-
-
-def both_passes(score: Scorer, hidden: Tensor, weight: Tensor, targets: Tensor, upstream: Tensor) -> Contender:
-    def run() -> object:
-        leaves = [hidden.detach().requires_grad_(), weight.detach().requires_grad_()]
-        logprobs = score(*leaves, targets)
-        return torch.autograd.grad(logprobs, leaves, upstream.to(logprobs.dtype) if logprobs.ndim else None)
-
-    return Contender(run, hidden.nbytes + weight.nbytes)
-
-
-def bare_gemms(hidden: Tensor, weight: Tensor, count: int) -> Contender:
-    logits, grad_hidden, grad_weight = hidden.new_zeros(len(hidden), len(weight)), hidden.clone(), weight.clone()
-
-    def run() -> None:
-        for _ in range(count - 2):
-            torch.mm(hidden, weight.T, out=logits)
-        torch.mm(logits, weight, out=grad_hidden)
-        torch.mm(logits.T, hidden, out=grad_weight)
-
-    return Contender(run)
-
-
-def cases(tokens: int, width: int, vocab: int, rounds: int) -> list[Row]:
-    hidden, weight, targets, upstream = make_inputs(tokens, width, vocab)
-    fastest = [x.to(operand_dtype(x.dtype, x.device)) for x in (hidden, weight)]
-    size, scorers = f"{tokens} x {width} x {vocab} (peers in {fastest[0].dtype})", peers()
-    for name, score in scorers.items():  # a check on a few rows, which also warms each up
-        few = targets[:16].masked_fill(torch.arange(16, device=device()) == 3, -100)
-        got = (plain if name == "torch.compile" else score)(fastest[0][:16], fastest[1], few)
-        torch.testing.assert_close(got.sum().float(), ours(hidden[:16], weight, few).sum(), atol=1, rtol=0, msg=name)
-    warm = device().type == "cuda"
-    both_passes(scorers["torch.compile"], *fastest, targets, upstream).run()
-
-    contenders = {"floor: three GEMMs": bare_gemms(*fastest, 3), "floor: four GEMMs": bare_gemms(*fastest, 4)}
-    contenders["rlcore"] = both_passes(ours, hidden, weight, targets, upstream)
-    uncached = functools.partial(ours, cache_bytes=0)
-    contenders["rlcore, cache_bytes=0"] = both_passes(uncached, hidden, weight, targets, upstream)
-    contenders |= {name: both_passes(score, *fastest, targets, upstream) for name, score in scorers.items()}
-    rows = compare(f"{size}, all rows live", contenders, rounds, warm=warm)
-
-    index = torch.arange(tokens, device=device())
-    targets = targets.masked_fill(index % 2 == 1, -100)
-    upstream = upstream * (index % 3 != 0)
-    scored = index[::2]
-    contenders = {"rlcore": both_passes(ours, hidden, weight, targets, upstream)}
-    contenders |= {name: both_passes(score, *fastest, targets, upstream) for name, score in scorers.items()}
-
-    def gathered(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        return scorers["torch.compile"](hidden[scored], weight, targets[scored])
-
-    by_hand = both_passes(gathered, *fastest, targets, upstream[scored])
-    by_hand.run()
-    contenders["torch.compile, rows gathered by hand"] = by_hand
-    title = f"{size}, half masked and a third of the rest with zero gradient"
-    return rows + compare(title, contenders, rounds, warm=warm)
-
-
-def run() -> list[Row]:
-    if device().type == "cuda":
-        return cases(1024, 896, 151936, 11) + cases(8192, 4096, 131072, 11)
-    return cases(1024, 896, 151936, 2)
+def run(sweep: list[Row]) -> list[Row]:
+    on_cuda = device().type == "cuda"
+    settings, rounds = fastest(sweep), 11 if on_cuda else 5
+    cases = Cases(1024, 896, 151936, settings, rounds)
+    rows = cases.kept_sets() + cases.all_rows_live() + cases.half_masked()
+    if on_cuda:
+        cases = Cases(4096, 4096, 131072, settings, rounds)
+        rows += cases.kept_sets() + cases.all_rows_live() + cases.half_masked() + cases.with_entropy()
+    return rows
 
 
 def ten_times_the_tokens() -> list[Row]:
     def frugal(*sizes: int) -> Contender:
-        return both_passes(lambda *x: ours(*x, cache_bytes=0), *make_inputs(*sizes))
+        return both_passes(ours(cache_bytes=0), make_problem(*sizes, torch.bfloat16))
 
     vocab = 151936 if device().type == "cuda" else 151936 // 8  # sets the number of tiles, not their size
     frugal(1024, 896, 2048).run()  # BLAS sets up its buffers once per process
     contenders = {f"rlcore, {tokens} tokens": frugal(tokens, 896, vocab) for tokens in (1024, 10240)}
-    return compare(f"cache_bytes=0, 896 x {vocab}", contenders, 1, warm=False)
+    return compare(f"cache_bytes=0, 896 x {vocab}, bfloat16", contenders, 1, warm=False)

@@ -16,7 +16,7 @@ def plain(logits: Tensor, targets: Tensor) -> Tensor:
     return cross_entropy(logits.float(), targets, reduction="none")
 
 
-def cases(tokens: int, vocab: int, rounds: int, *, slow_peers: bool = True) -> list[Row]:
+def cases(tokens: int, vocab: int, rounds: int) -> list[Row]:
     from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 
     torch.manual_seed(0)
@@ -50,10 +50,8 @@ def cases(tokens: int, vocab: int, rounds: int, *, slow_peers: bool = True) -> l
     scorers = {"rlcore": ours}
     if ranks == 1:
         scorers["torch.compile"] = lambda x: compiled(x, targets)
-    if ranks == 1 and slow_peers:
         scorers["eager"] = lambda x: plain(x, targets)
-    if slow_peers:
-        scorers["Megatron"] = lambda x: vocab_parallel_cross_entropy(x, targets)
+    scorers["Megatron"] = lambda x: vocab_parallel_cross_entropy(x, targets)
     if ranks == 1 and logits.is_cuda:
         from liger_kernel.transformers import LigerCrossEntropyLoss
 
@@ -79,8 +77,7 @@ def headline() -> list[Row]:
 
 
 def one_rank() -> list[Row]:
-    # At ten times the tokens, the peers that make float32 copies need over 20 GiB.
-    rows = headline() + cases(1024, 32000, 7) + cases(10240, 151936, 3, slow_peers=device().type == "cuda")
+    rows = headline() + cases(1024, 32000, 7)
     return rows + cases(8192, 131072, 21) if device().type == "cuda" else rows
 
 

@@ -46,7 +46,7 @@ def case(title: str, make: Callable[[], list[Any]]) -> list[Row]:
     size = 0 if sending else resident("VmRSS") - before
     del received
     contenders = {name: Contender(run, size) for name, run in runs.items()}
-    rows = compare(title, contenders, 3, warm=False, on_host=True)
+    rows = compare(title, contenders, 5, warm=False, on_host=True)
     both: list[Any] = [None, None]
     dist.all_gather_object(both, rows)
     for row, *by_rank in zip(rows, *both):

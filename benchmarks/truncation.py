@@ -32,7 +32,8 @@ def run() -> list[Row]:
     with contextlib.redirect_stdout(None):
         import this  # English prose that every Python has
     ids = AutoTokenizer.from_pretrained(MODEL)(codecs.decode(this.s, "rot13"), return_tensors="pt").input_ids[:, :128]
-    real = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(ids).logits[0].repeat(8, 1)
+    real = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(ids).logits[0]
+    real = real.repeat(8 if device().type == "cuda" else 2, 1)
     # The wider vocabulary puts different positions' logits side by side.
     wide = torch.cat([real.log_softmax(1).roll(shift, 0) for shift in range(4)], 1)[:, :151936]
     rows = []
@@ -50,4 +51,4 @@ def case(title: str, logits: Tensor, targets: Tensor, sampling: rlcore.Sampling)
     }
     expected = by_sorting(logits[:64], targets[:64], sampling)
     torch.testing.assert_close(contenders["rlcore"].run()[:64], expected, atol=5e-3, rtol=0)
-    return compare(title, contenders, 3, warm=logits.is_cuda)
+    return compare(title, contenders, 5, warm=logits.is_cuda)
