@@ -42,7 +42,7 @@ def _draw(tiles: GivenLogits, options: Options, reading: Reading, fractions: Ten
         return _draw_from_shard(tiles, options, max_logits, thresholds, fractions)
 
     # 1. Every rank holds all ranks' sums, so all agree on the shard that a draw falls in.
-    if thresholds is not None and len(stats) == 1:  # candidates gave only the total
+    if thresholds is not None and len(stats) == 1:  # only the total is known
         stats = sum_kept(tiles, options, thresholds)
     max_logits, rank_sums, _ = rescale_to_global_max(stats, options.transform)
     rank_ends = rank_sums.cumsum(0)

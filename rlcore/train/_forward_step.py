@@ -75,11 +75,9 @@ class ForwardStep:
 
         total = torch.zeros((), device=step.view.device)
         # Empty sums tie every output into the graph, so all ranks run the same backward whatever the loss reads.
-        # A spare one shares its backward with another, and even a gradient of zeros would make the head's dense.
-        for name, value in outputs.items():
+        for value in outputs.values():
             if value.requires_grad:
-                if name not in step.traits.spare_outputs:
-                    total = total + value[:0].sum()
+                total = total + value[:0].sum()
                 if step.traits.reads_any_field:
                     self.outcome.watch(value)
         if step.traits.loss is None:

@@ -33,7 +33,6 @@ class ProcessorTraits(LossTraits):
     share_prefixes: bool  # each output depends only on its own position
     target_fields: Collection[str]
     support: str | None  # the field of kept sets, which is one of `target_fields`
-    spare_outputs: Collection[str]  # these get a gradient only if the loss reads them
     needs_value_head: bool | None  # None: either head will do
     logits_dtype: torch.dtype | None
     sampling: Sampling | None
@@ -64,7 +63,6 @@ def read_processor(processor: Any) -> ProcessorTraits:
         fused_head=bool(getattr(processor, "fused_head", False)),
         target_fields=target_fields if support is None else (*target_fields, support),
         support=support,
-        spare_outputs=("untruncated_logprobs",) if _is_built_in(processor.token_outputs) else (),
         needs_value_head=getattr(processor, "_needs_value_head", None),
         logits_dtype=getattr(processor, "logits_dtype", None),
         sampling=_if_instance(getattr(processor, "sampling", None), Sampling),

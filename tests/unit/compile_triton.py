@@ -14,7 +14,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import rlcore
+from rlcore.ops import sample_tokens
 from rlcore.ops._kernels import _triton
+from rlcore.ops._kernels._types import SparseMatrix
 
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
 backend, seen = make_backend(target), set()
@@ -22,6 +24,8 @@ backend, seen = make_backend(target), set()
 
 def compile_instead_of_running(kernel, *args, grid, warmup, **kwargs):
     """Specialises the arguments as Triton's own launcher does."""
+    if kernel.__name__ == "_draw_kernel":  # its result is used as an index
+        args[-1].zero_()
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, options = bind(*args, **kwargs)
     if (key := (kernel.__name__, str(specialization))) in seen:
@@ -42,16 +46,29 @@ def compile_instead_of_running(kernel, *args, grid, warmup, **kwargs):
 
 JITFunction.run = compile_instead_of_running
 _triton.DEVICE_TYPES = ("cpu",)
-everything = {"sampling": rlcore.Sampling(0.7, 300, 0.9), "softcap": 30.0, "entropy": True}
+everything = {"softcap": 30.0, "entropy": True}
 cases = [
-    (torch.bfloat16, {}),
-    (torch.bfloat16, everything),
-    (torch.float32, everything),
-    (torch.float16, {"entropy": True}),
+    (torch.bfloat16, 1, {}),
+    (torch.bfloat16, 1, {"sampling": rlcore.Sampling(top_k=50)}),
+    (torch.bfloat16, 20, {"sampling": rlcore.Sampling(0.7, 300, 0.9), **everything}),
+    (torch.float32, 512, {"sampling": rlcore.Sampling(0.7, 256, 0.9), **everything}),
+    (torch.float16, 1, {"entropy": True}),
 ]
-for tokens, (dtype, options) in itertools.product((32, 1, 7), cases):
+for tokens, (dtype, per_token, options) in itertools.product((32, 1, 7), cases):
     logits = torch.zeros(tokens, 8192, dtype=dtype, requires_grad=True)
-    targets = torch.zeros(tokens, dtype=torch.int64)
-    mask = targets == 0 if options else None
+    targets = torch.zeros(tokens, per_token, dtype=torch.int64)
+    mask = targets[:, 0] == 0 if options else None
     scores = rlcore.token_logprobs(logits, targets, mask=mask, backend="triton", **options)
-    (scores.logprobs if scores.entropy is None else scores.entropy).sum().backward()
+    used = (
+        [scores.logprobs] if scores.entropy is None else [scores.logprobs, scores.untruncated_logprobs, scores.entropy]
+    )
+    sum(x.sum() for x in used).backward()
+
+    uniforms = torch.zeros(tokens, dtype=torch.float64)
+    sample_tokens(logits.detach(), uniforms, rlcore.VocabShard(), options.get("sampling"), "triton")
+
+    hidden, weight = (torch.zeros(n, 2048, dtype=dtype) for n in (tokens, 64))
+    _triton.sampled_product(hidden, weight, targets)
+    entries = SparseMatrix(torch.arange(tokens), torch.arange(tokens), torch.ones(tokens))
+    _triton.add_sparse_product(hidden.float(), entries, weight)
+    _triton.add_sparse_product(weight, entries, hidden)

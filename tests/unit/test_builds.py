@@ -76,8 +76,11 @@ def test_triton_compiles_once_and_without_spills(capability):
     command = [sys.executable, "-m", "tests.unit.compile_triton", str(capability)]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert {kernel["kernel"] for kernel in kernels} == {"_stats_kernel", "_gradient_kernel", "_histogram_kernel"}
+    streaming = {f"_{name}_kernel" for name in ("scan", "gradient", "histogram", "draw")}
+    streaming |= {"_sampled_product_kernel", "_sparse_product_kernel"}
+    per_row = {"_truncate_kernel", "_finish_kernel", "_coefficients_kernel"}
+    assert {kernel["kernel"] for kernel in kernels} == streaming | per_row
     for kernel in kernels:
         assert kernel["tokens"] == 32, f"a later token count recompiled {kernel}"
         assert kernel["stack"] == kernel["local"] == 0, f"registers spill in {kernel}"
-        assert kernel["wide_loads"], kernel
+        assert kernel["wide_loads"] or kernel["kernel"] in per_row, kernel
