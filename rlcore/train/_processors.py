@@ -93,7 +93,7 @@ class _Loss:
         return read_loss(self.loss_fn).rows_per_group
 
     def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
-        return self.loss_fn(Scores(**outputs), batch, totals)
+        return self.loss_fn(Scores(**outputs, support=None), batch, totals)
 
     def _check_loss(self) -> None:
         if not callable(self.loss_fn) or isinstance(self.loss_fn, type):

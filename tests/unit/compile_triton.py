@@ -59,10 +59,10 @@ for tokens, (dtype, per_token, options) in itertools.product((32, 1, 7), cases):
     targets = torch.zeros(tokens, per_token, dtype=torch.int64)
     mask = targets[:, 0] == 0 if options else None
     scores = rlcore.token_logprobs(logits, targets, mask=mask, backend="triton", **options)
-    used = (
-        [scores.logprobs] if scores.entropy is None else [scores.logprobs, scores.untruncated_logprobs, scores.entropy]
-    )
-    sum(x.sum() for x in used).backward()
+    loss = scores.logprobs.sum()
+    if scores.entropy is not None:
+        loss = loss + scores.untruncated_logprobs.sum() + scores.entropy.sum()
+    loss.backward()
 
     uniforms = torch.zeros(tokens, dtype=torch.float64)
     sample_tokens(logits.detach(), uniforms, rlcore.VocabShard(), options.get("sampling"), "triton")
