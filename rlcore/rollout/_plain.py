@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._types import Rollout, subclasses
+from ._types import OPTIONAL_FIELDS, Rollout, subclasses
 
 _SCALARS = frozenset((bool, int, float, str, type(None)))
-_FIELDS = frozenset(field.name for field in dataclasses.fields(Rollout))
+_FIELDS = frozenset(field.name for field in dataclasses.fields(Rollout)) - {*OPTIONAL_FIELDS}
 _CLASS, _ARRAY = "__class__", "__ndarray__"  # keys that no field has
 
 
@@ -21,13 +21,13 @@ def rollout_state(rollout: Rollout) -> dict[str, Any]:
     """A copy of every attribute, and the name of the class if it is a subclass."""
     kind = type(rollout)
     attributes = {field.name: getattr(rollout, field.name) for field in dataclasses.fields(rollout)} | vars(rollout)
-    state = {name: _to_plain(value, f"{kind.__name__}.{name}") for name, value in attributes.items()}
+    state = {name: to_plain(value, f"{kind.__name__}.{name}") for name, value in attributes.items()}
     return state if kind is Rollout else state | {_CLASS: [kind.__module__, kind.__qualname__]}
 
 
 def rollout_from_state(state: dict[str, Any]) -> Rollout:
     """Like unpickling, it skips `__init__`, whose arguments a subclass may have changed."""
-    attributes = {name: _from_plain(value) for name, value in state.items() if name != _CLASS}
+    attributes = {name: from_plain(value) for name, value in state.items() if name != _CLASS}
     if missing := _FIELDS - attributes.keys():
         raise ValueError(f"a rollout in the state lacks {min(missing)!r}")
     rollout = object.__new__(_find_class(*state[_CLASS]) if _CLASS in state else Rollout)
@@ -43,7 +43,7 @@ def _find_class(module: str, name: str) -> type[Rollout]:
     return (in_module or named or [Rollout])[-1]
 
 
-def _to_plain(value: Any, name: str) -> Any:
+def to_plain(value: Any, name: str) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if type(value) in _SCALARS:
@@ -53,10 +53,10 @@ def _to_plain(value: Any, name: str) -> Any:
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, list) or type(value) is tuple:
-        items = value if _SCALARS.issuperset(map(type, value)) else (_to_plain(item, name) for item in value)
+        items = value if _SCALARS.issuperset(map(type, value)) else (to_plain(item, name) for item in value)
         return list(items) if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
-        return {_to_plain(key, name): _to_plain(item, name) for key, item in value.items()}
+        return {to_plain(key, name): to_plain(item, name) for key, item in value.items()}
     if isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__:
         copy = value.detach().clone()
         return copy if type(copy) is Tensor else copy.as_subclass(Tensor)
@@ -72,11 +72,11 @@ def _to_plain(value: Any, name: str) -> Any:
         raise TypeError(f"{name} holds a {type(value).__name__}, which torch.load would refuse; {remedy}") from error
 
 
-def _from_plain(value: Any) -> Any:
+def from_plain(value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_from_plain, value))
+        return type(value)(map(from_plain, value))
     if type(value) is not dict:
         return value
     if _ARRAY in value:
         return np.frombuffer(value[_ARRAY].cpu().numpy().tobytes(), value["dtype"]).reshape(value["shape"]).copy()
-    return {key: _from_plain(item) for key, item in value.items()}
+    return {key: from_plain(item) for key, item in value.items()}

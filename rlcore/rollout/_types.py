@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -13,14 +13,34 @@ from .._checks import check_type
 STATE_FORMAT = 1  # of the dicts from `state_dict`
 
 
+OPTIONAL_FIELDS = ("kept_ids", "routed_experts", "metadata")
+
+
+def _optional() -> Any:
+    """A plain default would be inherited by a subclass's own field of that name."""
+    return field(default_factory=lambda: None, kw_only=True)
+
+
 @dataclass(frozen=True, eq=False)
 class Rollout:
+    """Its tensors are on the CPU. The last three fields are None unless recorded or given."""
+
     request_id: int
     prompt_ids: list[int]
     token_ids: list[int]  # a stop token included
-    logprobs: Tensor  # float32 on the CPU, one per token, under the distribution it was drawn from
+    logprobs: Tensor  # float32, one per token, under the distribution it was drawn from
     versions: list[int]  # the weight version that drew each token
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "abort"
+    kept_ids: Tensor | None = _optional()  # int32 [tokens, K]: the set that each was drawn from, padded with -1
+    routed_experts: Tensor | None = _optional()  # int16 [prompt + tokens - 1, MoE layers, k]
+    metadata: Any = _optional()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> None:
+            """A rollout that an earlier release stored lacks the optional fields."""
+            if name not in OPTIONAL_FIELDS:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
 @runtime_checkable
