@@ -1,6 +1,7 @@
-"""One attention for packs, prefix trees and context parallelism, and rotary positions. Private to rlcore."""
+"""One attention for packs, prefix trees, context parallelism and decoding, and rotary positions. Private to rlcore."""
 
 from ._attend import attend
+from ._decode import PAGE
+from ._paged import PagedRuns, Span, attend_paged
 from ._rotary import Rotation
 from ._runs import Runs, Segment, separate_segments
-from ._sdpa import without_cudnn

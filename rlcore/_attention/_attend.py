@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._gather import gathered
-from ._runs import Runs
+from ._runs import RunList
 from ._sdpa import attend_one_run, without_cudnn
 from ._varlen import attend_varlen, can_use_varlen
 
@@ -19,12 +19,12 @@ _VARLEN_KEYS_ANYWAY = 1 << 18
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, runs: Runs, *, scale: float | None = None, dropout: float = 0.0
+    query: Tensor, key: Tensor, value: Tensor, runs: RunList, *, scale: float | None = None, dropout: float = 0.0
 ) -> Tensor:
     """All are [tokens, b, heads, d]: this rank's queries, and the keys and values of the whole pack.
 
     Keys may have fewer heads than queries, and values another d. A run's keys come in the order of their positions,
-    so a sliding window is a band at its lower right, and a decoding step is a run of one query.
+    so a sliding window is a band at its lower right.
     """
     use_varlen = can_use_varlen(query, value, dropout)
     if use_varlen:

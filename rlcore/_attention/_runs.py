@@ -41,26 +41,12 @@ def separate_segments(lengths: Sequence[int]) -> list[Segment]:
     return [Segment(length, np.arange(end - length, end)) for length, end in zip(lengths, ends) if length]
 
 
-class Runs:
-    """The runs of one context-parallel rank. `cp_places[r]` lists, in rising order, the places that rank r holds."""
+class RunList:
+    """The runs of one rank, in the order of its queries, over a pack of `pack_length` keys."""
 
-    def __init__(self, segments: Sequence[Segment], cp_places: np.ndarray, cp_rank: int, device: torch.device) -> None:
-        self.pack_length = cp_places.size
-        self.cp_places = torch.as_tensor(cp_places, device=device)
+    def __init__(self, runs: list[Run], pack_length: int, device: torch.device) -> None:
+        self._runs, self.pack_length, self._device = runs, pack_length, device
         self._groups: dict[int, list[RunGroup]] = {}
-
-        # A run ends where its segment does, or this rank's part of it.
-        own = cp_places[cp_rank]
-        segment_ends = np.cumsum([segment.length for segment in segments])
-        segment_of = np.searchsorted(segment_ends, own, side="right")
-        is_last = (np.diff(own, append=-1) != 1) | (np.diff(segment_of, append=-1) != 0)
-        self._runs = []
-        previous = -1
-        for last in np.flatnonzero(is_last).tolist():
-            context = segments[segment_of[last]].context
-            later = segment_ends[segment_of[last]] - own[last] - 1
-            self._runs.append(Run(queries=last - previous, keys=context[: len(context) - later]))
-            previous = last
 
     def groups(self, max_keys: int) -> list[RunGroup]:
         """Each run has its own copy of a shared key, so all at once could take the square of the pack's length."""
@@ -77,7 +63,7 @@ class Runs:
         return self._groups[max_keys]
 
     def _group(self, runs: list[Run]) -> RunGroup:
-        device = self.cp_places.device
+        device = self._device
         query_lengths, key_lengths = [run.queries for run in runs], [len(run.keys) for run in runs]
         edges = np.cumsum([[0, *query_lengths], [0, *key_lengths]], axis=1)
         query_edges, key_edges = torch.as_tensor(edges, dtype=torch.int32, device=device)
@@ -86,3 +72,24 @@ class Runs:
         if not in_place:
             index = torch.as_tensor(np.concatenate([run.keys for run in runs], dtype=np.int32), device=device)
         return RunGroup(query_lengths, key_lengths, query_edges, key_edges, index)
+
+
+class Runs(RunList):
+    """The runs of one context-parallel rank. `cp_places[r]` lists, in rising order, the places that rank r holds."""
+
+    def __init__(self, segments: Sequence[Segment], cp_places: np.ndarray, cp_rank: int, device: torch.device) -> None:
+        self.cp_places = torch.as_tensor(cp_places, device=device)
+
+        # A run ends where its segment does, or this rank's part of it.
+        own = cp_places[cp_rank]
+        segment_ends = np.cumsum([segment.length for segment in segments])
+        segment_of = np.searchsorted(segment_ends, own, side="right")
+        is_last = (np.diff(own, append=-1) != 1) | (np.diff(segment_of, append=-1) != 0)
+        runs = []
+        previous = -1
+        for last in np.flatnonzero(is_last).tolist():
+            context = segments[segment_of[last]].context
+            later = segment_ends[segment_of[last]] - own[last] - 1
+            runs.append(Run(queries=last - previous, keys=context[: len(context) - later]))
+            previous = last
+        super().__init__(runs, cp_places.size, device)

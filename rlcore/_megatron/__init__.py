@@ -19,7 +19,7 @@ from ._ddp import (
     snapshot_gradients,
     torch_optimizers,
 )
-from ._decoding import check_decodable, few_rows_products, plain_linears, replace_attention
+from ._decoding import cache_entries_per_token, check_decodable, few_rows_products, replace_attention
 from ._exactness import why_attention_takes_no_runs, why_code_is_unknown, why_tokens_are_random, why_tokens_interact
 from ._forward import LastStageOutput, run_chunk, scoring
 from ._frozen import freeze_tied_copies_alike, trainable_settings

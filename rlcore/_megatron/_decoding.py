@@ -1,4 +1,4 @@
-"""Turns a training model's layers into decoding ones, for the length of a pass."""
+"""Turns a training model's layers into decoding ones, for the length of a call."""
 
 from __future__ import annotations
 
@@ -39,51 +39,58 @@ def check_decodable(view: ModelView) -> None:
                 raise ValueError(f"generation does not support the attention layer {type(attention).__name__}")
 
 
-def plain_linears(view: ModelView) -> list[Any]:
-    """The layers that, without autograd, do one local product and nothing else in `_forward_impl`."""
-    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-
-    if view.config.sequence_parallel:
-        return []
-    return [layer for layer in view.modules() if type(layer) in (ColumnParallelLinear, RowParallelLinear)]
+def cache_entries_per_token(view: ModelView) -> int:
+    """How many numbers this rank's layers keep of a token's keys and values."""
+    layers = [layer.self_attention for core in view.cores for layer in core.decoder.layers]
+    return sum(2 * own.num_query_groups_per_partition * own.hidden_size_per_attention_head for own in layers)
 
 
 @patch
 @contextlib.contextmanager
-def few_rows_products(linears: list[Any]) -> Iterator[None]:
+def few_rows_products(view: ModelView) -> Iterator[None]:
     """Megatron's linear layers go through an autograd function, and a product that is slow for a few rows."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
     with contextlib.ExitStack() as stack:
-        for linear in linears:
-            stack.enter_context(override(linear, _forward_impl=few_rows_linear))
+        # Without sequence parallelism or autograd, `_forward_impl` does one local product and nothing else.
+        for layer in () if view.config.sequence_parallel else view.modules():
+            if type(layer) in (ColumnParallelLinear, RowParallelLinear):
+                stack.enter_context(override(layer, _forward_impl=few_rows_linear))
         yield
 
 
 @patch
 @contextlib.contextmanager
-def replace_attention(view: ModelView, attend: Attend, positions: Tensor, longest: int) -> Iterator[None]:
+def replace_attention(view: ModelView, attend: Attend) -> Iterator[Callable[[Tensor, int], None]]:
     """Megatron's static cache has one length for all sequences, and its RoPE ignores `position_ids`.
 
-    `positions` holds each token's, all below `longest`.
+    Yields the function to call before each pass, with each token's position and a bound above them all.
     """
     config = view.config
+    rotary = [core for core in view.cores if core.position_embedding_type == "rope"]
+    rotations: dict[Any, Rotation] = {}
 
-    def forward(
-        number: int, rotate: Rotation | None, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
-    ) -> Tensor:
-        if rotate is not None:
+    @functools.lru_cache(maxsize=len(rotary))
+    def angles(core: Any, length: int) -> Tensor:
+        return core.rotary_pos_emb.get_emb(length)
+
+    def set_positions(positions: Tensor, longest: int) -> None:
+        for core in rotary:
+            table = angles(core, 1 << longest.bit_length())
+            rotations[core] = Rotation(table[positions], config.rotary_interleaved, config.params_dtype)
+
+    def forward(number: int, rotating: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+        if (rotate := rotations.get(rotating)) is not None:
             query, key = rotate(query), rotate(key)
         return attend(number, query, key, value)
 
     with contextlib.ExitStack() as stack:
+        for core in rotary:
+            stack.enter_context(override(core.rotary_pos_emb, forward=lambda *_, **__: None))
         for core in view.cores:
-            rotation = None
-            if core.position_embedding_type == "rope":
-                angles = core.rotary_pos_emb.get_emb(max(1, longest))[positions]
-                rotation = Rotation(angles, config.rotary_interleaved, config.params_dtype)
-                stack.enter_context(override(core.rotary_pos_emb, forward=lambda *_, **__: None))
             for layer in core.decoder.layers:
                 number = layer.layer_number
                 skips_rope = config.no_rope_freq and config.no_rope_freq[number - 1]
-                own = functools.partial(forward, number, None if skips_rope else rotation)
+                own = functools.partial(forward, number, None if skips_rope else core)
                 stack.enter_context(override(layer.self_attention.core_attention, forward=own))
-        yield
+        yield set_positions

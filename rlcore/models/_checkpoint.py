@@ -65,6 +65,14 @@ class Checkpoint:
                 without_head = name.startswith(("embed_tokens.", "layers.", "norm."))  # as `AutoModel` saves
                 self._tensors[f"model.{name}" if without_head else name] = handle.get_slice(name)
 
+    @property
+    def eos_token_ids(self) -> list[int]:
+        """A chat model's generation config often has more of them than its config."""
+        path = self.folder / "generation_config.json"
+        entries = [config.get("eos_token_id") for config in (self.config, read_json(path) if path.exists() else {})]
+        ids = [own for entry in entries for own in (entry if isinstance(entry, list) else [entry])]
+        return sorted({own for own in ids if isinstance(own, int)})
+
     def _weight_files(self) -> list[str]:
         """In transformers' order: the file that the config names, else a single file, else the index."""
         sharded = (self.folder / INDEX).exists() and not (self.folder / "model.safetensors").exists()

@@ -90,6 +90,7 @@ def load_pretrained(
         for chunk in chunks:
             chunk.rlcore_source = checkpoint.folder, checkpoint.config
             chunk.rlcore_tokenizer_files = tokenizer_files
+            chunk.rlcore_eos_token_ids = checkpoint.eos_token_ids
         return chunks
 
     world = [or_world(None)]

@@ -8,9 +8,41 @@ import torch
 from torch import Tensor
 
 from .._distributed import as_bytes
+from .._megatron import ModelView
 
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
+_SAMPLE_BYTES = 2048
 _MIXER = -7046029254386353131  # 2^64 over the golden ratio
+
+
+class WeightWatch:
+    """Remembers which weights a cache was made with. If it is not `enabled`, they never differ."""
+
+    def __init__(self, view: ModelView, enabled: bool) -> None:
+        self._view, self._enabled = view, enabled
+        self._checksums: list[int] | None = None
+        self._sample: bytes | None = None
+
+    def forget(self) -> None:
+        self._checksums = self._sample = None
+
+    def remember(self) -> None:
+        """Unless it knows some already."""
+        if self._checksums is None:
+            self.differ()
+
+    def differ(self, *, only_sample: bool = False) -> bool:
+        """From those it knew. Unless it looks only at a sample of each tensor, it knows the present ones afterwards."""
+        if not self._enabled:
+            return False
+        device = self._view.device
+        tensors = [tensor for core in self._view.cores for tensor in (*core.parameters(), *core.buffers())]
+        starts = [as_bytes(tensor)[:_SAMPLE_BYTES].to(device) for tensor in tensors]
+        sample = torch.cat(starts).cpu().numpy().tobytes()
+        if only_sample:
+            return sample != self._sample
+        before, self._checksums, self._sample = self._checksums, checksums(tensors, device), sample
+        return self._checksums != before
 
 
 def checksums(tensors: Iterable[Tensor], device: torch.device) -> list[int]:

@@ -2,35 +2,47 @@
 
 from __future__ import annotations
 
-import hashlib
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from .. import _storage
-from .._checks import check_choice, check_int, check_type
-from .._distributed import gather_objects, group_rank, run_or_raise
-from .._megatron import backward_calls, check_decodable, gather_parameters, scoring, view_or_raise
+from .._checks import check_int
+from .._distributed import Group, gather_objects, run_or_raise
+from .._megatron import backward_calls, gather_parameters, view_or_raise
 from ..ops import Sampling
-from ._checksum import checksums
-from ._decoder import Decoder, LastToken, NotFiniteError
-from ._kv_cache import Prefill
-from ._lockstep import Intent, Lockstep
-from ._requests import Queue, Request
-from ._types import STATE_FORMAT, Rollout, check_format
+from ._checksum import WeightWatch
+from ._lockstep import Intent, Lockstep, Status
+from ._requests import Queue, Request, StopFunction, StopFunctions
+from ._settings import Order, Settings, StopTokens
+from ._stepper import Stepper
+from ._types import Rollout, check_format
+
+_STATE_FORMAT = 2  # 1 lacks a request's own options, its metadata and what was recorded
+
+
+class Usage(NamedTuple):
+    computed_tokens: int  # that have gone through the model so far
+    cache_bytes: int  # that this rank's cache has now
+    set_backs: int  # how often a request has lost its pages to older ones
 
 
 class MegatronGeneration:
-    """`model.generate`, with continuous batching, on any layout that the model trains on.
+    """`model.generate`, with continuous batching and a paged cache, on any layout that the model trains on.
 
     The ranks of one model replica make the same calls with the same prompts. Replicas work alone, except under expert
     parallelism or `overlap_param_gather`: there all make the same calls, each with its own prompts or with none.
-    `submit` concerns only the replica, and `sleep` only the rank. A refusal arrives on all ranks of the call.
+    `submit` and `abort` concern only the replica, and `sleep` only the rank. A refusal reaches all ranks of the call.
 
-    `greedy` takes the likeliest token, and reports its logprob under `sampling`. `kv_cache` says what `sleep` does with
-    the cache of unfinished requests: "recompute" it with the new weights, "keep" it, or "offload" it to the host.
-    At most `max_batch` sequences run at once. A token depends on `seed`, the data-parallel rank, the request's id and
-    the weights, but not on what else is running.
+    `greedy` takes the likeliest token, and reports its logprob under `sampling`. `stop_token_ids` may be or include
+    "eos", the checkpoint's end tokens. `max_length` ends a sequence, prompt included. `record` names "kept_ids" or
+    "routed_experts", for each `Rollout` to carry.
+
+    At most `max_batch` sequences run at once, within `cache_bytes` on each rank: by default half of the free memory.
+    With `reuse_prefixes`, requests find the pages of earlier prompts and completions, until the weights change.
+    `kv_cache` says what `sleep` does with the cache: "recompute" it with the new weights, "keep" it, or "offload" it.
+
+    A token depends on `seed`, the data-parallel rank, the request and the weights, but not on what else is running.
     """
 
     can_share_devices = True
@@ -41,35 +53,44 @@ class MegatronGeneration:
         *,
         sampling: Sampling | None = None,
         max_new_tokens: int,
-        stop_token_ids: Iterable[int] = (),
+        stop_token_ids: StopTokens = (),
         seed: int = 0,
         kv_cache: str = "recompute",
         greedy: bool = False,
         max_batch: int = 256,
         vocab_size: int | None = None,
+        cache_bytes: int | None = None,
+        reuse_prefixes: bool = False,
+        max_length: int | None = None,
+        record: Iterable[str] = (),
     ) -> None:
         view = self._view = view_or_raise(model, vocab_size=vocab_size, all_replicas=False)
         run_or_raise(lambda: None, view.replica)  # meets a rank that has no model
 
         def check() -> Intent:
-            check_type("sampling", sampling, Sampling, optional=True)
-            check_int("max_new_tokens", max_new_tokens)
-            check_int("seed", seed, 0)
-            check_int("max_batch", max_batch)
-            check_choice("kv_cache", kv_cache, ("recompute", "keep", "offload"))
-            check_decodable(view)
-            self._stop_ids = frozenset(self._read_ids("stop_token_ids", stop_token_ids))
-            settings = sampling, max_new_tokens, self._stop_ids, seed, kv_cache, bool(greedy), max_batch
-            return Intent({"settings": settings, "vocabulary sizes": view.vocab_size})
+            self._settings = Settings(
+                view,
+                sampling=sampling,
+                max_new_tokens=max_new_tokens,
+                stop_token_ids=stop_token_ids,
+                seed=seed,
+                kv_cache=kv_cache,
+                greedy=greedy,
+                max_batch=max_batch,
+                cache_bytes=cache_bytes,
+                reuse_prefixes=reuse_prefixes,
+                max_length=max_length,
+                record=record,
+            )
+            return Intent(self._settings.outline())
 
         self._ranks = Lockstep(view)
         self._ranks.begin("MegatronGeneration", check, self._ranks.weight_peers)
-        self._max_new_tokens, self._seed, self._max_batch = int(max_new_tokens), int(seed), int(max_batch)
-        self._kv_cache, self._greedy = kv_cache, bool(greedy)
-        self._decoder, self._queue = Decoder(view, sampling), Queue()
+        self._stepper = Stepper(self._settings, self._ranks)
+        self._scheduler = self._stepper.scheduler
         self._awake, self._version = True, 0
         self._backward_calls: int | None = None
-        self._checksums: list[int] | None = None  # of the weights that a "recompute" cache was made with
+        self._weights = WeightWatch(view, enabled=kv_cache == "recompute" or self._settings.reuse_prefixes)
 
     @property
     def version(self) -> int:
@@ -78,71 +99,133 @@ class MegatronGeneration:
 
     @property
     def unfinished(self) -> int:
-        return len(self._queue.running) + sum(map(len, self._queue.waiting))
+        """Of this replica's requests."""
+        return self._scheduler.unfinished
 
-    def generate(self, prompts: Sequence[Sequence[int]], n: int = 1) -> list[Rollout]:
+    @property
+    def usage(self) -> Usage:
+        runner = self._stepper.runner
+        return Usage(runner.computed_tokens, runner.cache.nbytes, self._scheduler.set_backs)
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        n: int = 1,
+        *,
+        sampling: Sampling | None = None,
+        max_new_tokens: int | None = None,
+        stop_token_ids: StopTokens | None = None,
+        stop: StopFunction | None = None,
+        metadata: Sequence[Any] | None = None,
+    ) -> list[Rollout]:
         """`n` rollouts for each prompt, in prompt order. Other requests that finish meanwhile wait for `step`.
 
-        If it raises, its own requests are gone and all others remain.
+        It takes the options of `submit`. If it raises, its own requests are gone and all others remain.
         """
-        queue = self._queue
-        lists: list[list[int]] = []
+        options = {"sampling": sampling, "max_new_tokens": max_new_tokens, "stop_token_ids": stop_token_ids}
+        order, status = self._begin_order("generate", prompts, n, stop=stop, metadata=metadata, **options)
+        self._take_weights(status.busy)
+        scheduler, first = self._scheduler, self._scheduler.queue.next_id
 
-        def check() -> Intent:
-            lists.extend(self._read_prompts(prompts, n))
-            return self._check_ready(prompts=(lists, int(n)))
+        def finished() -> list[Request]:
+            return [request for request in scheduler.queue.finished if request.request_id >= first]
 
-        self._gather_weights(self._ranks.begin("generate", check, self._ranks.weight_peers))
-        first = queue.next_id
         try:
-            count = len(queue.add(lists, int(n)))
-            self._advance_while(lambda: sum(request.request_id >= first for request in queue.finished) < count)
+            count = len(scheduler.queue.add(*order))
+            self._stepper.advance_while(lambda: len(finished()) < count, self._version)
         except BaseException:
-            queue.withdraw_from(first)
-            self._drop_cache()
+            self._stepper.drop_cache()
+            scheduler.queue.withdraw_from(first)
             raise
-        own = sorted((r for r in queue.finished if r.request_id >= first), key=lambda request: request.request_id)
-        queue.finished = [request for request in queue.finished if request.request_id < first]
-        return [request.rollout() for request in own]
+        own = sorted(finished(), key=lambda request: request.request_id)
+        scheduler.queue.finished = [request for request in scheduler.queue.finished if request.request_id < first]
+        return self._rollouts(own)
 
-    def submit(self, prompts: Sequence[Sequence[int]], n: int = 1) -> list[int]:
-        """Queues `n` samples of each prompt, which share one prefill. Returns an id per sample, in prompt order."""
-        lists: list[list[int]] = []
+    def submit(
+        self,
+        prompts: Sequence[Sequence[int]],
+        n: int = 1,
+        *,
+        sampling: Sampling | None = None,
+        max_new_tokens: int | None = None,
+        stop_token_ids: StopTokens | None = None,
+        stop: StopFunction | None = None,
+        metadata: Sequence[Any] | None = None,
+    ) -> list[int]:
+        """Queues `n` samples of each prompt, which share its pages. Returns an id per sample, in prompt order.
+
+        `sampling`, `max_new_tokens` and `stop_token_ids` replace the engine's for these requests. `stop` gets the
+        generated ids after each token, and ends the request by returning true. `metadata` is plain data, one item
+        per prompt, which comes back in its rollouts.
+        """
+        options = {"sampling": sampling, "max_new_tokens": max_new_tokens, "stop_token_ids": stop_token_ids}
+        order, _ = self._begin_order("submit", prompts, n, stop=stop, metadata=metadata, **options)
+        return self._scheduler.queue.add(*order)
+
+    def abort(self, request_ids: Iterable[int]) -> None:
+        """They finish with "abort" and the tokens that they have. One that has finished already stays as it is."""
+        ids: set[int] = set()
 
         def check() -> Intent:
-            lists.extend(self._read_prompts(prompts, n))
-            return Intent({"prompts": (lists, int(n))})
+            if not isinstance(request_ids, Iterable):
+                raise TypeError(f"request_ids must be a list of ids, not {type(request_ids).__name__}")
+            ids.update(map(operator.index, request_ids))
+            if unknown := [own for own in ids if not 0 <= own < self._scheduler.queue.next_id]:
+                raise ValueError(f"no request has the id {min(unknown)}")
+            return Intent({"request ids": sorted(ids)})
 
-        self._ranks.begin("submit", check, peers=[])
-        return self._queue.add(lists, int(n))
+        self._ranks.begin("abort", check, peers=[])
+        self._scheduler.abort(ids)
+        self._stepper.drop_cache_if_idle()
+
+    def busy(self) -> bool:
+        """Whether `step` has anything left to do or to return, on any of the ranks that must step together."""
+        own = bool(self.unfinished or self._scheduler.queue.finished)
+        return self._ranks.begin("busy", lambda: Intent({}, busy=own), self._ranks.weight_peers).anyone_busy
 
     def step(self) -> list[Rollout]:
         """Adds one token to each running sequence, starts waiting ones, and returns those that have finished."""
-        ranks, trained = self._ranks, self._backward_calls != backward_calls(self._view)
-        busy = ranks.begin("step", self._check_ready, ranks.weight_peers if trained else ranks.expert_peers)
+        ranks, scheduler = self._ranks, self._scheduler
+        trained = self._backward_calls != backward_calls(self._view)
+
+        def check() -> Intent:
+            self._check_ready()
+            # A request that is about to start must not find pages of other weights. The full checksum
+            # takes as long as a few passes, so while others run, only a sample is compared.
+            starting = self._settings.reuse_prefixes and bool(scheduler.queue.waiting) and not trained
+            new_weights = starting and self._weights.differ(only_sample=scheduler.running > 0)
+            return self._intent()._replace(new_weights=new_weights)
+
+        status = ranks.begin("step", check, ranks.weight_peers if trained else ranks.expert_peers)
         if trained:
-            self._gather_weights(busy)
-        if busy:
-            if self._checksums is None:
-                self._checksums = self._checksum_weights()
-            ranks.anyone(busy, failure=self._advance())
+            self._take_weights(status.busy)
+        elif status.new_weights:
+            self._weights.forget()
+            self._outdate_cache()
+        if status.busy:
+            self._weights.remember()
+            self._stepper.advance_once(self._version)
         return self._hand_out()
 
     def drain(self) -> list[Rollout]:
         """Finishes every request."""
-        self._gather_weights(self._ranks.begin("drain", self._check_ready, self._ranks.weight_peers))
-        self._advance_while(lambda: self.unfinished > 0)
+
+        def check() -> Intent:
+            self._check_ready()
+            return self._intent(or_reusing=True)
+
+        self._take_weights(self._ranks.begin("drain", check, self._ranks.weight_peers).busy)
+        self._stepper.advance_while(lambda: self.unfinished > 0, self._version)
         return self._hand_out()
 
     def sleep(self) -> None:
         """Pauses. Unfinished requests go on after `wake`."""
         self._awake = False
-        if self._kv_cache == "recompute":
-            self._drop_cache()
-            self._checksums = None  # so that at `wake`, ranks that did not sleep drop their caches too
-        elif self._kv_cache == "offload":
-            for storage in _storage.storages_of(self._decoder.cache.layers.values()):
-                _storage.release(storage)
+        if self._settings.kv_cache == "recompute":
+            self._stepper.drop_cache()
+            self._weights.forget()  # so that at `wake`, ranks that did not sleep drop their caches too
+        elif self._settings.kv_cache == "offload":
+            self._stepper.runner.cache.offload()
         _storage.return_memory(self._view.device)
 
     def wake(self, version: int | None = None) -> None:
@@ -152,130 +235,87 @@ class MegatronGeneration:
         def check() -> Intent:
             check_int("version", version, self._version)
             self._view.check_resident(training=False)
-            for storage in _storage.storages_of(self._decoder.cache.layers.values()):
-                _storage.restore(storage)
-            return Intent({}, int(version), busy=self.unfinished > 0)
+            self._stepper.runner.cache.restore()
+            return Intent({}, int(version), busy=self.unfinished > 0 or self._settings.reuse_prefixes)
 
-        busy = self._ranks.begin("wake", check, self._ranks.weight_peers)
+        status = self._ranks.begin("wake", check, self._ranks.weight_peers)
         if version != self._version:
-            self._checksums = None
-        self._gather_weights(busy)
+            self._weights.forget()
+            self._outdate_cache()
+        self._take_weights(status.busy)
         self._awake, self._version = True, int(version)
 
     def state_dict(self) -> dict[str, Any]:
         """The version and all requests not yet handed out, as plain data. Their cache is recomputed after loading."""
-        return {"format": STATE_FORMAT, "version": self._version, "queue": self._queue.state()}
+        return {"format": _STATE_FORMAT, "version": self._version, "queue": self._scheduler.paused_queue().state()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The ranks of a replica load the same state. Changes nothing if it raises."""
+    def load_state_dict(self, state: Mapping[str, Any], *, stop: StopFunctions = None) -> None:
+        """The ranks of a replica load the same state. Changes nothing if it raises.
+
+        A state holds no code. `stop` is the function for the requests that had one, or a dict of them by request id.
+        """
         queue = Queue()
 
         def check() -> Intent:
             nonlocal queue
-            check_format(state, "version", "queue")
+            check_format(state, "version", "queue", newest=_STATE_FORMAT)
             check_int("version", state["version"], 0)
-            queue = Queue.from_state(state["queue"])
-            for request in (request for group in queue.waiting for request in group):
-                self._read_prompt(f"request {request.request_id}", request.prompt_ids)
-                self._read_ids(f"request {request.request_id}", request.token_ids)
-            return Intent({"states": queue}, int(state["version"]))
+            queue = Queue.from_state(state["queue"], stop)
+            for request in queue:
+                self._settings.check_request(request, self._stepper.fixed_page_limit)
+            return Intent({"states": queue.outline()}, int(state["version"]))
 
         self._ranks.begin("load_state_dict", check, self._ranks.weight_peers)
-        self._drop_cache()
-        self._version, self._queue, self._checksums = int(state["version"]), queue, None
+        self._stepper.drop_cache()
+        self._weights.forget()
+        self._version, self._scheduler.queue = int(state["version"]), queue
 
-    def _check_ready(self, **inputs: Any) -> Intent:
+    def _begin_order(self, call: str, prompts: Any, n: int, **options: Any) -> tuple[Order, Status]:
+        orders: list[Order] = []
+
+        def check() -> Intent:
+            orders.append(self._settings.read_order(prompts, n, self._stepper.fixed_page_limit, **options))
+            if call == "submit":
+                return Intent(orders[0].outline())
+            self._check_ready()
+            return self._intent(orders[0].outline(), or_reusing=True)
+
+        peers: Sequence[Group] = [] if call == "submit" else self._ranks.weight_peers
+        status = self._ranks.begin(call, check, peers)
+        return orders[0], status
+
+    def _check_ready(self) -> None:
         if not self._awake:
             raise RuntimeError("the engine is asleep; call wake(version) first")
         self._view.check_resident(training=False)
-        unfinished = self.unfinished
-        return Intent(inputs | {"requests": (self._queue.next_id, unfinished)}, busy=unfinished > 0)
 
-    def _gather_weights(self, busy: bool) -> None:
-        """Also drops a "recompute" cache if they have changed, however that happened. Only a busy engine has one."""
+    def _intent(self, inputs: dict[str, Any] | None = None, *, or_reusing: bool = False) -> Intent:
+        """With `or_reusing`, an idle engine counts as busy if it keeps pages."""
+        unfinished = self.unfinished
+        busy = unfinished > 0 or (or_reusing and self._settings.reuse_prefixes)
+        return Intent((inputs or {}) | {"requests": (self._scheduler.queue.next_id, unfinished)}, busy=busy)
+
+    def _take_weights(self, has_cache: bool) -> None:
+        """Gathers them, and outdates the cache if they have changed, however that happened."""
         gather_parameters(self._view.chunks)
         self._backward_calls = backward_calls(self._view)
-        before, self._checksums = self._checksums, self._checksum_weights() if busy else None
-        sharing_weights = [*self._ranks.replica, *self._ranks.expert_peers]
-        changed = busy and any(gather_objects(self._checksums != before, sharing_weights))
-        if changed and self._kv_cache == "recompute":
-            self._drop_cache()
+        if not has_cache:  # that is worth a checksum
+            self._weights.forget()
+            self._stepper.drop_cache()
+        elif any(gather_objects(self._weights.differ(), [*self._ranks.replica, *self._ranks.expert_peers])):
+            self._outdate_cache()
 
-    def _checksum_weights(self) -> list[int] | None:
-        if self._kv_cache != "recompute":
-            return None
-        weights = (tensor for core in self._view.cores for tensor in (*core.parameters(), *core.buffers()))
-        return checksums(weights, self._view.device)
-
-    def _drop_cache(self) -> None:
-        self._queue.restart_running()
-        self._decoder.cache.layers.clear()
-
-    def _advance_while(self, busy: Callable[[], bool]) -> None:
-        failure = None
-        while self._ranks.anyone(busy(), failure):
-            failure = self._advance()
-
-    def _advance(self) -> Exception | None:
-        """One pass. Returns the one failure after which the ranks are still in step, and so can tell other replicas."""
-        try:
-            self._decode()
-        except BaseException as error:
-            self._drop_cache()  # half written, but no request is lost
-            if not isinstance(error, NotFiniteError):
-                raise
-            return RuntimeError("the model's logits are not finite, so there is nothing to sample from")
-        if not self.unfinished:
-            self._drop_cache()
-        return None
-
-    def _decode(self) -> None:
-        queue = self._queue
-        running = [LastToken(request.token_ids[-1], request.length - 1) for request in queue.running]
-        groups = queue.admit(self._max_batch)
-        queue.running += [request for group in groups for request in group]
-        prefills = [Prefill(group[0].prompt_ids + group[0].token_ids, len(group)) for group in groups]
-        uniforms = None if self._greedy else list(map(self._uniform, queue.running))
-        with scoring(self._view, gather=False):
-            tokens, logprobs = self._decoder.advance(running, prefills, uniforms)
-        for request, token, logprob in zip(queue.running, tokens, logprobs):
-            request.token_ids.append(token)
-            request.logprobs.append(logprob)
-            request.versions.append(self._version)
-            if token in self._stop_ids:
-                request.finish_reason = "stop"
-            elif len(request.token_ids) >= self._max_new_tokens:
-                request.finish_reason = "length"
-        movers, gaps = queue.retire()
-        self._decoder.cache.move(movers, gaps, max((queue.running[gap].length for gap in gaps), default=0))
-
-    def _uniform(self, request: Request) -> float:
-        key = f"{self._seed} {group_rank(self._view.dp)} {request.request_id} {len(request.token_ids)}"
-        return (int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 11) / 2**53
+    def _outdate_cache(self) -> None:
+        if self._settings.kv_cache == "recompute" or not self._scheduler.running:
+            self._stepper.drop_cache()
+        else:
+            self._scheduler.forget_prefixes()
 
     def _hand_out(self) -> list[Rollout]:
-        finished, self._queue.finished = self._queue.finished, []
-        return [request.rollout() for request in finished]
+        queue = self._scheduler.queue
+        finished, queue.finished = queue.finished, []
+        return self._rollouts(finished)
 
-    def _read_ids(self, name: str, ids: Any) -> list[int]:
-        try:
-            values = [operator.index(value) for value in (ids.tolist() if hasattr(ids, "tolist") else ids)]
-        except TypeError:
-            raise TypeError(f"{name} must be a list of token ids, not {ids!r:.60}") from None
-        size = self._view.vocab_size
-        if bad := [value for value in values if not 0 <= value < size]:
-            raise ValueError(f"{name} has the id {bad[0]}, outside the vocabulary of {size}")
-        return values
-
-    def _read_prompts(self, prompts: Sequence[Sequence[int]], n: int) -> list[list[int]]:
-        check_int("n", n)
-        return [self._read_prompt(f"prompt {index}", prompt) for index, prompt in enumerate(prompts)]
-
-    def _read_prompt(self, name: str, prompt: Any) -> list[int]:
-        ids, core = self._read_ids(name, prompt), self._view.cores[0]
-        if not ids:
-            raise ValueError(f"{name} is empty")
-        has_limit = core.position_embedding_type == "learned_absolute"
-        if has_limit and len(ids) + self._max_new_tokens > core.max_sequence_length:
-            raise ValueError(f"{name} and max_new_tokens exceed the model's {core.max_sequence_length} positions")
-        return ids
+    def _rollouts(self, requests: list[Request]) -> list[Rollout]:
+        record, route_shape = self._settings.record, self._settings.route_shape
+        return [request.rollout(record, route_shape) for request in requests]

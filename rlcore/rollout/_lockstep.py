@@ -21,6 +21,18 @@ class Intent(NamedTuple):
     inputs: dict[str, Any]  # must be equal within a replica; by the name that an error gives them
     version: int | None = None  # must be equal on all ranks of the call
     busy: bool = False
+    new_weights: bool = False
+
+
+class Status(NamedTuple):
+    """What the ranks of a call learn from each other."""
+
+    busy: bool  # any rank that shares this one's passes
+    anyone_busy: bool
+    new_weights: bool  # on any rank
+
+
+_NEW_WEIGHTS, _FAILED = 1, 2  # one number carries both, since a failure outranks the other
 
 
 class _Claim(NamedTuple):
@@ -38,8 +50,8 @@ class Lockstep:
         gathers = parameter_gather_groups(view.chunks)
         self.weight_peers = [view.dp] if self.expert_peers or gathers else []  # also when they take new weights
 
-    def begin(self, call: str, check: Callable[[], Intent], peers: Sequence[Group]) -> bool:
-        """Runs a call's local checks. Returns whether any rank that shares its passes is busy.
+    def begin(self, call: str, check: Callable[[], Intent], peers: Sequence[Group]) -> Status:
+        """Runs a call's local checks.
 
         While all is well, this costs one all-reduce of a few numbers per group.
         """
@@ -52,12 +64,20 @@ class Lockstep:
             failure = error
 
         # The ranks' digests are equal if the largest is also the smallest.
-        numbers = [failure is not None, intent.busy, shared, -shared, inputs, -inputs]
-        failed, own_busy, high, low, high_inputs, low_inputs = _maxima(numbers, self.replica)
-        failed, all_busy, high, low = _maxima([failed or high_inputs != -low_inputs, own_busy, high, low], peers)
-        if failed or high != -low:
-            self._explain(_Claim(own_rank(), call, intent), failure, peers)
-        return bool(all_busy if self.expert_peers else own_busy)
+        alarm = _NEW_WEIGHTS * intent.new_weights if failure is None else _FAILED
+        numbers = [alarm, intent.busy, shared, -shared, inputs, -inputs]
+        alarm, own_busy, high, low, high_inputs, low_inputs = _maxima(numbers, self.replica)
+        alarm = alarm if high_inputs == -low_inputs else _FAILED
+        alarm, all_busy, high, low = _maxima([alarm, own_busy, high, low], peers)
+        new_weights = alarm == _NEW_WEIGHTS
+        if alarm == _FAILED or high != -low:
+            claims = self._explain(_Claim(own_rank(), call, intent), failure, peers)
+            new_weights = any(claim.intent.new_weights for claim in claims)
+        return Status(bool(all_busy if self.expert_peers else own_busy), bool(all_busy), new_weights)
+
+    def least(self, number: int) -> int:
+        """Over the replica."""
+        return -_maxima([-number], self.replica)[0]
 
     def anyone(self, busy: bool, failure: Exception | None = None) -> bool:
         """Experts serve the other replicas too, so an idle one keeps stepping while any is busy.
@@ -69,7 +89,7 @@ class Lockstep:
             self._explain(_Claim(own_rank(), "", Intent({})), failure, self.expert_peers)
         return bool(anyone_busy)
 
-    def _explain(self, own: _Claim, failure: Exception | None, peers: Sequence[Group]) -> None:
+    def _explain(self, own: _Claim, failure: Exception | None, peers: Sequence[Group]) -> list[_Claim]:
         """Raises on all ranks, unless only digests differed, as those of 1 and 1.0 do."""
 
         def claim() -> _Claim:
@@ -82,6 +102,7 @@ class Lockstep:
             first_of_replica = claims[index - index % math.prod(map(group_size, self.replica))]
             if difference := _difference(claims[0], first_of_replica, other):
                 raise same_on_all_ranks(ValueError(difference))
+        return claims
 
 
 def _difference(first: _Claim, first_of_replica: _Claim, other: _Claim) -> str | None:

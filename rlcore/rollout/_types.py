@@ -16,9 +16,8 @@ STATE_FORMAT = 1  # of the dicts from `state_dict`
 OPTIONAL_FIELDS = ("kept_ids", "routed_experts", "metadata")
 
 
-def _optional() -> Any:
-    """A plain default would be inherited by a subclass's own field of that name."""
-    return field(default_factory=lambda: None, kw_only=True)
+def _none() -> None:
+    """As a plain default, None would be inherited by a subclass's own field of that name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +30,11 @@ class Rollout:
     logprobs: Tensor  # float32, one per token, under the distribution it was drawn from
     versions: list[int]  # the weight version that drew each token
     finish_reason: str  # "stop", "length" or "abort"
-    kept_ids: Tensor | None = _optional()  # int32 [tokens, K]: the set that each was drawn from, padded with -1
-    routed_experts: Tensor | None = _optional()  # int16 [prompt + tokens - 1, MoE layers, k]
-    metadata: Any = _optional()
+    # int32 [tokens, K]: the set that each token was drawn from, padded with -1
+    kept_ids: Tensor | None = field(default_factory=_none, kw_only=True)
+    # int16 [prompt + tokens - 1, MoE layers, k]: the experts that each token went to as an input
+    routed_experts: Tensor | None = field(default_factory=_none, kw_only=True)
+    metadata: Any = field(default_factory=_none, kw_only=True)
 
     if not TYPE_CHECKING:
 
@@ -76,9 +77,12 @@ def subclasses(kind: type) -> list[Any]:
     return [each for child in direct for each in (child, *subclasses(child))]
 
 
-def check_format(state: Mapping[str, Any], *keys: str) -> None:
+def check_format(state: Mapping[str, Any], *keys: str, newest: int = STATE_FORMAT) -> None:
     check_type("state", state, Mapping)
-    if state.get("format") != STATE_FORMAT:
-        raise ValueError(f"this rlcore reads state of format {STATE_FORMAT}, not {state.get('format')!r}")
+    known = range(1, newest + 1)
+    if state.get("format") not in known:
+        raise ValueError(
+            f"this rlcore reads state of format {' or '.join(map(str, known))}, not {state.get('format')!r}"
+        )
     if missing := [key for key in keys if key not in state]:
         raise ValueError(f"the state lacks {missing[0]!r}; is it from another class's state_dict?")

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlcore
 from rlcore import _storage
-from rlcore._attention import without_cudnn
+from rlcore._attention._sdpa import without_cudnn
 from rlcore._megatron import CausalAttention
 from rlcore.batching import Alignment, MicrobatchLayout, Work, read_batch
 from tests.ranks import run_ranks
@@ -67,9 +67,9 @@ def test_a_callers_choice_of_attention_kernel_is_kept(kernel):
 def decode_as_if_off_the_cpu(folder):
     rlcore.init_distributed()
     engine = rlcore.MegatronGeneration(rlcore.load_pretrained(folder), max_new_tokens=3, stop_token_ids=[])
-    off_the_cpu = mock.patch("rlcore.rollout._decoder.without_cudnn", lambda _: without_cudnn(torch.device("meta")))
+    off_the_cpu = mock.patch("rlcore._attention._decode.without_cudnn", lambda _: without_cudnn(torch.device("meta")))
     with off_the_cpu, CudnnWatch("scaled_dot_product") as watch:
-        engine.generate([[5, 6, 7]])
+        engine.generate([[5]])
     return watch.allowed
 
 

@@ -116,7 +116,7 @@ def one_rank_has_a_wrong_state(run):
         return state
 
     for kind, pattern, spoil in [
-        (ValueError, "this rlcore reads state of format 1", lambda state: state | {"format": 2}),
+        (ValueError, "this rlcore reads state of format 1 or 2", lambda state: state | {"format": 3}),
         (ValueError, "the state lacks 'version'", lambda _: rlcore.ReplayBuffer().state_dict()),
         (TypeError, "state must be a Mapping", lambda _: None),
         (ValueError, "request 0 has the id 101", with_a_foreign_id),
@@ -170,8 +170,9 @@ def an_interrupted_generate_keeps_what_finished_meanwhile(run):
             raise KeyboardInterrupt
 
     # After the pass's last message on each stage, so that none is left in flight.
-    advance = engine._decoder.advance
-    engine._decoder.advance = lambda *args: (advance(*args), interrupt_the_third_pass())[0]
+    runner = engine._stepper.runner
+    run_pass = runner.run
+    runner.run = lambda *args: (run_pass(*args), interrupt_the_third_pass())[0]
     with pytest.raises(KeyboardInterrupt):
         engine.generate([[1], [2]], n=2)
     assert engine.unfinished == 0

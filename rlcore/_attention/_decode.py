@@ -1,0 +1,155 @@
+"""One query for each sequence, over all its keys in a paged cache.
+
+On CUDA, a Triton kernel reads the pages where they lie. Elsewhere, sequences of similar length
+gather their keys for one call of torch's attention.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from ._sdpa import without_cudnn
+
+PAGE = 16  # tokens
+_KEYS_PER_CALL = 512  # about as many as can be read in the time that one more call takes
+_MOST_KEYS = 1 << 16  # gathered at once
+
+# From queries [sequences, heads, d], the cache and the scale, to [sequences, heads, value d].
+Decode = Callable[[Tensor, Tensor, float | None], Tensor]
+
+
+class _Family(NamedTuple):
+    rows: np.ndarray
+    shared_pages: int  # the first pages, which all have in common
+
+
+class _Block(NamedTuple):
+    """The sequences of one call."""
+
+    rows: Tensor
+    shared_slots: Tensor | None  # [keys], which all of them see
+    own_slots: Tensor  # [rows, keys]
+    hidden: Tensor | None  # [rows, 1, 1, keys]: -inf at the padding of `own_slots`, else 0
+
+
+@functools.cache
+def _has_kernel(device_type: str) -> bool:
+    return device_type == "cuda" and importlib.util.find_spec("triton") is not None
+
+
+def plan_decode(pages: Sequence[Sequence[int]], lengths: Sequence[int], device: torch.device) -> Decode:
+    table = np.zeros((len(pages), max(map(len, pages))), np.int64)
+    for row, own in zip(table, pages):
+        row[: len(own)] = own
+    if _has_kernel(device.type):
+        from ._decode_kernel import decode_pages
+
+        page_table, key_counts = (torch.as_tensor(x, device=device) for x in (table, lengths))
+        return functools.partial(decode_pages, page_table, key_counts)
+
+    counts, rows = np.asarray(lengths), np.arange(len(pages))
+    families = _find_families(table, counts, rows, 0) if device.type == "cpu" else []
+    alone = np.setdiff1d(rows, np.concatenate([rows[:0], *(family.rows for family in families)]))
+    blocks = [
+        _make_block(table, counts, similar, family.shared_pages, device)
+        for family in (*families, _Family(alone, 0))
+        for similar in _similar_lengths(family.rows, counts - family.shared_pages * PAGE)
+    ]
+    return functools.partial(_decode_blocks, blocks)
+
+
+def _saving(families: list[_Family]) -> int:
+    return sum((len(rows) - 1) * shared * PAGE - _KEYS_PER_CALL for rows, shared in families)
+
+
+def _find_families(table: np.ndarray, lengths: np.ndarray, rows: np.ndarray, depth: int) -> list[_Family]:
+    """Sequences that gain by reading their common pages once. `rows` have their first `depth` in common."""
+    if len(rows) < 2:
+        return []
+    before_query = (lengths[rows] - 1) // PAGE  # each keeps at least one key of its own
+    pages = table[rows, depth : before_query.min()]
+    depth += int((pages == pages[0]).all(0).cumprod().sum())
+
+    by_next_page: dict[int, list[int]] = {}
+    for row in rows[before_query > depth].tolist():
+        by_next_page.setdefault(table[row, depth], []).append(row)
+    branches = (np.array(branch) for branch in by_next_page.values() if len(branch) > 1)
+    apart = [family for branch in branches for family in _find_families(table, lengths, branch, depth + 1)]
+    return max(apart, [_Family(rows, depth)], key=_saving)
+
+
+def _similar_lengths(rows: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
+    """Cuts `rows` where padding to the longest would cost more than another call."""
+    rows = rows[np.argsort(-lengths[rows], kind="stable")]
+    while len(rows):
+        longest = lengths[rows[0]]
+        padding = (longest - lengths[rows]) * np.arange(len(rows), 0, -1)  # at least, from each row on
+        fits = (4 * lengths[rows] >= 3 * longest) | (padding <= _KEYS_PER_CALL)
+        count = min(int(fits.cumprod().sum()), max(1, _MOST_KEYS // longest))
+        yield np.sort(rows[:count])
+        rows = rows[count:]
+
+
+def _make_block(table: np.ndarray, lengths: np.ndarray, rows: np.ndarray, shared: int, device: torch.device) -> _Block:
+    def slots_of(pages: np.ndarray) -> np.ndarray:
+        return (pages[..., None] * PAGE + np.arange(PAGE)).reshape(*pages.shape[:-1], -1)
+
+    own_lengths = lengths[rows] - shared * PAGE
+    longest = own_lengths.max()
+    own = slots_of(table[rows, shared : shared + -(-longest // PAGE)])[:, :longest]
+    is_padding = np.arange(longest) >= own_lengths[:, None]
+    hidden = None
+    if is_padding.any():
+        own = np.where(is_padding, own[:, :1], own)  # a slot that was never written may hold NaN
+        hidden = torch.as_tensor(np.where(is_padding, -np.inf, 0)[:, None, None], dtype=torch.float32, device=device)
+    return _Block(
+        rows=torch.as_tensor(rows, device=device),
+        shared_slots=torch.as_tensor(slots_of(table[rows[0], :shared]), device=device) if shared else None,
+        own_slots=torch.as_tensor(np.ascontiguousarray(own), device=device),
+        hidden=hidden,
+    )
+
+
+def _decode_blocks(blocks: list[_Block], query: Tensor, cache: Tensor, scale: float | None) -> Tensor:
+    if len(blocks) == 1:
+        return _decode_block(blocks[0], query, cache, scale)
+    output = query.new_empty(*query.shape[:2], cache.shape[2] - query.shape[2])
+    for block in blocks:
+        output.index_copy_(0, block.rows, _decode_block(block, query.index_select(0, block.rows), cache, scale))
+    return output
+
+
+def _decode_block(block: _Block, query: Tensor, cache: Tensor, scale: float | None) -> Tensor:
+    rows, _, size = query.shape
+    _, key_heads, width = cache.shape
+
+    def gather(slots: Tensor, batch: int) -> Sequence[Tensor]:
+        both = cache.index_select(0, slots).view(batch, -1, key_heads, width).transpose(1, 2)
+        return both.split_with_sizes([size, width - size], 3)
+
+    # The queries of a key head stand in for a query length.
+    query = query.reshape(rows, key_heads, -1, size)
+    keys, values = gather(block.own_slots.view(-1), rows)
+    hidden = None if block.hidden is None else block.hidden.to(query.dtype)
+    if block.shared_slots is None:
+        with without_cudnn(query.device):
+            return scaled_dot_product_attention(query, keys, values, hidden, scale=scale).flatten(1, 2)
+
+    # All sequences' queries meet the shared keys in one product. The log-sum-exps weigh the two parts.
+    with_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001 (torch's, not Megatron's)
+    own, own_lse = with_lse(query, keys, values, attn_mask=hidden, scale=scale)
+    together = query.transpose(0, 1).reshape(1, key_heads, -1, size)
+    shared, shared_lse = (
+        part[0].unflatten(1, (rows, -1)).transpose(0, 1)
+        for part in with_lse(together, *gather(block.shared_slots, 1), scale=scale)
+    )
+    weight = torch.sigmoid(shared_lse - own_lse)[..., None]
+    return torch.lerp(own.float(), shared.float(), weight).to(query.dtype).flatten(1, 2)

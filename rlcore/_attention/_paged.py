@@ -1,0 +1,82 @@
+"""Attention over a paged cache, [slots, key heads, key d + value d]. Slot s is place s % PAGE of page s // PAGE."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._attend import attend
+from ._decode import PAGE, Decode, plan_decode
+from ._runs import Run, RunList
+
+
+class Span(NamedTuple):
+    """The positions of one sequence that a pass computes."""
+
+    start: int
+    stop: int
+    pages: Sequence[int]  # those of all its positions so far
+
+    def slots(self, first: int = 0) -> np.ndarray:
+        """Of the positions from `first` to `stop`."""
+        pages = np.asarray(self.pages[first // PAGE :], dtype=np.int64)
+        slots = (pages[:, None] * PAGE + np.arange(PAGE)).reshape(-1)
+        return slots[first % PAGE :][: self.stop - first]
+
+
+class PagedRuns:
+    """One pass, worked out on the host once for all layers. Its tokens are the spans', those of one token first.
+
+    `copies` maps slots to the slots whose content they take, which this same pass may write.
+    """
+
+    def __init__(self, spans: Sequence[Span], copies: Mapping[int, int], device: torch.device) -> None:
+        self.new_slots = np.concatenate([np.zeros(0, np.int64), *(span.slots(span.start) for span in spans)])
+        self.tokens = len(self.new_slots)
+        self.written = torch.as_tensor(self.new_slots, device=device)
+        self.copies = torch.tensor([[*copies], [*copies.values()]], device=device) if copies else None
+
+        self.decoding = sum(span.stop - span.start == 1 for span in spans)
+        self.decode: Decode | None = None
+        if single := spans[: self.decoding]:
+            self.decode = plan_decode([span.pages for span in single], [span.stop for span in single], device)
+
+        # The longer spans are runs over a pack of their keys, in which a shared one stands once.
+        self.prefill: tuple[Tensor, RunList] | None = None
+        if longer := spans[self.decoding :]:
+            slots = np.concatenate([span.slots() for span in longer])
+            _, first_seen, kinds = np.unique(slots, return_index=True, return_inverse=True)
+            places = np.argsort(np.argsort(first_seen))[kinds]
+            keys = np.split(places, np.cumsum([span.stop for span in longer])[:-1])
+            runs = [Run(span.stop - span.start, own) for span, own in zip(longer, keys)]
+            pack = torch.as_tensor(slots[np.sort(first_seen)], device=device)
+            self.prefill = pack, RunList(runs, len(pack), device)
+
+
+def attend_paged(
+    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, runs: PagedRuns, scale: float | None
+) -> Tensor:
+    """Stores the new keys and values, and attends. All are [tokens, 1, heads, d]; tokens past the spans' give 0."""
+    total, decoding, key_size = len(query), runs.decoding, key.shape[3]
+    new = torch.cat([key, value], 3)[: runs.tokens, 0]
+    cache.index_copy_(0, runs.written, new)
+    if runs.copies is not None:
+        targets, sources = runs.copies
+        cache.index_copy_(0, targets, cache.index_select(0, sources))
+
+    query = query.to(cache.dtype)
+    parts = []
+    if runs.decode is not None:
+        parts.append(runs.decode(query[:decoding, 0], cache, scale)[:, None])
+    if runs.prefill is not None:
+        slots, prefill_runs = runs.prefill
+        pack = cache.index_select(0, slots)[:, None]
+        keys, values = pack[..., :key_size], pack[..., key_size:]
+        parts.append(attend(query[decoding : runs.tokens], keys, values, prefill_runs, scale=scale))
+    if total > runs.tokens:
+        parts.append(query.new_zeros(total - runs.tokens, 1, query.shape[2], value.shape[3]))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
