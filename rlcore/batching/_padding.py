@@ -116,6 +116,7 @@ def _integers(values: Any, name: str) -> np.ndarray:
         )
     if not len(values):
         return np.zeros(0, np.int64)
+    values = list(values) if isinstance(values, set | frozenset) else values
     if isinstance(values, Tensor) and values.is_floating_point():
         raise TypeError(f"{name} must hold integers, not {values.dtype}")
     try:

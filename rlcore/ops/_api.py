@@ -151,7 +151,16 @@ def linear_logprobs(
         chunk_size=chunk_size,
         backend=backend,
     )
-    head = _head(hidden, weight, bias, cache_bytes, logits_dtype, reduce_hidden_grad, untruncated)
+    head = _head(
+        hidden,
+        weight,
+        bias,
+        cache_bytes,
+        logits_dtype,
+        reduce_hidden_grad,
+        untruncated=untruncated,
+        sparse=support is not None and not untruncated,
+    )
     return _token_scores(head, hidden, targets, mask, support, untruncated, options)
 
 
@@ -184,7 +193,7 @@ def linear_topk(
         chunk_size=chunk_size,
         backend=backend,
     )
-    head = _head(hidden, weight, bias, cache_bytes, logits_dtype, reduce_hidden_grad, untruncated=False)
+    head = _head(hidden, weight, bias, cache_bytes, logits_dtype, reduce_hidden_grad)
     return _top_k(head, hidden, k, mask, options)
 
 
@@ -195,26 +204,29 @@ def _head(
     cache_bytes: int,
     logits_dtype: torch.dtype | None,
     reduce_hidden_grad: bool,
-    untruncated: bool,
+    *,
+    untruncated: bool = False,
+    sparse: bool = False,
 ) -> Head:
     check_int("cache_bytes", cache_bytes, 0)
     device_type = hidden.device.type
     float32_head = logits_dtype == torch.float32
-    # Autocast does not reach GEMMs with `out=`, so cast as it would for `F.linear`.
-    if torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        if not float32_head:
-            hidden, weight = hidden.to(dtype), weight.to(dtype)
-            bias = None if bias is None else bias.to(dtype)
-    elif hidden.dtype != weight.dtype and not float32_head:
+    autocast = torch.is_autocast_enabled(device_type)
+    dtype = torch.get_autocast_dtype(device_type) if autocast else hidden.dtype
+    if not autocast and hidden.dtype != weight.dtype and not float32_head:
         dtypes = f"hidden is {hidden.dtype} and weight {weight.dtype}"
         raise TypeError(f"{dtypes}; pass logits_dtype=torch.float32 to mix")
-    if logits_dtype not in (None, hidden.dtype, torch.float32):
+    if logits_dtype not in (None, dtype, torch.float32):
         raise ValueError(f"logits_dtype must be None, the inputs' dtype or torch.float32, not {logits_dtype}")
+    # Autocast does not reach GEMMs with `out=`, so cast as it would for `F.linear`. The sparse products
+    # read any dtype, and are spared a copy of the whole weight.
+    if autocast and not float32_head and not sparse:
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
 
     requires_grad = any(x is not None and x.requires_grad for x in (hidden, weight, bias))
     head_options = HeadOptions(
-        logits_dtype=logits_dtype or hidden.dtype,
+        logits_dtype=logits_dtype or dtype,
         cache_bytes=cache_bytes,
         reduce_hidden_grad=reduce_hidden_grad,
         differentiable=requires_grad and torch.is_grad_enabled(),  # grad mode is off inside `apply`

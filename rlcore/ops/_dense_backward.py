@@ -22,9 +22,9 @@ class _RowGroup(NamedTuple):
 
 
 def dense_backward(
-    head: HeadTiles, gradient: LogitsGradient, rows: Tensor, cache_rows: Tensor, needed: Sequence[bool]
+    head: HeadTiles, gradient: LogitsGradient, rows: Tensor, cache_index: Tensor, needed: Sequence[bool]
 ) -> HeadGrads:
-    """For some of forward's `rows`, which are `cache_rows` in the cache. The hidden gradient has only those."""
+    """For some of forward's `rows`, which lie at `cache_index` in the cache. The hidden gradient has only those."""
     options = head.options
     grads = HeadGrads.allocate(needed, len(rows), head.weight, options.local_vocab_size if len(rows) else 0)
     if not len(rows):
@@ -53,7 +53,7 @@ def dense_backward(
                 logits = cached[part]
             elif cached is not None:
                 logits = head.logits_scratch.take(len(block), len(weight))
-                torch.index_select(cached, 0, cache_rows[part], out=logits)
+                torch.index_select(cached, 0, cache_index[part], out=logits)
             elif forward_block is None:
                 logits = head.compute_logits(block, weight, columns)
             else:

@@ -22,15 +22,16 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
 
 def operand_dtype(hidden: Tensor, weight: Tensor, logits_dtype: torch.dtype) -> torch.dtype:
     """What each tile of the operands is converted to."""
-    if hidden.is_cuda and hidden.dtype == weight.dtype:
-        return hidden.dtype  # tensor cores sum in float32, and can return that sum
+    # Tensor cores sum in float32, and can return that sum. In float16, the logits' gradient would underflow.
+    if hidden.is_cuda and hidden.dtype == weight.dtype == torch.bfloat16:
+        return torch.bfloat16
     if hidden.is_cpu and not _cpu_multiplies(logits_dtype):
         return torch.float32  # many times faster than an emulated 16-bit product
     return logits_dtype
 
 
 def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    """out = left @ right + bias. On CUDA, `out` may be float32 for 16-bit matrices."""
+    """out = left @ right + bias. On CUDA, `out` may be float32 for bf16 matrices."""
     if out.dtype != left.dtype:
         torch.mm(left, right, out_dtype=out.dtype, out=out)
         return out if bias is None else out.add_(bias)

@@ -83,21 +83,21 @@ class ScoreHidden(torch.autograd.Function):
         nuclei = None if listed is None else Nuclei(top_keys, listed)
         is_dense = gradient.active
         if nuclei is not None:
-            is_sparse = nuclei.sparse_rows(gradient)
+            is_sparse = nuclei.sparse_rows(gradient, upstream)
             is_dense = is_dense & ~is_sparse
-        rows = cache_rows = is_dense.nonzero()[:, 0]
+        rows = cache_index = is_dense.nonzero()[:, 0]
 
         # 2. Multiply those out. Each rank then holds the gradient of its own weight and bias, and
         #    its columns' part of the hidden gradient.
         head = HeadTiles(hidden, weight, bias, tokens, options, head_options)
         if cached_rows is not None and len(rows):
-            cache_rows = torch.searchsorted(cached_rows, rows)
+            cache_index = torch.searchsorted(cached_rows, rows)
             if listed[rows].any():  # an unannounced gradient through their untruncated logprobs
                 cache = None
         if cache is not None:
             head.resume_from(cache)
         with torch.autocast(hidden.device.type, enabled=False):
-            grads = dense_backward(head, gradient, rows, cache_rows, ctx.needs_input_grad)
+            grads = dense_backward(head, gradient, rows, cache_index, ctx.needs_input_grad)
         del head  # frees its scratch space for the copies below
 
         # 3. Add the other rows' kept columns.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._kernels import _ordering
-from ._kernels._types import Coefficients, LogitsGradient, Scan, Tile
+from ._kernels._types import Coefficients, LogitsGradient, OutputGrads, Scan, Tile
 from ._options import Options
 from ._support import find_slots
 from ._truncation import candidates_needed
@@ -33,9 +33,12 @@ class Nuclei(NamedTuple):
         last = _ordering.logits_of(scan.top_keys[:, -1])
         return Nuclei(scan.top_keys, (last < thresholds) | ((last == thresholds) & (scan.spilled == 0)))
 
-    def sparse_rows(self, gradient: LogitsGradient) -> Tensor:
-        """bool [rows]. The untruncated softmax has every column, and a spoiled row is NaN there."""
-        return gradient.active & self.listed & (Coefficients(*gradient.coefficients.T).softmax == 0)
+    def sparse_rows(self, gradient: LogitsGradient, upstream: OutputGrads) -> Tensor:
+        """bool [rows]. The untruncated logprobs depend on every column, and a spoiled row is NaN in each."""
+        sparse = gradient.active & self.listed & (Coefficients(*gradient.coefficients.T).softmax == 0)
+        if upstream.untruncated_logprobs is not None:  # in `softmax`, those of a row's targets may have cancelled
+            sparse &= ~upstream.untruncated_logprobs.any(1)
+        return sparse
 
     def gradient(self, gradient: LogitsGradient, rows: Tensor, options: Options) -> tuple[Tensor, Tensor]:
         """The candidates' ids, and dL/dx at them in the `rows` that are true.

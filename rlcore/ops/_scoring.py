@@ -79,7 +79,5 @@ def score_targets(
         scored = targets if mask is None else targets.where(mask[:, None], NO_TARGET)
         logits = source.pick(torch.cat([scored, support.ids.where(support.counted, NO_TARGET)], 1), fetch)
         untruncated_logprobs = None
-    logprobs, entropy = score_support(
-        support, logits[:, count:], targets, logits[:, :count], mask, options.transform, options.entropy
-    )
-    return TokenScores(logprobs, untruncated_logprobs, entropy)
+    outputs = score_support(support, logits[:, count:], targets, logits[:, :count], mask, options)
+    return TokenScores(outputs.logprobs, untruncated_logprobs, outputs.entropy if options.entropy else None)

@@ -1,4 +1,4 @@
-"""A softmax over given ids alone. It has only a few columns, so it is plain autograd in float64."""
+"""A softmax over given ids alone. Their logits make a small vocabulary of their own, which every rank holds whole."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._kernels._types import Transform
+from ._exchange import NO_TARGET
+from ._kernels._types import Outputs, Transform
+from ._options import Options
+from ._token import ScoreLogits
 
 
 class Support(NamedTuple):
@@ -19,7 +22,7 @@ class Support(NamedTuple):
 
     @staticmethod
     def of(ids: Tensor, mask: Tensor | None) -> Support:
-        # With one more slot of padding, no set has width 0, and every id has a neighbour before it.
+        # With one more slot of padding, the first slot is always padding.
         ids = torch.nn.functional.pad(ids, (0, 1), value=-1).sort().values
         counted = (ids != -1) & (ids != ids.roll(1, 1))
         return Support(ids, counted if mask is None else counted & mask[:, None])
@@ -37,25 +40,36 @@ def score_support(
     targets: Tensor,
     target_logits: Tensor,
     mask: Tensor | None,
-    transform: Transform,
-    entropy: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The logprobs of targets [rows, K], and the entropy. `target_logits` only tells bad targets, by NaN."""
-    scored = torch.ones_like(support.counted[:, :1]) if mask is None else mask[:, None]
-    if scored.is_cpu and len(empty := (scored[:, 0] & ~support.counted.any(1)).nonzero()):
-        raise ValueError(f"the support of token {empty[0].item()} is empty; mask that token")
+    options: Options,
+) -> Outputs:
+    """For targets [rows, K]. `target_logits` only tells the bad ones, by NaN."""
+    if targets.is_cpu:
+        empty = ~support.counted.any(1) if mask is None else mask & ~support.counted.any(1)
+        if empty.any():
+            raise ValueError(f"the support of token {empty.nonzero()[0].item()} is empty; mask that token")
 
-    # Logits that do not count may be NaN, and must reach no gradient.
-    scaled = transform(support_logits.where(support.counted, 0).double())
-    all_logprobs = scaled.masked_fill(scored & ~support.counted, -math.inf).log_softmax(1)
+    # The soft cap comes first, since it would lift the padding's -inf. No gradient may pass through a NaN.
+    logits, softcap = support_logits, options.transform.softcap
+    if softcap is not None:
+        broken = logits.isnan()
+        logits = logits.where(broken, Transform(1, softcap)(logits.masked_fill(broken, 0).double()).float())
+    logits = logits.where(support.counted, -math.inf)
 
-    # A target of probability 0 scores a constant -inf. A broken row or a bad target stays NaN.
+    # A target outside the set takes the first slot, and so scores -inf with no gradient.
     slots, found = find_slots(support.ids, targets)
-    logprobs = all_logprobs.gather(1, slots)
-    impossible = (~found & ~logprobs.isnan()) | logprobs.isneginf()
-    logprobs = logprobs.masked_fill(impossible, -math.inf).masked_fill(target_logits.isnan(), math.nan)
-    logprobs = logprobs.where(scored, 0).float()
-    if not entropy:
-        return logprobs, None
-    terms = all_logprobs.exp() * all_logprobs.masked_fill(all_logprobs.isneginf(), 0)
-    return logprobs, (-terms.sum(1)).where(scored[:, 0], 0).float()
+    slots = (slots * found).masked_fill_(target_logits.isnan(), NO_TARGET)
+    width = logits.shape[1]
+    own = Options(
+        kernels=options.kernels,
+        transform=Transform(options.transform.scale, softcap=None),
+        group=None,
+        vocab_start=0,
+        local_vocab_size=width,
+        vocab_size=width,
+        top_k=None,
+        top_p=1.0,
+        entropy=options.entropy,
+        most_elements=None,
+    )
+    *outputs, _ = ScoreLogits.apply(logits[None], slots, 0, mask, own, False)
+    return Outputs(*outputs)

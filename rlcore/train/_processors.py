@@ -62,7 +62,7 @@ class _TokenScorer(_LanguageHead):
     @property
     def _support_field(self) -> str | None:
         """Under a private name for the traits, since a user's own class may use `support` for something else."""
-        return self.support
+        return self.support if isinstance(self.support, str) else None
 
     @property
     def _wants_untruncated(self) -> bool:
@@ -70,10 +70,10 @@ class _TokenScorer(_LanguageHead):
 
     def _scores(self, output: ModelOutput, microbatch: Microbatch, ids: Tensor, entropy: bool) -> TokenScores:
         options = self._options(microbatch)
-        if self.support is not None:
+        if self._support_field is not None:
             if self.support not in microbatch.fields:
                 raise ValueError(f"the microbatch has no field {self.support!r}, only {list(microbatch.fields)}")
-            options["support"] = microbatch.fields[self.support]
+            options["support"] = microbatch.fields[self._support_field]
         return output.logprobs(ids, entropy=entropy, untruncated=self._wants_untruncated, **options)
 
 
@@ -170,7 +170,7 @@ class LossPostProcessor(_Loss, _TokenScorer):
         return self.untruncated or read_loss(self.loss_fn).untruncated
 
     def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
-        return self.loss_fn(Scores(**outputs, support=self.support), batch, totals)
+        return self.loss_fn(Scores(**outputs, support=self._support_field), batch, totals)
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
         ids = microbatch.targets[..., None]

@@ -190,6 +190,43 @@ def test_only_large_nuclei_and_kl_terms_take_gemms(backend, sampling, flat, opti
     assert_close(got, reference.gradients(exact, upstream, inputs), atol=2e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("sampling", [Sampling(top_k=5), Sampling(top_p=0.5)])
+def test_untruncated_gradients_that_cancel_within_a_row(backend, sampling):
+    *inputs, _ = head_with_flat_rows(0)
+    targets, upstream = torch.randint(3000, (8, 2)), torch.tensor([1.0, -1.0]).expand(8, 2)
+    got = linear_logprobs(*inputs, targets, sampling=sampling, backend=backend).untruncated_logprobs
+    wanted = (inputs[0] @ inputs[1].T).log_softmax(1).gather(1, targets)
+    assert_close(*(torch.autograd.grad(x, inputs, upstream) for x in (got, wanted)))
+
+
+@pytest.mark.parametrize("untruncated", [False, True])
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_a_broken_row_without_a_gradient_spoils_no_weight(backend, untruncated, softcap):
+    hidden, weight = torch.randn(3, 4), torch.randn(20, 4, requires_grad=True)
+    hidden[2] = math.nan
+    options = {"support": torch.arange(5).expand(3, 5), "untruncated": untruncated, "softcap": softcap}
+    scores = linear_logprobs(hidden, weight, torch.arange(3), entropy=True, backend=backend, **options)
+    assert scores.logprobs.isnan().tolist() == [False, False, True]
+    (scores.logprobs + scores.entropy)[:2].sum().backward()
+    assert weight.grad.isfinite().all()
+
+
+def test_a_bad_target_spoils_its_rows_gradient_as_if_on_cuda():
+    logits = torch.randn(2, 8, requires_grad=True)
+    with as_if_on_cuda():
+        for scores in both_ops(logits, torch.tensor([0, 99]), support=torch.arange(3).expand(2, 3)):
+            (gradient,) = torch.autograd.grad(scores.logprobs.sum(), logits)
+            assert gradient.isnan().any(1).tolist() == [False, True]
+
+
+def test_support_under_autocast_does_not_copy_the_weight():
+    hidden, weight, support = torch.randn(4, 16), torch.randn(10000, 16), torch.arange(8).expand(4, 8)
+    with torch.autocast("cpu"), Watch() as watch:
+        got = linear_logprobs(hidden, weight, torch.arange(4), support=support).logprobs
+    assert watch.largest() < len(weight)
+    assert_close(got, (hidden @ weight[:8].T).bfloat16().float().log_softmax(1).diag())
+
+
 def test_sampling_inverts_the_truncated_distribution_in_id_order(backend):
     logits = torch.tensor([0.3, 0.05, 0.5, 0.15]).log().expand(4, 4)
     uniforms = torch.tensor([0.0, 0.6, 0.65, 0.99], dtype=torch.float64)

@@ -417,7 +417,7 @@ def test_the_head_takes_large_16_bit_tiles_off_the_cpu(rows, cache_bytes, chunk_
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_float32_head_multiplies_16_bit_matrices_on_cuda(dtype, device):
+def test_a_float32_head_multiplies_only_bf16_unconverted_on_cuda(dtype, device):
     torch.manual_seed(0)
     inputs = [torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in ((4, 64), (300, 64), (300,))]
     hidden, weight, bias = inputs
@@ -429,7 +429,7 @@ def test_a_float32_head_multiplies_16_bit_matrices_on_cuda(dtype, device):
         targets = torch.arange(4, device=device)
         got = linear_logprobs(hidden, weight, targets, bias=bias, logits_dtype=torch.float32).logprobs
         got.sum().backward()
-    assert watch.largest(torch.float32) < weight.numel()
+    assert (watch.largest(torch.float32) < weight.numel()) == (dtype == torch.bfloat16)
     wanted = torch.nn.functional.linear(*(x.double() for x in inputs)).log_softmax(1).diag()
     assert_close(got, wanted.float(), atol=1e-4, rtol=0)
     assert_close([x.grad for x in inputs], torch.autograd.grad(wanted.sum(), inputs), atol=0.03, rtol=0.01)
