@@ -81,5 +81,6 @@ def decode_pages(page_table: Tensor, lengths: Tensor, query: Tensor, cache: Tens
             BLOCK=min(64, max(_SMALLEST_PRODUCT, block)),
             num_warps=4,
             num_stages=2,
+            enable_fp_fusion=True,
         )
     return output

@@ -194,6 +194,8 @@ class MegatronGeneration:
             # takes as long as a few passes, so while others run, only a sample is compared.
             starting = self._settings.reuse_prefixes and bool(scheduler.queue.waiting) and not trained
             new_weights = starting and self._weights.differ(only_sample=scheduler.running > 0)
+            if new_weights:  # and they still are, should another rank refuse this call
+                self._weights.forget()
             return self._intent()._replace(new_weights=new_weights)
 
         status = ranks.begin("step", check, ranks.weight_peers if trained else ranks.expert_peers)

@@ -14,6 +14,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import rlcore
+from rlcore._attention._decode_kernel import decode_pages
 from rlcore.ops import sample_tokens
 from rlcore.ops._kernels import _triton
 from rlcore.ops._kernels._types import SparseMatrix
@@ -72,3 +73,8 @@ for tokens, (dtype, per_token, options) in itertools.product((32, 1, 7), cases):
     entries = SparseMatrix(torch.arange(tokens), torch.arange(tokens), torch.ones(tokens))
     _triton.add_sparse_product(hidden.float(), entries, weight)
     _triton.add_sparse_product(weight, entries, hidden)
+
+    for heads, key_heads, size in ((32, 8, 128), (9, 3, 64), (8, 1, 256)):
+        query = torch.zeros(tokens, heads, size, dtype=dtype)
+        cache = torch.zeros(16, key_heads, 2 * size, dtype=dtype)
+        decode_pages(torch.zeros(tokens, tokens, dtype=torch.int64), targets[:, 0].clone(), query, cache, None)

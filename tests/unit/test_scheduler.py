@@ -1,0 +1,118 @@
+"""The scheduler and its pages, on a cache that holds for each token the sequence up to it."""
+
+import random
+
+import pytest
+
+from rlcore._attention import PAGE
+from rlcore.rollout import _scheduler
+from rlcore.rollout._requests import Rules
+from rlcore.rollout._scheduler import CacheTooSmallError, Scheduler
+
+
+class Simulation:
+    """A request's next token follows from its id and its length alone."""
+
+    def __init__(self, pages, reuse=False, max_batch=256):
+        self.scheduler, self.pages = Scheduler(max_batch, reuse, replay_routes=False), pages
+        self.slots, self.weights, self.computed, self.largest = {}, 0, 0, 0
+        self.born = {}  # the weights when each request first ran
+
+    def submit(self, prompt, n=1, new_tokens=5):
+        return self.scheduler.queue.add([prompt], n, Rules(max_new_tokens=new_tokens), [None])
+
+    def step(self):
+        step = self.scheduler.plan(lambda: self.pages)
+        assert step.pages <= self.pages
+        self.largest = max(self.largest, step.pages)
+        written = [slot for work in step.work for slot in work.span.slots(work.span.start).tolist()]
+        assert len({*written, *step.copies}) == len(written) + len(step.copies)
+        for work in step.work:
+            self.computed += len(work.tokens)
+            for position, slot in enumerate(work.span.slots(work.span.start).tolist(), work.span.start):
+                self.slots[slot] = (position, work.tokens[position - work.span.start], self.weights, work)
+        self.slots |= {target: self.slots[source] for target, source in step.copies.items()}
+
+        for work in step.work:
+            for request in work.drawing:
+                seen = [self.slots[slot] for slot in work.span.slots().tolist()]
+                tokens = request.prompt_ids + request.token_ids
+                assert [entry[:2] for entry in seen] == list(enumerate(tokens))
+                assert min(entry[2] for entry in seen) >= self.born.get(request.request_id, 0)
+                for position, _, _, writer in seen:  # it was computed after these very tokens
+                    assert not writer.drawing or writer.drawing[0].tokens(0, position) == tokens[:position]
+        for request in (request for work in step.work for request in work.drawing):
+            request.token_ids.append(random.Random(f"{request.request_id} {request.length}").randrange(2))
+            if len(request.token_ids) == request.rules.max_new_tokens:
+                request.finish_reason = "length"
+        self.scheduler.end_pass()
+
+    def new_weights(self):
+        """As with a kept cache: only the running requests may go on with what they have."""
+        self.weights += 1
+        self.scheduler.forget_prefixes()
+        self.born |= {request.request_id: self.weights for request in self.scheduler.queue}
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.scheduler.unfinished:
+                finished, self.scheduler.queue.finished = self.scheduler.queue.finished, []
+                return finished
+            self.step()
+        raise AssertionError("no progress")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_sees_its_own_tokens_whatever_else_happens(monkeypatch, seed):
+    draw = random.Random(seed)
+    monkeypatch.setattr(_scheduler, "_PREFILL_TOKENS", draw.choice([7, 40, 8192]))
+    run = Simulation(draw.choice([7, 9, 20, 1000]), reuse=draw.random() < 0.6, max_batch=draw.choice([2, 5, 256]))
+    ids, histories = [], [[0]]
+    for _ in range(60):
+        action = draw.random()
+        if action < 0.3:
+            histories += [request.prompt_ids + request.token_ids for request in run.scheduler.queue.finished[-2:]]
+            prompt = draw.choice(histories)[: draw.choice([20, 70])] + draw.choices([0, 1], k=draw.choice([0, 1, 19]))
+            new = run.submit(prompt, draw.choice([1, 3, 6]), draw.choice([1, 4, 24]))
+            run.born |= dict.fromkeys(new, run.weights)
+            ids += new
+        elif action < 0.35 and ids:
+            run.scheduler.abort(set(draw.sample(ids, min(2, len(ids)))))
+        elif action < 0.4:
+            run.new_weights()
+        else:
+            run.step()
+    assert sorted(request.request_id for request in run.drain()) == ids
+    pages = run.scheduler._pages
+    assert pages is None or pages.available == run.pages
+
+
+def test_samples_share_their_prompts_pages_also_after_starting_again():
+    run = Simulation(1000)
+    run.submit(list(range(100)), n=8, new_tokens=6)
+    run.step()
+    run.step()
+    run.scheduler.drop_pages()
+    run.drain()
+    assert run.largest <= 100 // PAGE + 8
+    assert run.computed <= 2 * 100 + 8 * 6
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_reuse_is_exact_to_the_token(reuse):
+    run = Simulation(1000, reuse)
+    prompts = [[7] * 21 + [episode] for episode in range(8, 12)]
+    for prompt in prompts:
+        run.submit(prompt)
+    for request in run.drain():
+        run.submit(request.prompt_ids + request.token_ids + [9, 9])
+    run.drain()
+    assert run.computed == (21 + 4 * (1 + 5 + 2 + 4) if reuse else 4 * (26 + 33))
+
+
+def test_a_request_that_outgrows_the_cache_is_named():
+    run = Simulation(2)
+    run.submit([1] * 30, new_tokens=9)
+    with pytest.raises(CacheTooSmallError, match="request 0 has 33 tokens, and the whole cache holds 32"):
+        run.drain()
+    assert run.scheduler.unfinished == 1
