@@ -36,6 +36,7 @@ SUITES = {
     "planning-trees": ("planning", "trees", 1, {}),
     "transport": ("transport", "run", 2, {}),
     "generation": ("generation", "against_transformers", 1, {}),
+    "replay": ("replay", "run", 1, {}),
     "async": ("generation", "sync_against_async", 1, {}),
 }
 

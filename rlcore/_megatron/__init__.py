@@ -35,7 +35,7 @@ from ._moe import (
 )
 from ._offloaded import parameter_gather_groups, refuse_while_offloaded
 from ._quiet import ignore_warnings_about_megatron, import_megatron, quiet_fallbacks
-from ._routes import Steering, check_steerable, moe_layer_numbers, steer_routers
+from ._routes import Steering, check_steerable, moe_layer_numbers, steer_routers, why_not_steerable
 from ._schedule import microbatch_count, run_schedule
 from ._settings import check_model_fields, check_plain_attention, check_settings, experts_span_batches
 from ._transformer_engine import fusion_settings, mark_grouped_experts, parameters_by_expert, uses_transformer_engine

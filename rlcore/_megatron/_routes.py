@@ -46,13 +46,29 @@ def moe_layer_numbers(config: Any) -> list[int]:
     return [number for number, is_moe in enumerate(pattern, 1) if is_moe]
 
 
+def why_not_steerable(config: Any) -> str | None:
+    """From the config alone, so that stages without a router give the same answer."""
+    if not moe_layer_numbers(config):
+        return "routed experts need an MoE model, and this one is dense"
+    obstacles = {
+        # These choose experts without asking `RouterReplay`.
+        "moe_router_load_balancing_type": config.moe_router_load_balancing_type in ("sinkhorn", "quantile_balancing"),
+        # A router would see a part of the tokens at a time.
+        "mlp_chunks_for_training": getattr(config, "mlp_chunks_for_training", 1) > 1,
+        # A captured router runs no Python.
+        "cuda_graph_impl": getattr(config, "cuda_graph_impl", "none") != "none",
+    }
+    for name, applies in obstacles.items():
+        if applies:
+            return f"routes cannot be recorded or replayed under {name}={getattr(config, name)!r}"
+    return None
+
+
 def check_steerable(view: ModelView) -> None:
+    if reason := why_not_steerable(view.config):
+        raise ValueError(reason)
     numbers = moe_layer_numbers(view.config)
-    if not numbers:
-        raise ValueError("routed experts need an MoE model, and this one is dense")
     for router in routers(view):
-        if router.routing_type == "sinkhorn":
-            raise ValueError("routes cannot be recorded or replayed under moe_router_load_balancing_type='sinkhorn'")
         if router.layer_number not in numbers:
             raise ValueError(f"layer {router.layer_number} has experts, which the config's moe_layer_freq does not say")
 

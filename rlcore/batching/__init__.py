@@ -8,6 +8,7 @@ from ._microbatch import Microbatch
 from ._padding import pad_kept_ids
 from ._plan import Alignment, Planner, similar_lengths
 from ._reading import read_batch, read_parts
+from ._routes import ROUTE_DTYPE, RouteField
 from ._rows import Batch, Rows
 from ._work import Work
 

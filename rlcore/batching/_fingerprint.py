@@ -42,6 +42,13 @@ def row_checksums(value: Tensor) -> np.ndarray:
     return torch.cat(sums).cpu().numpy()
 
 
+def route_checksums(routes: Tensor) -> np.ndarray:
+    """int64 [B, S]. Where it can, it reads four ids as one word."""
+    by_token = routes.flatten(2).flatten(0, 1)
+    words = by_token if by_token.shape[1] % 4 else by_token.view(torch.int64)
+    return row_checksums(words).reshape(routes.shape[:2])
+
+
 def _describe(value: Any, tensors: list[Tensor], parents: tuple[int, ...] = ()) -> str:
     """Plain data by its content, and other objects not at all: equal ones may differ in any attribute or address.
 
@@ -94,13 +101,19 @@ def _item_checksums(items: Sequence[Any]) -> np.ndarray:
     return np.array(checksums, np.int64)
 
 
-def fingerprint(rows: Rows, *, with_lists: bool) -> Fingerprint:
-    """The shape and per-row checksums of each field. Lists that nothing will read count only by their length."""
+def fingerprint(rows: Rows, *, with_lists: bool, routes: str | None = None) -> Fingerprint:
+    """The shape and per-row checksums of each field. Lists that nothing will read count only by their length.
+
+    The field that `routes` names counts as it will be replayed, whatever its form.
+    """
     prints: Fingerprint = {}
     for name, value in rows.fields.items():
         if name in ("token_mask", "sample_mask", "attention_mask") and isinstance(value, Tensor):
             value = value.bool()
-        if isinstance(value, Tensor):
+        if name == routes and rows.routes is not None:
+            by_token = torch.from_numpy(route_checksums(rows.routes))
+            prints[name] = FieldPrint(tuple(rows.routes.shape), row_checksums(by_token))
+        elif isinstance(value, Tensor):
             prints[name] = FieldPrint(tuple(value.shape), row_checksums(value))
         else:
             prints[name] = FieldPrint((len(value),), _item_checksums(value if with_lists else ()))

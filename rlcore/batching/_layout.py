@@ -109,6 +109,11 @@ class MicrobatchLayout:
             return None
         return torch.zeros(1, *value.shape[1:], dtype=value.dtype, device=self.device)
 
+    def routes(self, layers: slice) -> Tensor:
+        """This rank's [b, s, layers, k]. Padding gets -1: one expert k times would upset the all-to-all's sizes."""
+        assert self.rows.routes is not None
+        return self._local(self.rows.routes[:, :, layers], self._row, fill=-1)
+
     def gather(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """From this rank's [b, s, ...] to all of the microbatch's places, flat. One collective under CP."""
         cp_places = torch.as_tensor(self._cp_places, device=self.device)
@@ -141,6 +146,15 @@ class MicrobatchLayout:
                 results[name] = torch.zeros(*shape, *value.shape[1:], dtype=value.dtype, device=device)
             results[name][rows, callers_columns] = value.detach()[place].to(device)
 
+    def by_token(self, flat: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The caller's row and column of each token computed as an input, and its entry, on the batch's device."""
+        paths = [path[:length] for path, length in zip(self._placement.paths, self.rows.lengths[self.members])]
+        row = np.repeat(self.members, list(map(len, paths)))
+        column = np.concatenate([np.arange(len(path)) for path in paths]) + self.rows.left_padding[row]
+        device = self.rows.mask.device
+        rows, columns = torch.as_tensor(np.stack([row, column]), device=device)
+        return rows, columns, flat[torch.as_tensor(np.concatenate(paths), device=self.device)].to(device)
+
     @functools.cached_property
     def _mask(self) -> np.ndarray:
         return self.rows.host_mask[self.members]
@@ -153,15 +167,15 @@ class MicrobatchLayout:
         places = np.concatenate([np.zeros(0, np.int64), *paths])
         return _ScoredTokens(member, column, places[path_starts[member] + column - 1])
 
-    def _local(self, value: Tensor, row: np.ndarray, shift: int = 0) -> Tensor:
-        """From [B, S, ...] to this rank's [b, s, ...], `shift` tokens ahead, with zeros past each sequence's end."""
+    def _local(self, value: Tensor, row: np.ndarray, shift: int = 0, fill: int = 0) -> Tensor:
+        """From [B, S, ...] to this rank's [b, s, ...], `shift` tokens ahead, with `fill` past each sequence's end."""
         if self.is_filler:
-            return torch.zeros(*self._own.shape, *value.shape[2:], dtype=value.dtype, device=self.device)
+            return torch.full((*self._own.shape, *value.shape[2:]), fill, dtype=value.dtype, device=self.device)
         inside = self._column + shift < self._length
         index = np.stack([row, (self._column + shift) * inside, ~inside])
         rows, columns, outside = torch.as_tensor(index, device=value.device)
         outside = outside.bool().view(*outside.shape, *[1] * (value.ndim - 2))
-        return value[rows, columns].masked_fill(outside, 0).to(self.device)
+        return value[rows, columns].masked_fill(outside, fill).to(self.device)
 
     def _packed_seq_params(self) -> Any:
         """Megatron's description of a pack. It has none for a tree."""

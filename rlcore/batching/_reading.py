@@ -12,35 +12,38 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .._checks import warn_once
+from ._routes import RouteField, join_routes, read_routes
 from ._rows import Batch, Rows, as_integers, as_tensor, check_integers, has_token_axis, refuse
 
 
-def read_batch(batch: Batch | Sequence[Batch], support: str | None = None) -> Rows:
+def read_batch(batch: Batch | Sequence[Batch], support: str | None = None, routes: RouteField | None = None) -> Rows:
     """`support` names the field of kept sets, if there is one."""
     if isinstance(batch, Mapping):
-        return _read_mapping(batch, support)
-    parts = read_parts(batch, support)
+        return _read_mapping(batch, support, routes)
+    parts = read_parts(batch, support, routes)
     if support is not None:
         _level_kept_sets(parts, support)
-    return _concatenate(parts) if parts else _read_mapping({"input_ids": []}, support)
+    return _concatenate(parts, routes) if parts else _read_mapping({"input_ids": []}, support, routes)
 
 
-def read_parts(batch: Batch | Sequence[Batch], support: str | None = None) -> list[Rows]:
+def read_parts(
+    batch: Batch | Sequence[Batch], support: str | None = None, routes: RouteField | None = None
+) -> list[Rows]:
     """Each ready-cut microbatch on its own."""
     if isinstance(batch, Mapping):
-        return [_read_mapping(batch, support)]
+        return [_read_mapping(batch, support, routes)]
     if not isinstance(batch, list | tuple) or not all(isinstance(part, Mapping) for part in batch):
         raise TypeError(f"batch must be a mapping of fields or a list of them, not {type(batch).__name__}")
     parts = []
     for index, part in enumerate(batch):
         try:
-            parts.append(_read_mapping(part, support))
+            parts.append(_read_mapping(part, support, routes))
         except (TypeError, ValueError) as error:
             raise type(error)(f"microbatch {index}: {error}") from None
     return parts
 
 
-def _read_mapping(batch: Batch, support: str | None) -> Rows:
+def _read_mapping(batch: Batch, support: str | None, routes: RouteField | None) -> Rows:
     fields = _read_fields(batch)
     ids = fields["input_ids"]
     count, width = ids.shape
@@ -73,11 +76,17 @@ def _read_mapping(batch: Batch, support: str | None) -> Rows:
 
     # 3. Move any left padding to the right.
     left_padding, own_lengths = torch.stack([starts, lengths]).cpu().numpy()
+    replayed = None
+    if routes is not None and routes.name in fields and count:
+        replayed = read_routes(routes, batch[routes.name], left_padding, own_lengths, width)
     if left_padding.any():
         index = (columns + starts[:, None]) % width
         mask = _take_columns(mask, index)
-        fields = {name: _move_left(name, value, index, left_padding) for name, value in fields.items()}
-    return Rows(fields, own_lengths, mask, left_padding)
+        for name, value in fields.items():
+            may_be_short = replayed is not None and routes is not None and name == routes.name
+            if has_token_axis(value, width) or not may_be_short:
+                fields[name] = _move_left(name, value, index, left_padding)
+    return Rows(fields, own_lengths, mask, left_padding, routes=replayed)
 
 
 def _read_fields(batch: Batch) -> dict[str, Any]:
@@ -112,6 +121,9 @@ def _as_field(name: str, value: Any) -> Any:
 def _as_numbers(values: Any) -> Any:
     """A tensor, unless they are ragged or not numbers."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        # torch would read a list of large arrays number by number.
+        if isinstance(values, list | tuple) and any(isinstance(row, np.ndarray) and row.ndim > 2 for row in values):
+            return torch.from_numpy(np.stack(values))
         tensor = torch.tensor(values, device="cpu")
         # After an empty first row, torch does not look at the others.
         return tensor if tensor.numel() or not any(map(len, values)) else values
@@ -195,7 +207,7 @@ def _take_columns(value: Tensor, index: Tensor) -> Tensor:
     return value[rows[:, None], index.to(value.device)]
 
 
-def _concatenate(parts: list[Rows]) -> Rows:
+def _concatenate(parts: list[Rows], routes: RouteField | None) -> Rows:
     width = max(part.width for part in parts)
     cuts = [len(part) for part in parts]
 
@@ -207,6 +219,7 @@ def _concatenate(parts: list[Rows]) -> Rows:
         if differing := parts[index].fields.keys() ^ parts[indices[0]].fields.keys():
             raise ValueError(f"field {min(differing)!r} is in only one of microbatches {indices[0]} and {index}")
     parts = [parts[index] for index in indices]
+    replayed = join_routes([(len(part), part.routes) for part in parts], width)
     fields: dict[str, Any] = {}
     for name in parts[0].fields:
         values = [part.fields[name] for part in parts]
@@ -215,7 +228,9 @@ def _concatenate(parts: list[Rows]) -> Rows:
         if not all(isinstance(value, Tensor) for value in values):
             fields[name] = [item for value in values for item in value]
         elif len({value.shape[1:] for value in values}) > 1:
-            raise ValueError(f"field {name!r} has a different shape per row in different microbatches")
+            if routes is None or replayed is None or name != routes.name:
+                raise ValueError(f"field {name!r} has a different shape per row in different microbatches")
+            fields[name] = [item for value in values for item in value]
         else:
             fields[name] = torch.cat(values)
     return Rows(
@@ -224,4 +239,5 @@ def _concatenate(parts: list[Rows]) -> Rows:
         mask=torch.cat([widen(part.mask) for part in parts]),
         left_padding=np.concatenate([part.left_padding for part in parts]),
         cuts=cuts,
+        routes=replayed,
     )

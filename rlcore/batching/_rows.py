@@ -23,6 +23,7 @@ class Rows:
     mask: Tensor  # bool [B, S]: the tokens that are scored
     left_padding: np.ndarray  # the caller's column of each row's first token
     cuts: list[int] | None = None  # the sizes of the caller's own microbatches
+    routes: Tensor | None = None  # to replay: [B, S, MoE layers, k], each token's experts in order, or -1
 
     @property
     def width(self) -> int:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ._fingerprint import row_checksums
+from ._fingerprint import route_checksums, row_checksums
 from ._rows import Rows
 
 
@@ -44,7 +44,7 @@ class Work:
 
     @staticmethod
     def shared(rows: Rows, model_fields: Collection[str] = (), target_fields: Collection[str] = ()) -> Work:
-        """Trimmed, and with common prefixes once. Positions that differ in one of the fields are not the same."""
+        """Trimmed, and with common prefixes once. Positions that differ in a field or a route are not the same."""
         lengths = Work.trimmed(rows).lengths
         if not len(rows):
             return Work(lengths, [])
@@ -56,7 +56,10 @@ class Work:
         tokens = rows.fields["input_ids"].cpu().numpy()
         if model_fields:
             tokens = tokens + _token_checksums(rows, model_fields)
-        work = keyed_by(tokens, np.int64 if model_fields else np.int32)
+        if rows.routes is not None:
+            # A route is keyed with its position's target, so a row's last token needs none.
+            tokens = tokens + np.pad(route_checksums(rows.routes)[:, :-1], ((0, 0), (1, 0)))
+        work = keyed_by(tokens, np.int64 if model_fields or rows.routes is not None else np.int32)
         if not target_fields:
             return work
         # A target field enters a key only where it conflicts, so a turn that one row masks can still be shared.

@@ -152,6 +152,8 @@ def _report(view: ModelView, arguments: Arguments, checked: CheckedInput) -> _Ra
         "rows_per_group": traits.rows_per_group,
         "cuts": checked.rows.cuts,
         "model_fields": sorted(arguments.model_fields),
+        "routes": None if checked.rows.routes is None else str(arguments.routes),
+        "record_routes": arguments.record_routes,
         # These shape the head's collectives.
         "sampling": traits.sampling,
         "entropy": traits.entropy,
@@ -166,5 +168,5 @@ def _report(view: ModelView, arguments: Arguments, checked: CheckedInput) -> _Ra
         replica_settings["logits_dtype"] = traits.logits_dtype or view.config.params_dtype
     has_peers = max(map(group_size, view.replica)) > 1
     with_lists = traits.reads_any_field or bool(arguments.model_fields)
-    prints = fingerprint(checked.rows, with_lists=with_lists) if has_peers else {}
+    prints = fingerprint(checked.rows, with_lists=with_lists, routes=arguments.routes) if has_peers else {}
     return _RankReport(own_rank(), step_settings, replica_settings, prints, checked.savings)

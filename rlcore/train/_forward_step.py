@@ -18,6 +18,7 @@ from ._forward import run_microbatch
 from ._moe import AuxiliaryLosses
 from ._outcome import Outcome
 from ._output import ModelOutput
+from ._routes import Routing
 
 
 class ForwardStep:
@@ -29,10 +30,12 @@ class ForwardStep:
         self.outcome = Outcome(step.view, step.non_finite)
         trains_experts = step.training and step.view.config.num_moe_experts
         self.auxiliary = AuxiliaryLosses(step.view) if trains_experts else None
+        record = step.arguments.record_routes
+        self.routing = Routing(step.view, step.rows, record=record) if record or step.rows.routes is not None else None
 
     def __call__(self, index: int, chunk: Any) -> Tensor:
         """Returns the activations, or on the last stage the loss."""
-        step, auxiliary = self._step, self.auxiliary
+        step, auxiliary, routing = self._step, self.auxiliary, self.routing
         layout = step.layout(index)
         microbatch = layout.microbatch(step.traits.target_fields)
         model_kwargs = {name: layout.model_field(name) for name in step.arguments.model_fields}
@@ -41,6 +44,9 @@ class ForwardStep:
             auxiliary.switch_to(weight)
             if weight.padding_mask is not None:
                 model_kwargs.setdefault("padding_mask", weight.padding_mask)
+        if routing is not None:
+            routes = routing.given(layout)
+            routing.switch_to(routes)
 
         with contextlib.ExitStack() as stack:
             if step.uses_runs:
@@ -49,10 +55,14 @@ class ForwardStep:
                 model_kwargs["packed_seq_params"] = runs_params(layout.runs(), layout.longest, plain)
                 stack.enter_context(rotate_at_positions(unwrap(chunk), microbatch.position_ids[0]))
             output = run_microbatch(step.view, chunk, microbatch, step.traits.fused_head, model_kwargs)
+        if routing is not None:
+            routing.note_choices(layout)
         if isinstance(output, ModelOutput):
             output = self._finish(layout, microbatch, output)
         if auxiliary is not None and output.requires_grad:
             output.register_hook(lambda _: auxiliary.switch_to(weight))
+        if routing is not None and output.requires_grad:
+            output.register_hook(lambda _: routing.switch_to(routes))
         return output
 
     @contextlib.contextmanager

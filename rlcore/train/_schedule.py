@@ -16,7 +16,7 @@ from ..parallel import broadcast_tensors_from_last_stage
 from ._agreement import agree_on_step
 from ._forward_step import ForwardStep
 from ._processors import PostProcessor
-from ._validation import Arguments
+from ._validation import DEFAULT_ROUTES, Arguments
 
 
 def megatron_forward_backward(
@@ -31,6 +31,8 @@ def megatron_forward_backward(
     totals: Totals | None = None,
     sync_grads: bool = True,
     model_fields: Sequence[str] = (),
+    routes: str | None = DEFAULT_ROUTES,
+    record_routes: bool = False,
     broadcast_results: bool = True,
     vocab_size: int | None = None,
     pg_collection: Any = None,
@@ -45,6 +47,9 @@ def megatron_forward_backward(
     Packs compute a prefix that rows have in common once, wherever that is exact and the model has rlcore's attention.
     `share_prefixes=True` also takes over Transformer Engine's or Megatron's attention, and raises where sharing cannot
     be exact. False never shares.
+
+    `routes` names a field [B, S, layers, k] of the experts that each token must go to, where -1 routes as usual. By
+    default, "routed_experts" is replayed if the batch has it. `record_routes` adds that field to a scoring result.
 
     Scoring returns tensors [B, S, ...] in which entry t is about token t; with `broadcast_results=False`, only on the
     last stage. A loss returns "loss" and its metrics as floats, and adds the gradient of that loss to `main_grad`.
@@ -64,6 +69,8 @@ def megatron_forward_backward(
         sync_grads=sync_grads,
         model_fields=model_fields,
         broadcast_results=broadcast_results,
+        routes=routes,
+        record_routes=record_routes,
     )
 
     # 1. All ranks check their input, and agree on the totals and on the number of microbatches.
@@ -84,6 +91,8 @@ def megatron_forward_backward(
             stack.enter_context(take_over_attention(view))
         if forward.auxiliary is not None:
             stack.enter_context(forward.auxiliary.active())
+        if forward.routing is not None:
+            stack.enter_context(forward.routing.active())
         run_schedule(view, forward, step.count, training=step.training, settings=settings)
 
     # 3. The metrics go to all ranks, or the scores to all stages.
@@ -93,9 +102,14 @@ def megatron_forward_backward(
         if restore_gradients is not None:
             restore_gradients()
         raise
+    results: dict[str, Any] = forward.results
     if step.traits.loss is not None:
-        return metrics if forward.auxiliary is None else metrics | forward.auxiliary.metrics()
-    if broadcast_results and group_size(view.pp) > 1:
-        results = broadcast_tensors_from_last_stage(forward.results, group=view.pp)
-        return {name: value.to(step.rows.mask.device) for name, value in results.items() if value is not None}
-    return forward.results
+        results = metrics if forward.auxiliary is None else metrics | forward.auxiliary.metrics()
+    elif broadcast_results and group_size(view.pp) > 1:
+        scores = broadcast_tensors_from_last_stage(forward.results, group=view.pp)
+        results = {name: value.to(step.rows.mask.device) for name, value in scores.items() if value is not None}
+    if record_routes and forward.routing is not None:
+        recorded = forward.routing.recorded()
+        if broadcast_results or view.is_last_stage or step.traits.loss is not None:
+            results["routed_experts"] = recorded
+    return results

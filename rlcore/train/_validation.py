@@ -6,17 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._checks import check_int, check_type
+from .._checks import check_int, check_type, warn_once
 from .._megatron import (
     ModelView,
     can_defer_head,
     check_model_fields,
     check_reducible,
     check_settings,
+    check_steerable,
     holds_reduced_gradients,
+    moe_layer_numbers,
+    why_not_steerable,
 )
 from ..batching import (
     Batch,
+    RouteField,
     Rows,
     check_fields,
     check_ids,
@@ -33,6 +37,13 @@ from ._savings import Savings, allowed_savings
 from ._traits import ProcessorTraits, read_processor
 
 
+class _Default(str):
+    """Tells a default from the same name given by the caller."""
+
+
+DEFAULT_ROUTES: str = _Default("routed_experts")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Arguments:
     """Those of `megatron_forward_backward`, not yet checked."""
@@ -47,6 +58,8 @@ class Arguments:
     sync_grads: bool
     model_fields: Sequence[str]
     broadcast_results: bool
+    routes: str | None = DEFAULT_ROUTES
+    record_routes: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +95,9 @@ def check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
     if training:
         check_reducible(view, arguments.sync_grads, holds_reduced)
 
-    rows = read_batch(arguments.batch, traits.support)
+    _check_recording(view, arguments.record_routes, training)
+    rows = read_batch(arguments.batch, traits.support, _route_field(view, arguments))
+    _check_replay(view, rows, arguments)
     if traits.support is not None:
         check_kept_sets(rows, traits.support, view.vocab_size)
     _check_declared_fields(rows, traits)
@@ -112,6 +127,41 @@ def _check_head(view: ModelView, processor: Any, traits: ProcessorTraits) -> Non
     wider = traits.logits_dtype not in (None, view.config.params_dtype)
     if wider and not (traits.fused_head and can_defer_head(view.chunks[-1])):
         raise ValueError(NEEDS_FUSED_HEAD)
+
+
+def _check_recording(view: ModelView, record_routes: bool, training: bool) -> None:
+    check_type("record_routes", record_routes, bool)
+    if record_routes:
+        if training:
+            raise ValueError("record_routes=True is for scoring; record there, and put the result in this call's batch")
+        check_steerable(view)
+
+
+def _route_field(view: ModelView, arguments: Arguments) -> RouteField | None:
+    """By default, a field is left alone if the model takes it as a keyword, or cannot replay."""
+    name, config = arguments.routes, view.config
+    if name is None:
+        return None
+    if not isinstance(name, str):
+        raise TypeError(f"routes must be the name of a field of the batch, or None, not {type(name).__name__}")
+    is_named = not isinstance(name, _Default)
+    if is_named:
+        check_steerable(view)
+    elif name in arguments.model_fields or why_not_steerable(config):
+        return None
+    moe_layers = [number - 1 for number in moe_layer_numbers(config)]
+    return RouteField(name, is_named, config.num_layers, moe_layers, config.num_moe_experts, config.moe_router_topk)
+
+
+def _check_replay(view: ModelView, rows: Rows, arguments: Arguments) -> None:
+    name = arguments.routes
+    if rows.routes is not None:
+        check_steerable(view)
+    elif name is not None and not isinstance(name, _Default):
+        check_fields(rows, [name])
+    elif name in rows.fields and name not in arguments.model_fields and view.config.num_moe_experts:
+        if reason := why_not_steerable(view.config):
+            warn_once(f"field {name!r} is ignored: {reason}")
 
 
 def _check_declared_fields(rows: Rows, traits: ProcessorTraits) -> None:
