@@ -93,7 +93,7 @@ def _as_array(row: Any) -> Tensor | None:
     """None unless it holds integers, or nothing."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         # torch takes neither a read-only array, as from `np.frombuffer`, nor negative strides.
-        array = row if isinstance(row, Tensor) else torch.from_numpy(np.require(row, requirements="CW"))
+        array = row if isinstance(row, Tensor) else torch.from_numpy(np.require(row, requirements=["C", "W"]))
         if not array.numel() or not (array.is_floating_point() or array.is_complex() or array.dtype == torch.bool):
             return array
     return None

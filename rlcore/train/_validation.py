@@ -159,8 +159,9 @@ def _check_replay(view: ModelView, rows: Rows, arguments: Arguments) -> None:
         check_steerable(view)
     elif name is not None and not isinstance(name, _Default):
         check_fields(rows, [name])
-    elif name in rows.fields and name not in arguments.model_fields and view.config.num_moe_experts:
-        if reason := why_not_steerable(view.config):
+    elif name in rows.fields and name not in arguments.model_fields:
+        reason = why_not_steerable(view.config)
+        if reason and view.config.num_moe_experts:
             warn_once(f"field {name!r} is ignored: {reason}")
 
 
