@@ -225,6 +225,21 @@ def samplers_forms(s, dtype):
 
 
 @one_rank.add
+def the_engines_routes_outlast_a_change_of_the_routers(s):
+    model = rlcore.load_pretrained(s.folder)
+    engine = rlcore.MegatronGeneration(model, max_new_tokens=5, record=["routed_experts"])
+    rollouts = engine.generate([[1, 2, 3], [4, 5, 6, 7, 8, 9]], 2)
+    batch = {"input_ids": [[*rollout.prompt_ids, *rollout.token_ids] for rollout in rollouts]}
+    given = [rollout.routed_experts for rollout in rollouts]
+    for layer in MOE_LAYERS:
+        model[0].decoder.layers[layer].mlp.router.weight.data.neg_()
+    for field in (given, None):
+        used = s.score(field, batch, model, max_tokens=64, record_routes=True)["routed_experts"]
+        for row, routes in zip(used, given):
+            assert torch.equal(row[: len(routes)].sort().values, routes.sort().values) == (field is given)
+
+
+@one_rank.add
 def ready_cut_microbatches_of_their_own_widths(s):
     parts = []
     for row, length in enumerate(LENGTHS.clamp(min=1).tolist()):
