@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from .._attention import Rotation
+from .._distributed import group_size
 from .._override import override
 from ..ops import few_rows_linear
 from ._settings import check_experts_take_ragged_input, check_plain_attention, is_self_attention
@@ -48,7 +49,7 @@ def cache_entries_per_token(view: ModelView) -> int:
 @patch
 @contextlib.contextmanager
 def few_rows_products(view: ModelView) -> Iterator[None]:
-    """Megatron's linear layers go through an autograd function, and a product that is slow for a few rows."""
+    """Megatron's linear layers go through autograd functions, and a product that is slow for a few rows."""
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
     with contextlib.ExitStack() as stack:
@@ -56,7 +57,17 @@ def few_rows_products(view: ModelView) -> Iterator[None]:
         for layer in () if view.config.sequence_parallel else view.modules():
             if type(layer) in (ColumnParallelLinear, RowParallelLinear):
                 stack.enter_context(override(layer, _forward_impl=few_rows_linear))
+        # On one rank, so does a decoder layer's `forward`.
+        for layer in (layer for core in view.cores for layer in core.decoder.modules()):
+            if "_forward_impl" in vars(layer) and "forward" not in vars(layer) and group_size(layer.tp_group) == 1:
+                weight, bias = layer.weight, layer.bias
+                added, returned = (None, bias) if layer.skip_bias_add else (bias, None)
+                stack.enter_context(override(layer, forward=functools.partial(_local_linear, weight, added, returned)))
         yield
+
+
+def _local_linear(weight: Tensor, added: Tensor | None, returned: Tensor | None, x: Tensor) -> tuple[Tensor, Any]:
+    return few_rows_linear(x, weight, added), returned
 
 
 @patch
