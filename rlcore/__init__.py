@@ -14,8 +14,8 @@ _EXPORTS = {
         SAPOLoss SamplerCorrection Scores Totals gae group_advantages whiten""",
     "train": """LogprobsPostProcessor LossPostProcessor ModelOutput PostProcessor TopkLogitsPostProcessor
         ValueLossPostProcessor ValuesPostProcessor count_totals megatron_forward_backward model_forward""",
-    "rollout": """Generation MegatronGeneration ReplayBuffer Rollout check_colocated memory_report offload_after_refit
-        offload_before_refit prepare_for_lp_inference prepare_for_training""",
+    "rollout": """Generation MegatronGeneration ReplayBuffer Rollout RolloutCollector check_colocated memory_report
+        offload_after_refit offload_before_refit prepare_for_lp_inference prepare_for_training rollouts_to_batch""",
     "models": """ValueHead export_weights init_distributed layer_spec load_pretrained run_megatron_on_cpu
         save_pretrained wrap_ddp""",
     "compat": "",

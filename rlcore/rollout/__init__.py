@@ -1,5 +1,7 @@
 """The pieces for generating and training on the same devices."""
 
+from ._batch import rollouts_to_batch
+from ._collector import RolloutCollector
 from ._generation import MegatronGeneration
 from ._offload import (
     memory_report,
@@ -16,10 +18,12 @@ __all__ = [
     "MegatronGeneration",
     "ReplayBuffer",
     "Rollout",
+    "RolloutCollector",
     "check_colocated",
     "memory_report",
     "offload_after_refit",
     "offload_before_refit",
     "prepare_for_lp_inference",
     "prepare_for_training",
+    "rollouts_to_batch",
 ]
