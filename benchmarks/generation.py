@@ -4,9 +4,9 @@ import random
 import tempfile
 
 import torch
+from examples.collector import Collector
 
 import rlcore
-from examples.collector import Collector
 from examples.common import make_trainable, to_batch, train_step
 
 from .measure import Contender, Row, compare, device

@@ -48,6 +48,19 @@ def load_model(args: argparse.Namespace, head: str = "lm") -> list[Any]:
     return rlcore.load_pretrained(args.model, dtype=torch.float32, head=head)
 
 
+def vocabulary(args: argparse.Namespace, tokenizer: Any) -> dict[str, int]:
+    """For the engine and the trainer alike. Many models have more embeddings than their tokenizer has ids."""
+    from transformers import AutoConfig
+
+    known = max(tokenizer.get_vocab().values()) + 1
+    return {"vocab_size": min(known, AutoConfig.from_pretrained(args.model).vocab_size)}
+
+
+def end_tokens(tokenizer: Any) -> list[int | str]:
+    """The checkpoint's and the tokenizer's: a chat model often has several, and each file may name only some."""
+    return ["eos"] if tokenizer.eos_token_id is None else ["eos", tokenizer.eos_token_id]
+
+
 def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:
     """Megatron's DDP and its distributed Adam."""
     from megatron.core.distributed import DistributedDataParallelConfig
@@ -94,25 +107,6 @@ def mean_everywhere(values: list[float]) -> float:
     parts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(parts, (sum(values), len(values)))
     return sum(total for total, _ in parts) / max(1, sum(count for _, count in parts))
-
-
-def to_batch(rollouts: list[rlcore.Rollout]) -> dict[str, torch.Tensor]:
-    """Prompt and completion side by side. Only the completion is scored."""
-    lengths = [len(rollout.prompt_ids) + len(rollout.token_ids) for rollout in rollouts]
-    ids = torch.zeros(len(rollouts), max(lengths), dtype=torch.int64)
-    mask = torch.zeros_like(ids, dtype=torch.bool)
-    logprobs = torch.zeros_like(ids, dtype=torch.float32)
-    for row, (rollout, length) in enumerate(zip(rollouts, lengths)):
-        completion = slice(len(rollout.prompt_ids), length)
-        ids[row, :length] = torch.tensor(rollout.prompt_ids + rollout.token_ids)
-        mask[row, completion] = True
-        logprobs[row, completion] = rollout.logprobs
-    return {
-        "input_ids": ids,
-        "input_lengths": torch.tensor(lengths),
-        "token_mask": mask,
-        "sampler_logprobs": logprobs,
-    }
 
 
 def say(text: str = "") -> None:

@@ -8,8 +8,18 @@ from pathlib import Path
 import checkpoints
 import torch
 import torch.distributed as dist
-from collector import Collector
-from common import make_parser, make_trainable, mean_everywhere, packing, replica, say, start, to_batch, train_step
+from common import (
+    end_tokens,
+    make_parser,
+    make_trainable,
+    mean_everywhere,
+    packing,
+    replica,
+    say,
+    start,
+    train_step,
+    vocabulary,
+)
 from report import plot_rewards, write_metrics
 from task import PROMPTS_HELP, Task
 from tqdm import tqdm
@@ -55,8 +65,8 @@ def main(args: argparse.Namespace) -> None:
     model, optimizer = make_trainable(model, args.lr)
     rank, replicas = replica()
 
-    sampling = rlcore.Sampling(args.temperature)
-    limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": task.stop_ids}
+    sampling, vocab = rlcore.Sampling(args.temperature), vocabulary(args, tokenizer)
+    limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(tokenizer), **vocab}
     engine = rlcore.MegatronGeneration(model, sampling=sampling, seed=args.seed, kv_cache=args.kv_cache, **limits)
     greedy_engine = rlcore.MegatronGeneration(model, greedy=True, **limits)
 
@@ -64,7 +74,7 @@ def main(args: argparse.Namespace) -> None:
         return task.draw(f"{args.seed} {rank} {count}")
 
     max_age = args.max_age if args.asynchronous else 0
-    collector = Collector(engine, draw_prompt, args.groups, args.samples, max_age)
+    collector = rlcore.RolloutCollector(engine, draw_prompt, groups=args.groups, samples=args.samples, max_age=max_age)
     # One update per batch needs no old logprobs. Importance weights correct for tokens from older versions.
     policy_loss = rlcore.ClippedPolicyLoss(on_policy=True, importance_cap=2.0)
     loss = rlcore.LossPostProcessor(policy_loss, sampling=sampling)
@@ -101,13 +111,13 @@ def main(args: argparse.Namespace) -> None:
         collector.pause(args.in_flight)
 
         rewards = list(map(task.reward, rollouts))
-        batch = to_batch(rollouts)
+        batch = rlcore.rollouts_to_batch(rollouts)
         batch["advantages"] = rlcore.group_advantages(torch.tensor(rewards), args.samples)
         totals = rlcore.count_totals(batch)
         has_gradient = batch["advantages"] != 0
         batch = {name: field[has_gradient] for name, field in batch.items()}
         rlcore.prepare_for_training(model, optimizer)
-        metrics = train_step(model, optimizer, batch, loss, **packing(model, args), totals=totals)
+        metrics = train_step(model, optimizer, batch, loss, **packing(model, args), **vocab, totals=totals)
 
         metrics["reward"] = mean_everywhere(rewards)
         ages = [step - version for rollout in rollouts for version in rollout.versions]

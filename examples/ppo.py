@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from common import (
+    end_tokens,
     load_model,
     make_parser,
     make_trainable,
@@ -12,8 +13,8 @@ from common import (
     replica,
     say,
     start,
-    to_batch,
     train_step,
+    vocabulary,
 )
 from task import PROMPTS_HELP, Task
 
@@ -37,7 +38,8 @@ critic = load_model(args, head="value")
 critic, critic_optimizer = make_trainable(critic, args.lr)
 rlcore.offload_after_refit(critic, critic_optimizer)
 
-limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": task.stop_ids}
+vocab = vocabulary(args, tokenizer)
+limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(tokenizer), **vocab}
 engine = rlcore.MegatronGeneration(policy, seed=args.seed, **limits)
 policy_loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss())
 value_loss = rlcore.ValueLossPostProcessor(rlcore.ClippedValueLoss())
@@ -51,7 +53,7 @@ for step in range(args.steps):
     rollouts = engine.generate(prompts)
     engine.sleep()
     rlcore.offload_after_refit(policy, policy_optimizer)
-    rewards, batch = list(map(task.reward, rollouts)), to_batch(rollouts)
+    rewards, batch = list(map(task.reward, rollouts)), rlcore.rollouts_to_batch(rollouts)
     batch["old_logprobs"] = batch.pop("sampler_logprobs")
 
     # The critic scores the rollouts, then learns from them.
@@ -67,7 +69,7 @@ for step in range(args.steps):
     batch["advantages"] = rlcore.whiten(advantages, batch["token_mask"], group=replicas)
     rlcore.prepare_for_training(policy, policy_optimizer)
     for _ in range(args.epochs):
-        metrics = train_step(policy, policy_optimizer, batch, policy_loss, **packing(policy, args))
+        metrics = train_step(policy, policy_optimizer, batch, policy_loss, **packing(policy, args), **vocab)
     rlcore.offload_before_refit(policy, policy_optimizer, grads="discard")
     reward, clipped = mean_everywhere(rewards), metrics["clip_fraction"]
     say(f"step {step}: reward {reward:.2f}, value loss {critic_metrics['loss']:.4f}, clipped {clipped:.2f}")

@@ -85,7 +85,6 @@ class Task:
         prompts = [list(ids) for ids in self.answers]
         held_out = min(held_out, max(1, len(prompts) // 5))
         self.held_out, self.training = prompts[:held_out], prompts[held_out:]
-        self.stop_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def draw(self, key: str) -> list[int]:
         return random.Random(key).choice(self.training)
