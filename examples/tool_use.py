@@ -84,20 +84,23 @@ def next_prompt(tokenizer: Any, episode: Episode, reply: str) -> list[int]:
     return last.prompt_ids + last.token_ids + between
 
 
-def play(engine: rlcore.MegatronGeneration, tokenizer: Any, episodes: list[Episode], max_turns: int) -> None:
+def play(engine: rlcore.MegatronGeneration, tokenizer: Any, groups: list[list[Episode]], max_turns: int) -> None:
     """Each episode goes on as soon as its turn ends, whatever the others do."""
-    prompts = [encode_chat(tokenizer, episode.messages) for episode in episodes]
-    engine.submit(prompts, metadata=list(range(len(episodes))))
+    playing: dict[int, Episode] = {}  # by request id
+    for group in groups:
+        request_ids = engine.submit([encode_chat(tokenizer, group[0].messages)], n=len(group))
+        playing.update(zip(request_ids, group))
     while engine.busy():  # under expert parallelism, a replica that is done keeps stepping for the others
         for rollout in engine.step():
-            episode = episodes[rollout.metadata]
+            episode = playing.pop(rollout.request_id)
             text = tokenizer.decode(rollout.token_ids, skip_special_tokens=True).strip()
             episode.turns.append(rollout)
             episode.texts.append(text)
             reply = call_tool(text, episode.places)
             if reply is not None and len(episode.turns) < max_turns:
                 episode.texts.append(reply)
-                engine.submit([next_prompt(tokenizer, episode, reply)], metadata=[rollout.metadata])
+                (request_id,) = engine.submit([next_prompt(tokenizer, episode, reply)])
+                playing[request_id] = episode
 
 
 def parse_flags() -> argparse.Namespace:
@@ -142,12 +145,13 @@ def main(args: argparse.Namespace) -> None:
     for step in range(args.steps):
         # 1. Play.
         began = time.perf_counter()
-        episodes = [episode for _ in range(args.groups) for episode in draw_group(rng, args.samples)]
+        groups = [draw_group(rng, args.samples) for _ in range(args.groups)]
         engine.wake(step)
-        play(engine, tokenizer, episodes, args.max_turns)
+        play(engine, tokenizer, groups, args.max_turns)
         engine.sleep()
 
         # 2. Make one row of each episode, in which only the model's own tokens are scored.
+        episodes = [episode for group in groups for episode in group]
         rewards = torch.tensor(list(map(reward, episodes)))
         batch = rlcore.rollouts_to_batch(episode.turns for episode in episodes)
         batch["advantages"] = rlcore.group_advantages(rewards, args.samples)

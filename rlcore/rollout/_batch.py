@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -99,7 +100,7 @@ def _read_episode(episode: Any, row: int) -> list[_Turn]:
     turns = [_read_turn(rollout, row, f"episode {row}, turn {index}") for index, rollout in enumerate(episode)]
     if not turns:
         raise ValueError(f"episode {row} has no turn")
-    for before, turn in zip(turns, turns[1:]):
+    for before, turn in itertools.pairwise(turns):
         _check_extends(before.ids, turn)
     return turns
 

@@ -1,17 +1,23 @@
 """The examples and the README's code, as users start them."""
 
 import json
+import random
 import re
 import signal
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import torch
 
+import rlcore
 from examples.task import read_problems
+from tests.folders import edited_copy
 from tests.functional.stall_in_save import STALLED
-from tests.launch import ROOT, launched, torchrun
+from tests.launch import ROOT, launched, run_example, torchrun
+from tests.ranks import run_ranks
 from tests.tiny import save_tiny
 
 pytestmark = pytest.mark.timeout(900)
@@ -136,6 +142,127 @@ def test_ppo_learns(flags):
     output = torchrun("examples/ppo.py", *flags, "--steps", 12)
     rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", output)]
     assert rewards[-1] > rewards[0] + 0.3
+
+
+def sampled_and_trained(script, flags):
+    """Every rollout that the example trains on, and each training step's metrics."""
+    rollouts, metrics = [], []
+    to_batch, forward_backward = rlcore.rollouts_to_batch, rlcore.megatron_forward_backward
+
+    def note_rollouts(episodes):
+        rollouts.extend(episodes)
+        return to_batch(episodes)
+
+    def note_metrics(*arguments, **options):
+        metrics.append(forward_backward(*arguments, **options))
+        return metrics[-1]
+
+    with mock.patch.multiple(
+        rlcore, create=True, rollouts_to_batch=note_rollouts, megatron_forward_backward=note_metrics
+    ):
+        run_example(script, *flags)
+    return rollouts, metrics
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["grpo.py", "ppo.py"])
+def test_sampling_stops_on_every_end_token_and_keeps_to_the_tokenizers_ids(model, tmp_path, script):
+    def twice_the_embeddings(tensors):
+        return tensors | {"model.embed_tokens.weight": tensors["model.embed_tokens.weight"].repeat(2, 1)}
+
+    folder = edited_copy(model, tmp_path / "model", {"vocab_size": 16}, twice_the_embeddings)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 3]}))  # the tokenizer's is 0
+    flags = ["--model", folder, "--prompts", model / "prompts.jsonl", "--steps", 3, "--max-new-tokens", 12]
+    flags += ["--output", tmp_path / "run"] if script == "grpo.py" else ["--epochs", 1]
+    ((rollouts, metrics),) = run_ranks(1, sampled_and_trained, script, flags)
+
+    assert {rollout.token_ids[-1] for rollout in rollouts if rollout.finish_reason == "stop"} == {0, 2, 3}
+    assert {token for rollout in rollouts for token in rollout.token_ids[:-1]} <= {1, 4, 5, 6, 7}
+    assert max(rollout.token_ids[-1] for rollout in rollouts) < 8
+    # Over all 16 ids, the trainer's probabilities would be half the sampler's.
+    gaps = [step["sampler_kl" if script == "grpo.py" else "approx_kl"] for step in metrics if "approx_kl" in step]
+    assert gaps == pytest.approx([0, 0, 0], abs=1e-6)
+
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<start>{{ message.role }}\n{{ message.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+
+
+@pytest.fixture
+def tool_use(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    import tool_use
+
+    return tool_use
+
+
+@pytest.fixture
+def chat_tokenizer(tool_use):
+    """Knows the words of the tool's task."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    texts = [tool_use.SYSTEM_PROMPT, "system unknown", *tool_use.THINGS, *tool_use.PLACES]
+    words = ["<start>", "<end>", *sorted(set(re.findall(r"\w+|[^\w\s]+", " ".join(texts))))]
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "unknown"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {"bos_token": "<start>", "eos_token": "<end>"}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE, **special)
+
+
+def chat(episode, *texts):
+    roles = ["assistant", "tool", "assistant"]
+    return episode.messages + [{"role": role, "content": text} for role, text in zip(roles, texts)]
+
+
+@pytest.mark.parametrize("ending", ["<end>", ""], ids=["stopped", "cut_off"])
+def test_a_later_turns_prompt_is_what_the_chat_template_makes(tool_use, chat_tokenizer, ending):
+    episode = tool_use.Episode("cat", {"cat": "barn"})
+    prompt, call = tool_use.encode_chat(chat_tokenizer, episode.messages), chat_tokenizer.encode("find(cat)" + ending)
+    episode.turns.append(SimpleNamespace(prompt_ids=prompt, token_ids=call))
+    wanted = chat_tokenizer.apply_chat_template(chat(episode, "find(cat)", "barn"), add_generation_prompt=True)
+    assert tool_use.next_prompt(chat_tokenizer, episode, "barn") == wanted["input_ids"]
+
+
+def test_the_tool_answers_well_formed_calls_only(tool_use):
+    texts = ["find(cat)", "find ( dog )", "find(cat", "I find(cat)", "find(1+1)", ""]
+    replies = [tool_use.call_tool(text, {"cat": "barn"}) for text in texts]
+    assert replies == ["barn", "unknown", None, None, None, None]
+
+
+def save_chat_model(folder, family, tokenizer, tool_use):
+    """A tiny model that has seen a few chats, a third of them with a call. Some of its ids are not the tokenizer's."""
+    from transformers import AutoModelForCausalLM
+
+    save_tiny(folder, family, vocab_size=len(tokenizer) + 5)
+    model, rng = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager"), random.Random(0)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(40):
+        (episode,) = tool_use.draw_group(rng, 1)
+        guesses = [f"{place} is the place" for place in rng.sample(tool_use.PLACES, 2)]
+        place = episode.places[episode.thing]
+        chats = [chat(episode, text, place, place) for text in [f"find({episode.thing})", *guesses]]
+        ids = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"]
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "layout"), [("llama", []), ("qwen3_moe", ["--ep", 2])], ids=["dense", "ep2"])
+def test_tool_use_learns(tool_use, chat_tokenizer, tmp_path, family, layout):
+    save_chat_model(tmp_path, family, chat_tokenizer, tool_use)
+    output = torchrun("examples/tool_use.py", "--model", tmp_path, "--lr", "1e-3", "--steps", 16, *layout)
+    print(output)
+    rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", output)]
+    assert len(rewards) == 16
+    assert sum(rewards[-4:]) / 4 > sum(rewards[:2]) / 2 + 0.1
+    divergences = [float(kl) for kl in re.findall(r"KL ([\d.]+)", output)]
+    assert divergences[0] == 0 < divergences[-1]
 
 
 @pytest.mark.slow
