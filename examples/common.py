@@ -1,6 +1,7 @@
 """Flags and start-up that the examples share."""
 
 import argparse
+import contextlib
 from typing import Any
 
 import torch
@@ -56,9 +57,16 @@ def vocabulary(args: argparse.Namespace, tokenizer: Any) -> dict[str, int]:
     return {"vocab_size": min(known, AutoConfig.from_pretrained(args.model).vocab_size)}
 
 
-def end_tokens(tokenizer: Any) -> list[int | str]:
+def end_tokens(args: argparse.Namespace, tokenizer: Any) -> list[int | str]:
     """The checkpoint's and the tokenizer's: a chat model often has several, and each file may name only some."""
-    return ["eos"] if tokenizer.eos_token_id is None else ["eos", tokenizer.eos_token_id]
+    from transformers import AutoConfig, GenerationConfig
+
+    if tokenizer.eos_token_id is not None:
+        return ["eos", tokenizer.eos_token_id]
+    configs: list[Any] = [AutoConfig.from_pretrained(args.model)]
+    with contextlib.suppress(OSError):
+        configs.append(GenerationConfig.from_pretrained(args.model))
+    return ["eos"] if any(config.eos_token_id is not None for config in configs) else []  # the engine would refuse
 
 
 def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:

@@ -66,7 +66,7 @@ def main(args: argparse.Namespace) -> None:
     rank, replicas = replica()
 
     sampling, vocab = rlcore.Sampling(args.temperature), vocabulary(args, tokenizer)
-    limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(tokenizer), **vocab}
+    limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(args, tokenizer), **vocab}
     engine = rlcore.MegatronGeneration(model, sampling=sampling, seed=args.seed, kv_cache=args.kv_cache, **limits)
     greedy_engine = rlcore.MegatronGeneration(model, greedy=True, **limits)
 

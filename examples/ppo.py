@@ -39,7 +39,7 @@ critic, critic_optimizer = make_trainable(critic, args.lr)
 rlcore.offload_after_refit(critic, critic_optimizer)
 
 vocab = vocabulary(args, tokenizer)
-limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(tokenizer), **vocab}
+limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(args, tokenizer), **vocab}
 engine = rlcore.MegatronGeneration(policy, seed=args.seed, **limits)
 policy_loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss())
 value_loss = rlcore.ValueLossPostProcessor(rlcore.ClippedValueLoss())

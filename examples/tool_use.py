@@ -131,7 +131,7 @@ def main(args: argparse.Namespace) -> None:
         model,
         sampling=sampling,
         max_new_tokens=args.max_new_tokens,
-        stop_token_ids=end_tokens(tokenizer),
+        stop_token_ids=end_tokens(args, tokenizer),
         seed=args.seed,
         reuse_prefixes=True,  # the system prompt and earlier turns are computed once
         **vocab,
