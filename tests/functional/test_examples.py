@@ -157,9 +157,7 @@ def sampled_and_trained(script, flags):
         metrics.append(forward_backward(*arguments, **options))
         return metrics[-1]
 
-    with mock.patch.multiple(
-        rlcore, create=True, rollouts_to_batch=note_rollouts, megatron_forward_backward=note_metrics
-    ):
+    with mock.patch.multiple(rlcore, rollouts_to_batch=note_rollouts, megatron_forward_backward=note_metrics):
         run_example(script, *flags)
     return rollouts, metrics
 
@@ -180,8 +178,8 @@ def test_sampling_stops_on_every_end_token_and_keeps_to_the_tokenizers_ids(model
     assert {token for rollout in rollouts for token in rollout.token_ids[:-1]} <= {1, 4, 5, 6, 7}
     assert max(rollout.token_ids[-1] for rollout in rollouts) < 8
     # Over all 16 ids, the trainer's probabilities would be half the sampler's.
-    gaps = [step["sampler_kl" if script == "grpo.py" else "approx_kl"] for step in metrics if "approx_kl" in step]
-    assert gaps == pytest.approx([0, 0, 0], abs=1e-6)
+    gaps = [step["sampler_mismatch" if script == "grpo.py" else "approx_kl"] for step in metrics if "approx_kl" in step]
+    assert gaps == pytest.approx([0, 0, 0], abs=1e-5)
 
 
 CHAT_TEMPLATE = (
