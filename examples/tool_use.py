@@ -106,7 +106,7 @@ def play(engine: rlcore.MegatronGeneration, tokenizer: Any, groups: list[list[Ep
 def parse_flags() -> argparse.Namespace:
     parser = make_parser(__doc__)
     flag = parser.add_argument
-    flag("--steps", type=int, default=8, help="optimizer steps")
+    flag("--steps", type=int, default=5, help="optimizer steps")
     flag("--groups", type=int, default=2, help="problems per step and replica")
     flag("--samples", type=int, default=6, help="episodes per problem")
     flag("--max-turns", type=int, default=2, help="of the model, per episode")
@@ -137,7 +137,9 @@ def main(args: argparse.Namespace) -> None:
         **vocab,
     )
     scorer = rlcore.LogprobsPostProcessor(sampling=sampling)
-    loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss(on_policy=True, kl_coef=args.kl_coef), sampling=sampling)
+    # Without the clamp, one token that the policy has all but unlearned can outweigh the rest of the batch.
+    policy_loss = rlcore.ClippedPolicyLoss(on_policy=True, kl_coef=args.kl_coef, kl_clamp=10.0)
+    loss = rlcore.LossPostProcessor(policy_loss, sampling=sampling)
     options = packing(model, args) | vocab
     rank, _ = replica()
     rng = random.Random(f"{args.seed} {rank}")
