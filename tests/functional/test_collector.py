@@ -99,6 +99,23 @@ def batches_train_as_they_were_sampled_and_a_replica_may_have_none(state):
 
 
 @checks.add
+def the_engines_turns_and_aborted_rollouts_make_a_batch(state):
+    record = ["kept_ids", "routed_experts"] if state.name == "ep2" else ["kept_ids"]
+    engine = state.engine(sampling=rlcore.Sampling(top_k=5), record=record, reuse_prefixes=True)
+    (first,) = engine.generate([[30, 31]])
+    (second,) = engine.generate([first.prompt_ids + first.token_ids + [40]])
+    engine.abort(engine.submit([[32, 33]]))
+    batch = rlcore.rollouts_to_batch([[first, second], *engine.drain()])
+
+    scorer = rlcore.LogprobsPostProcessor(support="kept_ids")
+    scores = rlcore.megatron_forward_backward(state.model, batch, scorer)
+    assert batch["token_mask"].sum(1).tolist() == [len(first.token_ids) + len(second.token_ids), 0]
+    torch.testing.assert_close(scores["logprobs"], batch["sampler_logprobs"], atol=1e-4, rtol=0)
+    if "routed_experts" in record:
+        assert torch.equal(batch["routed_experts"][0, :-1], second.routed_experts)
+
+
+@checks.add
 def a_saved_collector_goes_on_alike(state):
     engines = state.engine(max_batch=4), state.engine(max_batch=4)
     first, second = (RolloutCollector(engine, state.draw, **SIZES, max_age=2) for engine in engines)

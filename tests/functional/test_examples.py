@@ -255,7 +255,6 @@ def save_chat_model(folder, family, tokenizer, tool_use):
 def test_tool_use_learns(tool_use, chat_tokenizer, tmp_path, family, layout):
     save_chat_model(tmp_path, family, chat_tokenizer, tool_use)
     output = torchrun("examples/tool_use.py", "--model", tmp_path, "--lr", "1e-3", "--steps", 16, *layout)
-    print(output)
     rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", output)]
     assert len(rewards) == 16
     assert sum(rewards[-4:]) / 4 > sum(rewards[:2]) / 2 + 0.1
