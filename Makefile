@@ -66,8 +66,16 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# TRL and what it adds stay off the path, since transformers behaves differently once it finds accelerate.
+TRL = $(VENV)/trl
+$(TRL)/.installed: constraints.txt | $(VENV)/.installed
+	rm -rf $(TRL)
+	$(PIP) --target $(TRL) --no-deps trl accelerate datasets dill multiprocess pandas pyarrow xxhash
+	$(PIP) --target $(TRL) psutil python-dateutil
+	touch $@
+
 # Updates benchmarks/results.json. Only one file of verl is used, so its many dependencies stay out.
-bench: install
+bench: install $(TRL)/.installed
 	$(PIP) liger-kernel
 	$(PIP) --no-deps verl
-	$(BIN)/python -m benchmarks $(ARGS)
+	RLCORE_BENCH_TRL=$(abspath $(TRL)) $(BIN)/python -m benchmarks $(ARGS)

@@ -20,6 +20,9 @@ from .measure import Row, device
 RAW = Path("benchmarks/results")
 # As a GPU's allocator does. Otherwise a contender pays for the pages that the one before it gave back.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+# `make bench` installs TRL in a folder of its own. Unless told not to, TRL reports each trainer to the hub.
+TRL_PATH = os.pathsep.join(filter(None, map(os.environ.get, ("RLCORE_BENCH_TRL", "PYTHONPATH"))))
+WITH_TRL = {"PYTHONPATH": TRL_PATH, "HF_HUB_DISABLE_TELEMETRY": "1"}
 # suite: module, function, ranks, environment
 SUITES = {
     "launches": ("launches", "run", 1, {}),
@@ -35,7 +38,8 @@ SUITES = {
     "planning": ("planning", "packs", 1, {}),
     "planning-trees": ("planning", "trees", 1, {}),
     "transport": ("transport", "run", 2, {}),
-    "generation": ("generation", "against_transformers", 1, {}),
+    "generation": ("generation", "run", 1, {}),
+    "grpo-step": ("grpo_step", "against_trl", 1, KEEP_MEMORY | WITH_TRL),
     "async": ("generation", "sync_against_async", 1, {}),
 }
 
@@ -73,9 +77,9 @@ def format_cell(value: object) -> str:
 
 
 def print_table(rows: list[Row]) -> None:
-    columns = [name for name in dict.fromkeys(name for row in rows for name in row) if name != "case"]
     for case in dict.fromkeys(row["case"] for row in rows):
         of_case = [row for row in rows if row["case"] == case]
+        columns = [name for name in dict.fromkeys(name for row in of_case for name in row) if name != "case"]
         cells = [[format_cell(row.get(name, "")) for name in columns] for row in of_case]
         widths = [max(map(len, column)) for column in zip(columns, *cells)]
         print(f"\n{case}")
