@@ -62,28 +62,34 @@ def rlcore_steps(prompts: list[list[int]]) -> Callable[[], Step]:
 
 
 def trl_settings() -> dict[str, Any]:
+    """The fastest that we found, on a CPU and with a few layers. Those for CUDA have not run.
+
+    TRL's defaults recompute activations, pad the 48 tokens to 128, and emulate bf16 on a CPU: all three are off.
+    Smaller microbatches, the static cache and continuous batching were no faster. vLLM is left out, as a second engine
+    with its own copy of the weights. No setting stops TRL's head from scoring the prompts too, which it does on a CPU.
+    """
     on_cuda = device().type == "cuda"
-    rows = SAMPLES
     return {
-        "per_device_train_batch_size": rows,
-        "gradient_accumulation_steps": SAMPLES // rows,
-        "gradient_checkpointing": False,
+        "per_device_train_batch_size": SAMPLES,
+        "activation_checkpointing": False,
         "pad_to_multiple_of": None,
         "use_cpu": not on_cuda,
         "bf16": on_cuda,
         "use_liger_kernel": on_cuda,
         "optim": "adamw_torch_fused",
-        "generation_kwargs": {"min_new_tokens": OWN},
     }
 
 
 def trl_steps(prompts: list[str], tokenizer: Any, after_each: Callable[[], object]) -> list[Step]:
     """The trainer owns its loop, so the other contender takes its turn in a callback, off this clock."""
+    import pyarrow
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, TrainerCallback
     from transformers.trainer_callback import PrinterCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    # Named, since computing a fingerprint fails here: dill cannot pickle pyarrow's types.
+    dataset = Dataset(pyarrow.table({"prompt": prompts}), fingerprint="prompts")
     steps: list[Step] = []
     began = generated = clock()
 
@@ -107,6 +113,7 @@ def trl_steps(prompts: list[str], tokenizer: Any, after_each: Callable[[], objec
             shuffle_dataset=False,
             num_generations=SAMPLES,
             max_completion_length=OWN,
+            generation_kwargs={"min_new_tokens": OWN},
             temperature=1.0,
             loss_type="dapo",
             beta=0.0,
@@ -124,7 +131,7 @@ def trl_steps(prompts: list[str], tokenizer: Any, after_each: Callable[[], objec
             model=AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype()),
             reward_funcs=reward,
             args=config,
-            train_dataset=Dataset.from_dict({"prompt": prompts}),
+            train_dataset=dataset,
             processing_class=tokenizer,
             callbacks=[TakeTurns()],
         )
