@@ -70,8 +70,7 @@ lint: install
 TRL = $(VENV)/trl
 $(TRL)/.installed: constraints.txt | $(VENV)/.installed
 	rm -rf $(TRL)
-	$(PIP) --target $(TRL) --no-deps trl accelerate datasets dill multiprocess pandas pyarrow xxhash
-	$(PIP) --target $(TRL) psutil python-dateutil
+	$(PIP) --target $(TRL) --no-deps trl accelerate datasets dill multiprocess pandas psutil pyarrow python-dateutil xxhash
 	touch $@
 
 # Updates benchmarks/results.json. Only one file of verl is used, so its many dependencies stay out.

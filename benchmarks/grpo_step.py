@@ -20,7 +20,7 @@ from .step import LOSS, MAX_TOKENS, OWN, PROMPT, SAMPLES, dtype
 from .training import LEARNING_RATE, make_trainable, train_step
 from .truncation import MODEL
 
-ROUNDS = 5
+ROUNDS = 3
 WARM_UP = 1
 WORDS = (" the", " of", " and", " cat", " river", " green", " runs", " under", " seven", " house")  # a token each
 # No reward equals the mean, so every sample has a gradient.
