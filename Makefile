@@ -70,7 +70,8 @@ lint: install
 TRL = $(VENV)/trl
 $(TRL)/.installed: constraints.txt | $(VENV)/.installed
 	rm -rf $(TRL)
-	$(PIP) --target $(TRL) --no-deps trl accelerate datasets dill multiprocess pandas psutil pyarrow python-dateutil xxhash
+	$(PIP) --target $(TRL) --no-deps trl accelerate datasets dill multiprocess \
+		pandas psutil pyarrow python-dateutil tzdata xxhash
 	touch $@
 
 # Updates benchmarks/results.json. Only one file of verl is used, so its many dependencies stay out.
