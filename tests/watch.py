@@ -26,9 +26,9 @@ class Watch(TorchDispatchMode):
         self.ops.append(func.__name__)
         if func.namespace == "c10d":
             self.collectives.append((func.__name__, inputs))
-        elif func.overloadpacket in (aten.mm, aten.addmm, aten.addmm_):
+        elif func.overloadpacket in (aten.mm, aten.addmm, aten.addmm_, aten.bmm):
             *_, left, right = (x for x in args if isinstance(x, torch.Tensor))
-            self.multiply_adds += left.numel() * right.shape[1]
+            self.multiply_adds += left.numel() * right.shape[-1]
         known = {x.untyped_storage() for x in inputs}
         for x in tree_leaves(result):
             if isinstance(x, torch.Tensor) and x.untyped_storage() not in known:

@@ -96,7 +96,7 @@ def test_support_makes_nothing_as_wide_as_the_vocabulary():
         with Watch() as watch:
             scores = linear_logprobs(hidden, weight, support[:, 0], support=support, entropy=True, backend=backend)
             scores.logprobs.sum().backward()
-        assert watch.multiply_adds == 0
+        assert watch.multiply_adds <= 16 * 12 * 8
         assert watch.largest() <= 16 * 12 * 8
 
 

@@ -297,7 +297,7 @@ def test_bad_arguments(kind, pattern, call):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_few_rows_linear_is_linear(rows, device):
     # Small integers, so that no order of summation rounds.
-    shapes = [(rows, 1, 8), (5, 8), (5,)]
+    shapes = [(rows, 1, 8), (6, 8), (6,)]
     inputs = [torch.randint(-4, 5, shape, device=device).float() for shape in shapes]
     assert torch.equal(few_rows_linear(*inputs), torch.nn.functional.linear(*inputs))
 
