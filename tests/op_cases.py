@@ -162,3 +162,13 @@ def check_linear_case(seed, backend, group=None):
     case.assert_gradient(got[0], wanted[0], of_logits.abs().sum(-1))
     for ours, theirs in zip(got[1:], wanted[1:]):
         case.assert_gradient(ours, theirs[case.own], of_logits.reshape(-1, case.padded).abs().sum(0))
+
+
+def check_native_products():
+    """At widths that take both their vector loops and their tails. Small integers make every sum exact."""
+    from rlcore.ops._kernels import _native
+
+    hidden, weight = (torch.randint(-4, 5, (rows, 173)).float() for rows in (11, 401))
+    columns = torch.randint(401, (11, 5))
+    assert torch.equal(_native.few_rows_product(hidden, weight), hidden @ weight.T)
+    assert torch.equal(_native.sampled_product(hidden, weight.half(), columns), (hidden @ weight.T).gather(1, columns))

@@ -1,7 +1,6 @@
 """The matrix products of the fused head."""
 
 import functools
-import math
 
 import torch
 from torch import Tensor
@@ -9,7 +8,6 @@ from torch import Tensor
 # Before 2.10, `addmm(out_dtype=)` demands that the addend have the matrices' dtype.
 # Pre-releases of 2.10 may lack the change, and compare as older.
 _ADDMM_TAKES_FLOAT32_ADDEND = torch.__version__ >= "2.10"
-_FEW_ROWS = 128
 
 
 @functools.cache
@@ -68,22 +66,3 @@ class Scratch:
         if matrix.dtype == self._buffer.dtype:
             return matrix
         return self.take(*matrix.shape).copy_(matrix)
-
-
-def few_rows_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **_: object) -> Tensor:
-    """`F.linear` for decoding.
-
-    On a CPU, BLAS takes a few rows up to three times as fast on the right of a product. For one row
-    it may use one thread, so there each thread gets its own part of the weight.
-    """
-    rows = input.shape[:-1].numel()
-    if not input.is_cpu or not 1 <= rows <= _FEW_ROWS:
-        return torch.nn.functional.linear(input, weight, bias)
-    if rows == 1:
-        outputs, inputs = weight.shape
-        parts = math.gcd(outputs, torch.get_num_threads())
-        output = torch.bmm(input.reshape(1, 1, inputs).expand(parts, 1, inputs), weight.view(parts, -1, inputs).mT)
-    else:
-        output = torch.mm(weight, input.reshape(rows, -1).T).T.contiguous()
-    output = output.view(*input.shape[:-1], -1)
-    return output if bias is None else output.add_(bias)

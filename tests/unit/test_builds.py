@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rlcore.ops._kernels import _native
-from tests.op_cases import check_token_case
+from tests.op_cases import check_native_products, check_token_case
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 # name: the level that `cpu_level` must reach, and flags. 16 lanes is AVX-512's code in narrower instructions.
@@ -34,6 +34,7 @@ def test_each_built_variant(monkeypatch, variant):
     monkeypatch.setattr(_native, "_library", _native._open(variant))
     for seed in range(200, 260):
         check_token_case(seed, "native")
+    check_native_products()
 
 
 def test_the_number_of_threads_changes_no_bit():
@@ -61,8 +62,9 @@ def test_under_address_sanitizer(tmp_path, variant):
     code = f"""
 import ctypes
 from rlcore.ops._kernels import _native
-from tests.op_cases import check_linear_case, check_token_case
+from tests.op_cases import check_linear_case, check_native_products, check_token_case
 _native._library = ctypes.CDLL({str(library)!r})
+check_native_products()
 for seed in range(300):
     (check_token_case if seed % 4 else check_linear_case)(seed, "native")
 """

@@ -293,11 +293,12 @@ def test_bad_arguments(kind, pattern, call):
         call(torch.zeros(3, 5), torch.arange(3))
 
 
-@pytest.mark.parametrize("rows", [1, 2, 128, 129])
+@pytest.mark.parametrize("rows", [1, 2, 11, 32, 128, 129])
+@pytest.mark.parametrize(("outputs", "width"), [(5, 8), (401, 173)])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_few_rows_linear_is_linear(rows, device):
+def test_few_rows_linear_is_linear(rows, outputs, width, device):
     # Small integers, so that no order of summation rounds.
-    shapes = [(rows, 1, 8), (6, 8), (6,)]
+    shapes = [(rows, 1, width), (outputs, width), (outputs,)]
     inputs = [torch.randint(-4, 5, shape, device=device).float() for shape in shapes]
     assert torch.equal(few_rows_linear(*inputs), torch.nn.functional.linear(*inputs))
 

@@ -151,3 +151,11 @@ def add_sparse_product(total: Tensor, left: SparseMatrix, right: Tensor) -> None
     if right.stride(1) != 1:
         return _torch.add_sparse_product(total, left, right)
     _call("add_sparse_product", _matrix(total), len(left.values), *left, _matrix(right), torch.get_num_threads())
+
+
+def few_rows_product(input: Tensor, weight: Tensor) -> Tensor:
+    """input @ weight.T for contiguous float32. Only this back end has it."""
+    outputs, width = weight.shape
+    out = input.new_empty(*input.shape[:-1], outputs)
+    _call("few_rows_product", input, input.numel() // width, weight, outputs, width, out, torch.get_num_threads())
+    return out

@@ -4,6 +4,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "few_rows.h"
 #include "rows.h"
 #include "sparse.h"
 
@@ -188,6 +189,15 @@ void add_sparse_product(const Matrix* total, int64_t count, const int64_t* rows,
       }
       total->write_back(row, sums);
     }
+  });
+}
+
+void few_rows_product(const float* input, int64_t rows, const float* weight, int64_t outputs, int64_t width,
+                      float* out, int64_t threads) {
+  for_each_batch(outputs, 32 * MOST_WEIGHTS, 0, threads, [&](int64_t i, int64_t end, float*) {
+    for (; i + MOST_WEIGHTS <= end; i += MOST_WEIGHTS)
+      dot_rows<MOST_WEIGHTS>(input, rows, weight + i * width, width, out + i, outputs);
+    for (; i < end; i++) dot_rows<1>(input, rows, weight + i * width, width, out + i, outputs);
   });
 }
 

@@ -70,6 +70,14 @@ INLINE bool any(Comparison comparison) {
   return found;
 }
 
+INLINE float add_lanes(Floats x) {
+  using Quarter = float __attribute__((vector_size(16)));
+  Quarter parts[LANES / 4], sum = {};
+  std::memcpy(parts, &x, sizeof x);
+  for (Quarter part : parts) sum += part;
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 INLINE void add_widened(Doubles& sum, Floats x) {
   using Half = float __attribute__((vector_size(2 * LANES)));
   Half halves[2];

@@ -40,9 +40,7 @@ INLINE float dot(const float* left, const float* right, int64_t count) {
   for (; i + CHAINS * LANES <= count; i += CHAINS * LANES)
     for (int chain = 0; chain < CHAINS; chain++)
       sums[chain] += read<Floats>(left + i + chain * LANES) * read<Floats>(right + i + chain * LANES);
-  const Floats lanes = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  double total = 0;
-  for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
+  double total = add_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   for (; i < count; i++) total += double(left[i]) * right[i];
   return total;
 }
