@@ -98,7 +98,7 @@ def _check_same_model(view: ModelView, pieces: list[Piece]) -> None:
 
 
 def _assemble(view: ModelView, piece: Piece, ep_rank: int) -> Tensor:
-    (parts,) = all_gather([piece.view.reshape(piece.shape)], piece.group)
+    (parts,) = all_gather([piece.value()], piece.group)
     whole = torch.cat(list(parts), piece.dim).narrow(piece.dim, 0, piece.whole_shape[piece.dim])
     if piece.expert is None:
         return whole

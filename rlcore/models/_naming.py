@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,12 @@ class Piece:
     dim: int = 0
     unpadded: int | None = None  # the true size along `dim`
     expert: int | None = None  # this rank's index of it; `name` then has {} for the global one
+    adapter: Callable[[], Tensor] | None = None  # computes what an adapter adds to it, in float32 and in `shape`
+
+    def value(self) -> Tensor:
+        """In `shape`, with its adapter merged. It may share the parameter's memory."""
+        stored = self.view.reshape(self.shape)
+        return stored if self.adapter is None else (stored + self.adapter()).to(stored.dtype)
 
     @property
     def whole_shape(self) -> list[int]:
