@@ -24,6 +24,8 @@ from ._exactness import why_attention_takes_no_runs, why_code_is_unknown, why_to
 from ._forward import LastStageOutput, run_chunk, scoring
 from ._frozen import freeze_tied_copies_alike, trainable_settings
 from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient
+from ._lora import LoraSize, adapters, adapters_are_off, attach_adapter, check_adapters_can_train
+from ._projections import fused_linears
 from ._moe import (
     reshape_expert_bias_mask,
     routers,

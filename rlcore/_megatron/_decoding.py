@@ -13,6 +13,7 @@ from .._attention import Rotation
 from .._distributed import group_size
 from .._override import override
 from ..ops import few_rows_linear
+from ._lora import adapters
 from ._settings import check_experts_take_ragged_input, check_plain_attention, is_self_attention
 from ._versions import patch
 from ._view import ModelView
@@ -63,6 +64,9 @@ def few_rows_products(view: ModelView) -> Iterator[None]:
                 weight, bias = layer.weight, layer.bias
                 added, returned = (None, bias) if layer.skip_bias_add else (bias, None)
                 stack.enter_context(override(layer, forward=functools.partial(_local_linear, weight, added, returned)))
+        # Adapters are forward hooks, so they still run. Their factors need to be fused only once in a call.
+        for adapter in adapters(view):
+            stack.enter_context(override(adapter, fused_factors=functools.cache(adapter.fused_factors)))
         yield
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from .._distributed import Group, group_rank, group_size
-from .._megatron import ModelView
+from .._megatron import ModelView, adapters
 
 _REPLICATED = {
     "input_layernorm.weight": "input_layernorm.weight",
@@ -62,8 +64,23 @@ def _piece(name: str, value: Tensor, group: Group = None, **options: Any) -> Pie
 
 
 def local_pieces(view: ModelView) -> Iterator[Piece]:
+    """An adapter is no piece of its own, but part of the one that it adds to."""
+    own = adapters(view)
+    deltas = {
+        f"{adapter.prefix}{name}.weight": functools.partial(adapter.delta, name)
+        for adapter in own
+        for name in adapter.sizes
+        if adapter.enabled
+    }
+    for piece in _base_pieces(view, skipped={id(factor) for adapter in own for factor in adapter.parameters()}):
+        yield dataclasses.replace(piece, adapter=deltas[piece.name]) if piece.name in deltas else piece
+
+
+def _base_pieces(view: ModelView, skipped: set[int]) -> Iterator[Piece]:
     for core in view.cores:
         for name, parameter in core.named_parameters(remove_duplicate=False):  # a shared one has two names
+            if id(parameter) in skipped:
+                continue
             value = parameter.detach()
             if layer := re.fullmatch(r"decoder\.layers\.(?P<index>\d+)\.(?P<rest>.+)", name):
                 number = core.decoder.layers[int(layer["index"])].layer_number - 1

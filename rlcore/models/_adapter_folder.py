@@ -1,0 +1,220 @@
+"""Saves and loads adapters as PEFT's folders, on any layout."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._distributed import (
+    all_gather,
+    as_bytes,
+    check_equal,
+    gather_objects,
+    gather_or_raise,
+    group_rank,
+    own_rank,
+    run_or_raise,
+)
+from .._megatron import LoraSize, ModelView, adapters, gather_parameters, note_new_weights, view_or_raise
+from ._checkpoint import read_json
+from ._lora import Survey, install, survey
+from ._peft import describe, read_sizes
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."  # of every tensor's name
+
+
+class _Stored(NamedTuple):
+    sizes: dict[str, LoraSize]
+    tensors: dict[str, Tensor]  # whole, and named without the prefix
+    dropout: float
+
+
+def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
+    """Writes the adapters, and a value head if there is one, for `PeftModel.from_pretrained` and `load_adapter`.
+
+    Every rank of the model must call it, and the first writes. An earlier adapter in the folder stays whole until the
+    new one is on disk.
+    """
+    view = view_or_raise(model)
+    found = survey(view)
+
+    def check() -> Path:
+        if not found.sizes:
+            raise ValueError("the model has no adapters; call add_lora or load_adapter first")
+        return _as_folder(path)
+
+    folder = run_or_raise(check, view.all_ranks)
+    gather_parameters(view.chunks)
+    own = adapters(view)
+    stages = []
+    if group_rank(view.dp) == group_rank(view.cp) == 0:
+        tensors = _whole_tensors(view)
+        if group_rank(view.tp) == 0:
+            stages = gather_objects((tensors, max((adapter.dropout for adapter in own), default=0.0)), [view.pp])
+
+    def write() -> None:
+        if any(map(group_rank, view.all_ranks)):
+            return
+        source = getattr(view.cores[0], "rlcore_source", None)
+        config = describe(found.sizes, found.shapes, experts=bool(view.config.num_moe_experts)) | {
+            "lora_dropout": max(dropout for _, dropout in stages),
+            "task_type": "TOKEN_CLS" if found.has_value_head else "CAUSAL_LM",
+            "modules_to_save": ["score"] if found.has_value_head else None,
+            "base_model_name_or_path": source and str(source[0]),
+        }
+        _write(folder, config, {_PREFIX + name: x for tensors, _ in stages for name, x in tensors.items()})
+
+    gather_or_raise(write, view.all_ranks)
+
+
+def _as_folder(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a path, not {type(path).__name__}")
+    return Path(path).expanduser().resolve()
+
+
+def _value_head(view: ModelView) -> dict[str, Tensor]:
+    """Empty without one, and before the last stage."""
+    parameters = view.cores[-1].output_layer.named_parameters() if view.has_value_head else ()
+    return {f"score.{name}": parameter.detach() for name, parameter in parameters}
+
+
+def _whole_tensors(view: ModelView) -> dict[str, Tensor]:
+    """Of this stage, on the host. A collective over the tensor-parallel ranks."""
+    factors = [factor for adapter in adapters(view) for factor in adapter.factors()]
+    whole = {factor.name: factor.parameter.detach() for factor in factors} | _value_head(view)
+    if cut := [(factor.name, factor.dim) for factor in factors if factor.dim is not None]:
+        for (name, dim), parts in zip(cut, all_gather([whole[name] for name, _ in cut], view.tp)):
+            whole[name] = torch.cat(list(parts), dim)
+    return {name: tensor.to("cpu", copy=True) for name, tensor in whole.items()}  # a copy leaves DDP's buffer behind
+
+
+def _write(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """One rename brings a new folder, or new weights under the same config.
+
+    A config that changes goes first and returns last, so a folder caught between fails to load instead of mixing two.
+    """
+    from safetensors.torch import save
+
+    files = {WEIGHTS: save(tensors, {"format": "pt"}), CONFIG: json.dumps(config, indent=2).encode()}
+    is_new = not folder.exists()
+    staging = folder.with_name(f".{folder.name}.incomplete") if is_new else folder / ".incomplete-adapter"
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        for name, content in files.items():
+            with (staging / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        if is_new:
+            staging.rename(folder)
+            return
+        if (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != files[CONFIG]:
+            (folder / CONFIG).unlink()
+        for name in files:
+            (staging / name).replace(folder / name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def load_adapter(model: Any, path: str | os.PathLike[str]) -> None:
+    """Reads a LoRA adapter that PEFT or `save_adapter` wrote. If it refuses, it has changed nothing.
+
+    Every rank of the model must call it. A model without adapters gets the folder's, which must happen before
+    `wrap_ddp`. Otherwise targets, ranks and alphas must match, and an optimizer that exists needs its
+    `reload_model_params()` afterwards.
+    """
+    view = view_or_raise(model)
+    found = survey(view)
+    stored = run_or_raise(lambda: _read(_as_folder(path), found), view.all_ranks)
+    checksum = zlib.crc32(repr(sorted(stored.sizes.items())).encode())
+    for _, tensor in sorted(stored.tensors.items()):
+        checksum = zlib.crc32(as_bytes(tensor).numpy().data, checksum)
+    check_equal(dict(gather_objects((own_rank(), {"the checksum of the adapter": checksum}), view.all_ranks)))
+
+    if not found.sizes:
+        install(view, stored.sizes)
+    gather_parameters(view.chunks)  # a gather that is still running would overwrite what is loaded
+    for adapter in adapters(view):
+        adapter.dropout = stored.dropout
+        for name, parameter, dim in adapter.factors():
+            parameter.detach().copy_(adapter.own_part(stored.tensors[name], dim))
+    if "score.weight" in stored.tensors:
+        for name, value in _value_head(view).items():
+            value.copy_(stored.tensors.get(name, torch.zeros_like(value)))  # a sequence classifier has no bias
+    note_new_weights(view)
+
+
+def _read(folder: Path, model: Survey) -> _Stored:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    for name in (CONFIG, WEIGHTS):
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder} has no {name}")
+    config = read_json(folder / CONFIG)
+    try:
+        sizes = read_sizes(config, model.shapes)
+    except (TypeError, ValueError, re.error) as error:
+        raise ValueError(f"{folder / CONFIG}: {error}") from error
+    try:
+        tensors = {name.removeprefix(_PREFIX): tensor for name, tensor in load_file(folder / WEIGHTS).items()}
+    except SafetensorError as error:
+        raise ValueError(f"{folder / WEIGHTS} is damaged: {error}") from error
+    _check_tensors(folder / WEIGHTS, tensors, sizes, model)
+    if not sizes:
+        raise ValueError(f"{folder / CONFIG}: target_modules names no projection of the model")
+    if model.sizes:
+        _check_same_sizes(folder, sizes, model.sizes)
+    return _Stored(sizes, tensors, float(config.get("lora_dropout", 0)))
+
+
+def _check_tensors(file: Path, tensors: dict[str, Tensor], sizes: dict[str, LoraSize], model: Survey) -> None:
+    shapes = {}
+    for name, size in sizes.items():
+        rows, columns = model.shapes[name]
+        shapes |= {f"{name}.lora_A.weight": [size.rank, columns], f"{name}.lora_B.weight": [rows, size.rank]}
+    if model.has_value_head and "score.weight" in tensors:
+        shapes["score.weight"] = [1, model.shapes["model.layers.0.self_attn.q_proj"][1]]
+        shapes |= {"score.bias": [1]} if "score.bias" in tensors else {}
+    for name in sorted(tensors.keys() - shapes.keys()):
+        if ".experts." in name:
+            reason = "experts cannot take adapters"
+        elif name.startswith("score."):
+            reason = "only a model with head='value' takes a head, and only a whole one"
+        elif name.partition(".lora_")[0] in model.shapes:
+            reason = f"{CONFIG} does not call for it"
+        else:
+            reason = "it belongs to no attention or MLP projection of the model"
+        raise ValueError(f"{file} holds {name!r}, but {reason}")
+    for name, shape in shapes.items():
+        if name not in tensors:
+            raise ValueError(f"{file} has no tensor {name!r}, which {CONFIG} calls for")
+        if list(tensors[name].shape) != shape:
+            raise ValueError(f"{file}: {name!r} is {list(tensors[name].shape)}, but the model and config imply {shape}")
+        if not tensors[name].is_floating_point():
+            raise ValueError(f"{file}: {name!r} is {tensors[name].dtype}; quantized adapters are not supported")
+
+
+def _check_same_sizes(folder: Path, stored: dict[str, LoraSize], own: dict[str, LoraSize]) -> None:
+    def words(size: LoraSize | None) -> str:
+        return "no adapter" if size is None else f"rank {size.rank} and scale {size.scale:g}"
+
+    for name in sorted(stored.keys() | own.keys()):
+        theirs, ours = stored.get(name), own.get(name)
+        if not (theirs and ours and theirs.rank == ours.rank and math.isclose(theirs.alpha, ours.alpha)):
+            raise ValueError(
+                f"{name} has {words(theirs)} in {folder}, but {words(ours)} in the model; "
+                "load it into a model without adapters"
+            )
