@@ -40,6 +40,11 @@ class _Block(NamedTuple):
     hidden: Tensor | None  # [rows, 1, 1, keys]: -inf at the padding of `own_slots`, else 0
 
 
+def slots_of(pages: np.ndarray) -> np.ndarray:
+    """From [..., n] to [..., n * PAGE]."""
+    return (pages[..., None] * PAGE + np.arange(PAGE)).reshape(*pages.shape[:-1], -1)
+
+
 @functools.cache
 def _has_kernel(device_type: str) -> bool:
     return device_type == "cuda" and importlib.util.find_spec("triton") is not None
@@ -99,9 +104,6 @@ def _similar_lengths(rows: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarr
 
 
 def _make_block(table: np.ndarray, lengths: np.ndarray, rows: np.ndarray, shared: int, device: torch.device) -> _Block:
-    def slots_of(pages: np.ndarray) -> np.ndarray:
-        return (pages[..., None] * PAGE + np.arange(PAGE)).reshape(*pages.shape[:-1], -1)
-
     own_lengths = lengths[rows] - shared * PAGE
     longest = own_lengths.max()
     own = slots_of(table[rows, shared : shared + -(-longest // PAGE)])[:, :longest]

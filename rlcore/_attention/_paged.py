@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._attend import attend
-from ._decode import PAGE, Decode, plan_decode
+from ._decode import PAGE, Decode, plan_decode, slots_of
 from ._runs import Run, RunList
 
 
@@ -23,8 +23,7 @@ class Span(NamedTuple):
 
     def slots(self, first: int = 0) -> np.ndarray:
         """Of the positions from `first` to `stop`."""
-        pages = np.asarray(self.pages[first // PAGE :], dtype=np.int64)
-        slots = (pages[:, None] * PAGE + np.arange(PAGE)).reshape(-1)
+        slots = slots_of(np.asarray(self.pages[first // PAGE :], dtype=np.int64))
         return slots[first % PAGE :][: self.stop - first]
 
 

@@ -19,7 +19,7 @@ class WeightWatch:
     """Remembers which weights a cache was made with. If it is not `enabled`, they never differ."""
 
     def __init__(self, view: ModelView, enabled: bool) -> None:
-        self._view, self._enabled = view, enabled
+        self._view, self.enabled = view, enabled
         self._checksums: list[int] | None = None
         self._sample: bytes | None = None
 
@@ -33,7 +33,7 @@ class WeightWatch:
 
     def differ(self, *, only_sample: bool = False) -> bool:
         """From those it knew. Unless it looks only at a sample of each tensor, it knows the present ones afterwards."""
-        if not self._enabled:
+        if not self.enabled:
             return False
         device = self._view.device
         tensors = [tensor for core in self._view.cores for tensor in (*core.parameters(), *core.buffers())]

@@ -178,7 +178,11 @@ class RolloutCollector:
 
     def _submit(self, prompt: _Prompt) -> None:
         # The protocol's `submit` takes no metadata, so it waits here.
-        request_ids = list(map(int, self._engine.submit([prompt.prompt_ids], self._samples)))
+        try:
+            request_ids = list(map(int, self._engine.submit([prompt.prompt_ids], self._samples)))
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"the engine refused the prompt of draw({self._drawn}): {error}") from error
         if len(set(request_ids) - self._group_of.keys()) != self._samples:
             wanted = f"{self._samples} that are not in use; was its state loaded with the collector's?"
             raise RuntimeError(f"the engine gave the request ids {request_ids}, and not {wanted}")

@@ -223,10 +223,13 @@ class MegatronGeneration:
     def sleep(self) -> None:
         """Pauses. Unfinished requests go on after `wake`."""
         self._awake = False
-        if self._settings.kv_cache == "recompute":
+        mode = self._settings.kv_cache
+        # New weights are likely, so pages that only wait for reuse are not worth two copies.
+        only_unused_pages = self._settings.reuse_prefixes and not self._scheduler.running
+        if mode == "recompute" or (mode == "offload" and only_unused_pages):
             self._stepper.drop_cache()
             self._weights.forget()  # so that at `wake`, ranks that did not sleep drop their caches too
-        elif self._settings.kv_cache == "offload":
+        elif mode == "offload":
             self._stepper.runner.cache.offload()
         _storage.return_memory(self._view.device)
 
@@ -306,6 +309,8 @@ class MegatronGeneration:
             self._stepper.drop_cache()
         elif any(gather_objects(self._weights.differ(), [*self._ranks.replica, *self._ranks.expert_peers])):
             self._outdate_cache()
+        elif not self._weights.enabled:  # so nobody knows, and a sample that starts later must not find its prompt
+            self._scheduler.forget_prefixes()
 
     def _outdate_cache(self) -> None:
         if self._settings.kv_cache == "recompute" or not self._scheduler.running:

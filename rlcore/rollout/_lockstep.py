@@ -20,7 +20,7 @@ class Intent(NamedTuple):
 
     inputs: dict[str, Any]  # must be equal within a replica; by the name that an error gives them
     version: int | None = None  # must be equal on all ranks of the call
-    busy: bool = False
+    busy: bool = False  # has requests; where new weights are taken, also pages that wait for reuse
     new_weights: bool = False
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import operator
 from collections import deque
@@ -88,7 +89,7 @@ class Request:
             finish_reason=self.finish_reason,
             kept_ids=kept_ids,
             routed_experts=routes,
-            metadata=from_plain(self.metadata),
+            metadata=copy.deepcopy(from_plain(self.metadata)),  # the samples of a prompt hold the same
         )
 
     def state(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._attention import PAGE, Span
-from ._pages import Page, PageAllocator, PageTable
+from ._pages import PageAllocator, PageTable
 from ._requests import Queue, Request
 
 _PREFILL_TOKENS = 8192  # per pass; a longer prompt takes several
@@ -162,8 +163,8 @@ class Scheduler:
 
         # The last token is always computed, since its output is needed.
         request = waiting[0][0]
-        root = self._root(request)
-        table = pages.find(root, request.tokens(0, request.length - 1))
+        root = pages.common_root if self._reuse_prefixes else pages.private_root(request.family)
+        table = pages.find(root, self._keys(request, 0, request.length - 1))
         # A page to spare for each sequence, or the next pass might set this one back.
         spare = len(self._running) + len(waiting[0]) if self._running else 0
         if table.pages_needed(request.length - table.length) + spare > pages.available:
@@ -179,18 +180,25 @@ class Scheduler:
         self._running.append(_Sequence(waiting.popleft(), table))
         return self._running[-1]
 
-    def _root(self, request: Request) -> Page:
-        if self._replay_routes and request.routes:  # its pages will not be those that others would compute
-            return self._allocator.private_root((request.family, request.versions[0]))
-        return self._allocator.common_root if self._reuse_prefixes else self._allocator.private_root(request.family)
+    def _keys(self, request: Request, start: int, stop: int) -> list[int]:
+        """What pages know these positions by: the token, and the routes if they are replayed."""
+        keys = request.tokens(start, stop)
+        routes = self._routes(request, start, stop)
+        for place, experts in enumerate(() if routes is None else np.sort(routes)):
+            keys[place] += (1 + zlib.crc32(experts)) << 32
+        return keys
+
+    def _routes(self, request: Request, start: int, stop: int) -> np.ndarray | None:
+        """Those that it recorded before it had to start again."""
+        return np.concatenate(request.routes)[start:stop] if self._replay_routes and start < request.routed else None
 
     def _extend(self, sequence: _Sequence, count: int) -> Work:
         request, table = sequence.requests[0], sequence.table
-        start = table.length
-        tokens = request.tokens(start, start + count)
-        self._allocator.extend(table, tokens)
-        routes = None
-        if self._replay_routes and start < request.routed:
-            routes = np.concatenate(request.routes)[start : start + count]
-        span = Span(start, table.length, [page.number for page in table.pages])
-        return Work(span, tokens, routes, drawing=[] if sequence.missing else sequence.requests)
+        start, stop = table.length, table.length + count
+        self._allocator.extend(table, self._keys(request, start, stop))
+        return Work(
+            span=Span(start, stop, [page.number for page in table.pages]),
+            tokens=request.tokens(start, stop),
+            routes=self._routes(request, start, stop),
+            drawing=[] if sequence.missing else sequence.requests,
+        )

@@ -123,6 +123,8 @@ class Settings:
             self._check_sampling(request.rules.sampling or self.sampling)
             self._read_prompt(name, request.prompt_ids, request.rules, page_limit)
             self._read_ids(name, request.token_ids)
+            if self.max_length is not None and request.length >= self.max_length:
+                raise ValueError(f"{name} has {request.length} tokens already, and max_length is {self.max_length}")
 
     def _check_sampling(self, sampling: Sampling | None) -> None:
         if "kept_ids" in self.record and (sampling is None or sampling.top_k is None):

@@ -18,12 +18,16 @@ from ._settings import Settings
 class _StopError(RuntimeError):
     """A stop function has failed, and every rank of the replica knows."""
 
+    def __init__(self, named: Exception) -> None:
+        self.named = named  # an error that says on which rank
+
 
 class Stepper:
     def __init__(self, settings: Settings, ranks: Lockstep) -> None:
         self._settings, self._ranks = settings, ranks
         self.scheduler = Scheduler(settings.max_batch, settings.reuse_prefixes, settings.records_routes)
         self.runner = ModelRunner(settings)
+        self._longest = 0
         # What `cache_bytes` holds, or None if that follows the free memory.
         self.fixed_page_limit = None if settings.cache_bytes is None else self._measure_page_limit()
 
@@ -41,11 +45,13 @@ class Stepper:
         with self.runner.decoding():
             while self._ranks.anyone(busy(), failure):
                 failure = self._advance(version)
+        self._warn_past_context()
 
     def advance_once(self, version: int) -> None:
         with self.runner.decoding():
             failure = self._advance(version)
         self._ranks.anyone(True, failure)
+        self._warn_past_context()
 
     def _advance(self, version: int) -> Exception | None:
         """Returns a failure after which the replica's ranks are still in step, and so can tell other replicas."""
@@ -53,11 +59,11 @@ class Stepper:
             self._run_pass(version)
         except BaseException as error:
             self.drop_cache()  # it may be half written
-            if not isinstance(error, NotFiniteError | CacheTooSmallError | _StopError):
-                raise
-            failure = RuntimeError(str(error))
-            failure.__cause__ = error.__cause__
-            return failure
+            if isinstance(error, _StopError):
+                return error.named
+            if isinstance(error, NotFiniteError | CacheTooSmallError):
+                return RuntimeError(str(error))
+            raise
         self.drop_cache_if_idle()
         return None
 
@@ -83,7 +89,7 @@ class Stepper:
             request.finish_reason = reason
         if step.work:
             self.scheduler.end_pass()
-        self._warn_past_context(max((request.length for request in requests), default=0))
+        self._longest = max([self._longest, *(request.length for request in requests)])
 
     def _page_limit(self) -> int:
         return self._measure_page_limit() if self.fixed_page_limit is None else self.fixed_page_limit
@@ -112,7 +118,7 @@ class Stepper:
         try:  # the caller's code may fail, or answer differently, on one rank
             self._ranks.begin("stop", decide, peers=[])
         except Exception as error:
-            raise _StopError(str(error)) from error
+            raise _StopError(error) from None
         return reasons
 
     def _finish_reason(self, request: Request, token: int) -> str:
@@ -126,7 +132,8 @@ class Stepper:
             raise RuntimeError(f"the stop function of request {request.request_id} raised {error!r}") from error
         return "length" if request.length + 1 >= self._settings.final_length(len(request.prompt_ids), rules) else ""
 
-    def _warn_past_context(self, length: int) -> None:
+    def _warn_past_context(self) -> None:
+        """After a call's last collective, since a warning may be turned into an error."""
         context = self._settings.view.cores[0].max_sequence_length
-        if length > context:
+        if self._longest > context:
             warn_once(f"a sequence is longer than the model's context of {context} tokens; max_length= can end it")

@@ -217,7 +217,7 @@ def a_failing_stop_function_raises_everywhere_and_loses_nothing(run):
     failing = False
     assert_same(finish(engine), wanted)
     if run.one_replica:
-        same_error(RuntimeError, "answers differ", lambda: engine.generate([[1]], stop=lambda _: dist.get_rank()))
+        same_error(ValueError, "answers differ", lambda: engine.generate([[1]], stop=lambda _: dist.get_rank()))
 
 
 @checks.add
@@ -258,6 +258,37 @@ def routes_from_before_new_weights_stay_and_are_replayed(run):
         weight.neg_()
     assert torch.equal(rollout.routed_experts[:7], before.routed_experts[:7])
     assert_close(scores["logprobs"][0, 8:], rollout.logprobs[1:], atol=1e-4, rtol=0)
+
+
+@checks.add
+def recomputed_requests_share_pages_only_where_their_routes_agree(run):
+    routers = [x.data for chunk in run.model for name, x in chunk.named_parameters() if "router.weight" in name]
+    engine = engine_for(run, record=["routed_experts"], greedy=True, reuse_prefixes=True, max_new_tokens=4)
+    for _ in range(2):  # the same prompts under two routers
+        engine.submit([[*range(40), own] for own in (50, 51, 52)])
+        engine.step()
+        for weight in routers:
+            weight.neg_()
+        engine.wake()
+    before = engine.usage.computed_tokens
+    rollouts = engine.drain()
+    assert engine.usage.computed_tokens - before <= 2 * 40 + 6 * 4
+    batch = rlcore.rollouts_to_batch(rollouts)
+    scores = rlcore.megatron_forward_backward(run.model, batch, rlcore.LogprobsPostProcessor())
+    assert_close(scores["logprobs"][:, -2:], batch["sampler_logprobs"][:, -2:], atol=1e-4, rtol=0)
+
+
+@checks.each(["keep", "offload"])
+def a_sample_that_starts_after_new_weights_computes_its_prompt_again(run, mode):
+    engine = engine_for(run, kv_cache=mode, max_batch=2, max_new_tokens=3)
+    engine.submit(PROMPTS[3:], n=3)
+    engine.step()
+    engine.abort([0])
+    engine.sleep()
+    engine.wake()
+    before = engine.usage.computed_tokens
+    engine.step()
+    assert engine.usage.computed_tokens - before == 1 + 40
 
 
 @checks.add
