@@ -17,7 +17,8 @@ _EXPORTS = {
     "rollout": """Generation MegatronGeneration ReplayBuffer Rollout RolloutCollector check_colocated memory_report
         offload_after_refit offload_before_refit prepare_for_lp_inference prepare_for_training rollouts_to_batch""",
     "models": """ValueHead export_weights init_distributed layer_spec load_pretrained run_megatron_on_cpu
-        save_pretrained wrap_ddp""",
+        save_pretrained wrap_ddp
+        add_lora load_adapter save_adapter without_lora""",
     "compat": "",
 }
 _PACKAGE_OF = {name: package for package, names in _EXPORTS.items() for name in names.split()}

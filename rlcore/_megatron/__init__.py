@@ -16,6 +16,7 @@ from ._ddp import (
     gradient_buffers,
     gradient_factor,
     holds_reduced_gradients,
+    note_new_weights,
     snapshot_gradients,
     torch_optimizers,
 )
@@ -25,7 +26,6 @@ from ._forward import LastStageOutput, run_chunk, scoring
 from ._frozen import freeze_tied_copies_alike, trainable_settings
 from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient
 from ._lora import LoraSize, adapters, adapters_are_off, attach_adapter, check_adapters_can_train
-from ._projections import fused_linears
 from ._moe import (
     reshape_expert_bias_mask,
     routers,
@@ -36,6 +36,7 @@ from ._moe import (
     unscale_auxiliary_losses,
 )
 from ._offloaded import parameter_gather_groups, refuse_while_offloaded
+from ._projections import fused_linears
 from ._quiet import ignore_warnings_about_megatron, import_megatron, quiet_fallbacks
 from ._routes import Steering, check_steerable, moe_layer_numbers, steer_routers, why_not_steerable
 from ._schedule import microbatch_count, run_schedule

@@ -77,7 +77,9 @@ class Adapter(nn.Module):
 
     def factors(self) -> list[Factor]:
         return [
-            Factor(f"{self.prefix}{name}.lora_{letter}.weight", getattr(self, f"{name}_{letter}"), self._cut_dim(letter))
+            Factor(
+                f"{self.prefix}{name}.lora_{letter}.weight", getattr(self, f"{name}_{letter}"), self._cut_dim(letter)
+            )
             for name in self.sizes
             for letter in "AB"
         ]
@@ -131,7 +133,7 @@ class Adapter(nn.Module):
         return self(layer_input, output) if self.enabled else output, bias
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
-        """Megatron would stack all layers' tensors, but layers may differ in their adapters. So each has its own key."""
+        """Megatron would stack all layers' tensors, but layers may differ in their adapters, so each has a key."""
         from megatron.core.transformer import utils
 
         state = self.state_dict(keep_vars=True)

@@ -181,7 +181,7 @@ def _read(folder: Path, model: Survey) -> _Stored:
 
 
 def _check_tensors(file: Path, tensors: dict[str, Tensor], sizes: dict[str, LoraSize], model: Survey) -> None:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for name, size in sizes.items():
         rows, columns = model.shapes[name]
         shapes |= {f"{name}.lora_A.weight": [size.rank, columns], f"{name}.lora_B.weight": [rows, size.rank]}

@@ -49,11 +49,11 @@ def survey(view: ModelView) -> Survey:
 
 
 def add_lora(model: Any, *, rank: int, alpha: float, targets: Iterable[str] | None = None) -> None:
-    """`peft.get_peft_model`, in place: adds `alpha / rank * B @ A` to projections, and freezes all else but a value head.
+    """`peft.get_peft_model`, in place: adds `alpha / rank * B @ A` to projections, and freezes the base model.
 
     Every rank of the model must call it, before `wrap_ddp`. A target is the end of a Hugging Face module's name, such
     as "q_proj" or "layers.0.mlp.up_proj". By default, all attention and dense MLP projections are. Experts are refused.
-    B starts at zero, and A at values that depend on neither the layout nor any seed.
+    B starts at zero, and A at values that depend on neither the layout nor any seed. A value head goes on training.
     """
     view = view_or_raise(model)
     found = survey(view)

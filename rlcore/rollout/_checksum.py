@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._distributed import as_bytes
-from .._megatron import ModelView
+from .._megatron import ModelView, adapters_are_off
 
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _SAMPLE_BYTES = 2048
@@ -22,6 +22,11 @@ class WeightWatch:
         self._view, self.enabled = view, enabled
         self._checksums: list[int] | None = None
         self._sample: bytes | None = None
+        self._without_lora = adapters_are_off(view)
+
+    def switched(self) -> bool:
+        """Whether the model has entered or left `without_lora` since, which no checksum shows."""
+        return self._without_lora != adapters_are_off(self._view)
 
     def forget(self) -> None:
         self._checksums = self._sample = None
@@ -33,6 +38,9 @@ class WeightWatch:
 
     def differ(self, *, only_sample: bool = False) -> bool:
         """From those it knew. Unless it looks only at a sample of each tensor, it knows the present ones afterwards."""
+        if self.switched() and not only_sample:
+            self.forget()
+            self._without_lora = adapters_are_off(self._view)
         if not self.enabled:
             return False
         device = self._view.device

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .. import _storage
 from .._checks import check_int
 from .._distributed import Group, gather_objects, run_or_raise
-from .._megatron import backward_calls, gather_parameters, view_or_raise
+from .._megatron import adapters_are_off, backward_calls, gather_parameters, view_or_raise
 from ..ops import Sampling
 from ._checksum import WeightWatch
 from ._lockstep import Intent, Lockstep, Status
@@ -194,6 +194,7 @@ class MegatronGeneration:
             # takes as long as a few passes, so while others run, only a sample is compared.
             starting = self._settings.reuse_prefixes and bool(scheduler.queue.waiting) and not trained
             new_weights = starting and self._weights.differ(only_sample=scheduler.running > 0)
+            new_weights = new_weights or self._weights.switched()
             if new_weights:  # and they still are, should another rank refuse this call
                 self._weights.forget()
             return self._intent()._replace(new_weights=new_weights)
@@ -298,7 +299,8 @@ class MegatronGeneration:
         """With `or_reusing`, an idle engine counts as busy if it keeps pages."""
         unfinished = self.unfinished
         busy = unfinished > 0 or (or_reusing and self._settings.reuse_prefixes)
-        return Intent((inputs or {}) | {"requests": (self._scheduler.queue.next_id, unfinished)}, busy=busy)
+        requests, adapters = (self._scheduler.queue.next_id, unfinished), adapters_are_off(self._view)
+        return Intent((inputs or {}) | {"requests": requests, "uses of without_lora": adapters}, busy=busy)
 
     def _take_weights(self, has_cache: bool) -> None:
         """Gathers them, and outdates the cache if they have changed, however that happened."""

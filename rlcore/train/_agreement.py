@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .._distributed import check_equal, gather_or_raise, group_size, own_rank, same_on_all_ranks
 from .._megatron import (
     ModelView,
+    adapters_are_off,
     experts_span_batches,
     microbatch_count,
     trainable_settings,
@@ -149,6 +150,7 @@ def _report(view: ModelView, arguments: Arguments, checked: CheckedInput) -> _Ra
         "micro_batch_size": arguments.micro_batch_size,
         "max_tokens": arguments.max_tokens,
         "share_prefixes": arguments.share_prefixes,
+        "without_lora": adapters_are_off(view),
         "rows_per_group": traits.rows_per_group,
         "cuts": checked.rows.cuts,
         "model_fields": sorted(arguments.model_fields),

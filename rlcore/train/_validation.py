@@ -10,6 +10,7 @@ from .._checks import check_int, check_type, warn_once
 from .._megatron import (
     ModelView,
     can_defer_head,
+    check_adapters_can_train,
     check_model_fields,
     check_reducible,
     check_settings,
@@ -89,6 +90,8 @@ def check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
         raise TypeError(f"model_fields must be a list of names, such as [{arguments.model_fields!r}]")
 
     view.check_resident(training=training)
+    if training:
+        check_adapters_can_train(view)
     packed = arguments.max_tokens is not None
     check_settings(view, packed=packed, training=training, take_over_attention=arguments.share_prefixes is True)
     holds_reduced = training and holds_reduced_gradients(view)
