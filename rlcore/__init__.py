@@ -17,6 +17,7 @@ _EXPORTS = {
     "rollout": """Generation MegatronGeneration ReplayBuffer Rollout RolloutCollector check_colocated memory_report
         offload_after_refit offload_before_refit prepare_for_lp_inference prepare_for_training rollouts_to_batch""",
     "models": """ValueHead export_weights init_distributed layer_spec load_pretrained run_megatron_on_cpu
+        load_weights receive_weights send_weights weight_group
         save_pretrained wrap_ddp""",
     "compat": "",
 }

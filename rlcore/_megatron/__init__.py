@@ -16,6 +16,7 @@ from ._ddp import (
     gradient_buffers,
     gradient_factor,
     holds_reduced_gradients,
+    note_new_weights,
     snapshot_gradients,
     torch_optimizers,
 )
@@ -23,7 +24,9 @@ from ._decoding import cache_entries_per_token, check_decodable, few_rows_produc
 from ._exactness import why_attention_takes_no_runs, why_code_is_unknown, why_tokens_are_random, why_tokens_interact
 from ._forward import LastStageOutput, run_chunk, scoring
 from ._frozen import freeze_tied_copies_alike, trainable_settings
+from ._half_loaded import set_half_loaded
 from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient
+from ._masters import check_master_weights
 from ._moe import (
     reshape_expert_bias_mask,
     routers,

@@ -24,6 +24,11 @@ def backward_calls(view: ModelView) -> int:
     return _backward_calls.get(view.cores[0], 0)
 
 
+def note_new_weights(view: ModelView) -> None:
+    """Makes a generation engine look at the weights again before its next step."""
+    _backward_calls[view.cores[0]] = backward_calls(view) + 1
+
+
 def gradient_buffers(chunk: Any) -> list[Any]:
     """The flat buffers of Megatron's DDP. On any other module, `buffers` is a method."""
     if not hasattr(chunk, "expert_parallel_buffers"):
@@ -147,7 +152,7 @@ def accumulating(view: ModelView, sync_grads: bool, holds_reduced: bool) -> Iter
 
     Reducing a gradient twice would multiply it, so any that an earlier call reduced is set aside and added at the end.
     """
-    _backward_calls[view.cores[0]] = backward_calls(view) + 1
+    note_new_weights(view)
     if not _is_wrapped(view):
         yield {"finalize_model_grads_func": None}
         return

@@ -10,6 +10,7 @@ from torch import nn
 from .._checks import check_int
 from .._distributed import group_size, megatron_group, run_or_raise
 from .._storage import is_offloaded
+from ._half_loaded import check_loaded_whole
 from ._versions import installed_version
 
 
@@ -92,7 +93,10 @@ class ModelView:
     def has_module(self, class_name: str) -> bool:
         return any(type(module).__name__ == class_name for module in self.modules())
 
-    def check_resident(self, *, training: bool) -> None:
+    def check_resident(self, *, training: bool, loading: bool = False) -> None:
+        """That the weights are fit for use. A call that is `loading` all of them may find them half loaded."""
+        if not loading:
+            check_loaded_whole(self.cores[0])
         for parameter in (parameter for core in self.cores for parameter in core.parameters()):
             gradient = getattr(parameter, "main_grad", parameter.grad) if training else None
             if is_offloaded(parameter) or (gradient is not None and is_offloaded(gradient)):

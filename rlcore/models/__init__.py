@@ -5,7 +5,10 @@ from ._export import export_weights, save_pretrained
 from ._launch import init_distributed
 from ._layers import ValueHead
 from ._load import load_pretrained
+from ._refit import load_weights
 from ._spec import layer_spec
+from ._sync import receive_weights, send_weights
+from ._weight_group import weight_group
 from ._wrap import wrap_ddp
 
 __all__ = [
@@ -14,7 +17,11 @@ __all__ = [
     "init_distributed",
     "layer_spec",
     "load_pretrained",
+    "load_weights",
+    "receive_weights",
     "run_megatron_on_cpu",
     "save_pretrained",
+    "send_weights",
+    "weight_group",
     "wrap_ddp",
 ]

@@ -1,0 +1,143 @@
+"""Gathers a model's shards into buckets of whole tensors, with a few collectives for each bucket."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._checks import check_type
+from .._distributed import Group, as_bytes, gather_objects, group_rank, group_size, run_or_raise
+from .._megatron import ModelView, gather_parameters
+from ._buckets import Bucket
+from ._checkpoint import LM_HEAD
+from ._listing import Part, Whole, check_same_model, is_tied, list_parts, list_pieces, stacked_experts
+from ._naming import Piece
+
+
+class Planned(NamedTuple):
+    bucket: Bucket
+    stage: int
+    parts: list[Part]  # empty on the other stages
+
+    @property
+    def is_sharded(self) -> bool:
+        """If so, `assemble` holds one rank's shards beside the bucket."""
+        return any(group_size(part.piece.group) > 1 for part in self.parts)
+
+
+def exportable_pieces(view: ModelView) -> list[Piece]:
+    view.check_resident(training=False)
+    tied = is_tied(view)
+    return [piece for piece in list_pieces(view) if not (tied and piece.name == LM_HEAD)]
+
+
+def plan_buckets(view: ModelView, bucket_bytes: int, stack_experts: bool, **agreed: int) -> list[Planned]:
+    """The same buckets on every rank of the model. A tensor larger than `bucket_bytes` has one to itself."""
+
+    def check() -> list[Piece]:
+        check_type("stack_experts", stack_experts, bool)
+        return exportable_pieces(view)
+
+    pieces = run_or_raise(check, view.all_ranks)
+    check_same_model(view, pieces, {"stack_experts": stack_experts, "bucket_bytes": bucket_bytes, **agreed})
+    gather_parameters(view.chunks)
+
+    parts = list_parts(view, pieces)
+    wholes = [Whole(part.name, part.shape, [part]) for part in parts if part.ep_rank is None or not stack_experts]
+    wholes += stacked_experts(parts) if stack_experts else []
+    own = list(_fill_buckets(wholes, bucket_bytes))
+    stages = gather_objects([bucket for bucket, _ in own], [view.pp])
+    return [
+        Planned(bucket, stage, own[index][1] if stage == group_rank(view.pp) else [])
+        for stage, buckets in enumerate(stages)
+        for index, bucket in enumerate(buckets)
+    ]
+
+
+def _fill_buckets(wholes: list[Whole], bucket_bytes: int) -> Iterator[tuple[Bucket, list[Part]]]:
+    kinds: dict[tuple[object, ...], list[Whole]] = {}  # neighbours of one kind share their collectives
+    for whole in wholes:
+        part = whole.parts[0]
+        kinds.setdefault((part.piece.view.dtype, part.ep_rank, part.piece.group), []).append(whole)
+    for dtype in dict.fromkeys(members[0].parts[0].piece.view.dtype for members in kinds.values()):
+        bucket, room = Bucket(dtype, [], []), bucket_bytes
+        parts: list[Part] = []
+        for whole in (whole for kind, members in kinds.items() if kind[0] == dtype for whole in members):
+            size = math.prod(whole.shape) * dtype.itemsize
+            if parts and size > room:
+                yield bucket, parts
+                bucket, parts, room = Bucket(dtype, [], []), [], bucket_bytes
+            bucket.names.append(whole.name)
+            bucket.shapes.append(whole.shape)
+            parts += whole.parts
+            room -= size
+        yield bucket, parts
+
+
+def assemble(view: ModelView, planned: Planned, *, may_alias: bool = False) -> Tensor:
+    """The bucket's flat data, on every rank of the model. With `may_alias`, it can be a parameter's own memory."""
+    parts = planned.parts
+    if may_alias and len(parts) == 1 and _is_whole_here(view, parts[0]):
+        flat = parts[0].piece.value().contiguous().view(-1)
+    else:
+        flat, start = planned.bucket.empty(view.device), 0
+        for (ep_rank, group), members in itertools.groupby(parts, lambda part: (part.ep_rank, part.piece.group)):
+            run = list(members)
+            sizes = [math.prod(part.shape) for part in run]
+            region = flat[start : start + sum(sizes)]
+            start += len(region)
+            # 1. The ranks that hold these parts join their tensor-parallel shards.
+            if ep_rank is None or ep_rank == group_rank(view.groups.ep):
+                targets = [target.view(part.shape) for target, part in zip(region.split_with_sizes(sizes), run)]
+                _join_shards([part.piece for part in run], targets, group)
+            # 2. Experts go to the other expert-parallel ranks.
+            if ep_rank is not None:
+                _broadcast(region, ep_rank, view.groups.ep)
+    # 3. The bucket goes to the other stages.
+    _broadcast(flat, planned.stage, view.pp)
+    return flat
+
+
+def _is_whole_here(view: ModelView, part: Part) -> bool:
+    on_every_rank = part.ep_rank is None or group_size(view.groups.ep) == 1
+    return on_every_rank and group_size(part.piece.group) == 1 and part.shape == part.piece.shape
+
+
+def _join_shards(pieces: list[Piece], targets: list[Tensor], group: Group) -> None:
+    """One broadcast from each rank. An all-gather would need a second bucket to receive into."""
+    for rank in range(group_size(group)):
+        places = [shard_of(target, piece, rank) for piece, target in zip(pieces, targets)]
+        is_own = rank == group_rank(group)
+        in_place = group_size(group) == 1 or (len(places) == 1 and places[0].is_contiguous())
+        if in_place:
+            message, slots = places[0], places
+        else:
+            sizes = [place.numel() for place in places]
+            message = places[0].new_empty(sum(sizes))
+            slots = [slot.view(place.shape) for slot, place in zip(message.split_with_sizes(sizes), places)]
+        for piece, slot in zip(pieces, slots) if is_own else ():
+            value = piece.value()
+            slot.copy_(value if piece.unpadded is None else value[: len(slot)])
+        _broadcast(message, rank, group)
+        for place, slot in () if in_place else zip(places, slots):
+            place.copy_(slot)
+        message = slot = slots = None  # type: ignore[assignment]  # freed before the next is made
+
+
+def shard_of(whole: Tensor, piece: Piece, rank: int) -> Tensor:
+    """What a rank of the piece's group holds of the whole tensor, less the vocabulary's padding."""
+    size, length = piece.shape[piece.dim], whole.shape[piece.dim]
+    if size == length and rank == 0:
+        return whole
+    start = min(size * rank, length)
+    return whole.narrow(piece.dim, start, min(size, length - start))
+
+
+def _broadcast(data: Tensor, rank: int, group: Group) -> None:
+    if group_size(group) > 1 and data.numel():
+        dist.broadcast(as_bytes(data), dist.get_global_rank(group, rank), group)

@@ -1,0 +1,99 @@
+"""The whole tensors of a model, and which pieces make up each. Export and `load_weights` both start from this."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._distributed import Settings, check_equal, gather_objects, group_rank, group_size, own_rank
+from .._megatron import ModelView
+from ._buckets import Shape
+from ._naming import Piece, local_pieces
+from ._unportable import CHANGE_THE_TENSORS, settings_in_use
+
+
+class Part(NamedTuple):
+    """A tensor as a checkpoint with separate experts has it."""
+
+    name: str
+    shape: Shape
+    piece: Piece  # for another rank's expert, the piece of this rank that has the same place
+    ep_rank: int | None  # that holds it, if it is an expert's
+
+
+class Whole(NamedTuple):
+    """A tensor under its final name. Its data is that of its parts, end to end."""
+
+    name: str
+    shape: Shape
+    parts: list[Part]
+
+
+def list_pieces(view: ModelView) -> list[Piece]:
+    """Refuses a model whose tensors do not mean what Llama's and Qwen's do."""
+    unusual = settings_in_use(view.config, CHANGE_THE_TENSORS)
+    if not view.config.gated_linear_unit:
+        unusual.append("gated_linear_unit=False")
+    if unusual:
+        raise ValueError(f"with {', '.join(unusual)}, the model's tensors are not those of Llama or Qwen")
+    pieces = list(local_pieces(view))
+    for (name, expert), count in Counter((piece.name, piece.expert) for piece in pieces).items():
+        if count > 1:
+            raise ValueError(f"{count} of the model's parameters would be named {name.format(expert)!r}")
+    if buffers := sorted(set(_persistent_buffers(view))):
+        warnings.warn(f"buffers have no Hugging Face name, and are left out: {', '.join(buffers)}", stacklevel=1)
+    return pieces
+
+
+def _persistent_buffers(view: ModelView) -> Iterator[str]:
+    for module in view.modules():
+        for name, buffer in module._buffers.items():  # noqa: SLF001 (torch's)
+            if buffer is not None and name not in module._non_persistent_buffers_set:  # noqa: SLF001
+                yield f"{type(module).__name__}.{name}"
+
+
+def is_tied(view: ModelView) -> bool:
+    return bool(view.cores[0].share_embeddings_and_output_weights)
+
+
+def check_same_model(view: ModelView, pieces: list[Piece], options: Settings) -> None:
+    """Ranks that were given a policy and a critic would wait for each other, or mix the two."""
+    if all(group_size(group) == 1 for group in view.all_ranks):
+        return
+    sizes = {name: getattr(view.config, name) for name in ("params_dtype", "num_layers", "hidden_size")}
+    listing = repr([(piece.name, piece.shape, piece.view.dtype) for piece in pieces])
+    tensors = {"the number of the model's tensors": f"{len(pieces)} (checksum {zlib.crc32(listing.encode()):08x})"}
+    ranks = gather_objects((own_rank(), group_rank(view.pp), sizes | options, tensors), view.all_ranks)
+    check_equal({rank: sizes for rank, _, sizes, _ in ranks})
+    for wanted in range(group_size(view.pp)):
+        check_equal({rank: tensors for rank, stage, _, tensors in ranks if stage == wanted})
+
+
+def list_parts(view: ModelView, pieces: list[Piece]) -> list[Part]:
+    """Of this pipeline stage: first what is not an expert's, then the experts of each rank in turn."""
+    parts = [Part(piece.name, tuple(piece.whole_shape), piece, None) for piece in pieces if piece.expert is None]
+    experts = [(piece, piece.expert, tuple(piece.whole_shape)) for piece in pieces if piece.expert is not None]
+    ranks = group_size(view.groups.ep) if experts else 0
+    for ep_rank in range(ranks):
+        first = ep_rank * view.config.num_moe_experts // ranks
+        parts += [Part(piece.name.format(first + index), shape, piece, ep_rank) for piece, index, shape in experts]
+    return parts
+
+
+def stacked_experts(parts: list[Part]) -> list[Whole]:
+    """As transformers holds them: [experts, rows, columns], with the rows of gate before those of up."""
+    stacks: dict[str, list[Part]] = defaultdict(list)
+    for part in parts:
+        if part.ep_rank is not None:
+            prefix, _, matrix = part.piece.name.partition("{}.")
+            stacks[prefix + ("down_proj" if matrix.startswith("down") else "gate_up_proj")].append(part)
+    wholes = []
+    for name, members in stacks.items():
+        members.sort(key=lambda part: (part.ep_rank, part.piece.expert, part.piece.name))
+        matrices = 2 if name.endswith("gate_up_proj") else 1
+        rows, columns = members[0].shape
+        wholes.append(Whole(name, (len(members) // matrices, matrices * rows, columns), members))
+    return wholes
