@@ -24,8 +24,10 @@ from ._decoding import cache_entries_per_token, check_decodable, few_rows_produc
 from ._exactness import why_attention_takes_no_runs, why_code_is_unknown, why_tokens_are_random, why_tokens_interact
 from ._forward import LastStageOutput, run_chunk, scoring
 from ._frozen import freeze_tied_copies_alike, trainable_settings
+from ._half_loaded import set_half_loaded
 from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient
 from ._lora import LoraSize, adapters, adapters_are_off, attach_adapter, check_adapters_can_train
+from ._masters import check_master_weights
 from ._moe import (
     reshape_expert_bias_mask,
     routers,

@@ -25,7 +25,7 @@ def backward_calls(view: ModelView) -> int:
 
 
 def note_new_weights(view: ModelView) -> None:
-    """Makes a generation engine's next `step` look at the weights again. Every rank of the model must call it."""
+    """Makes a generation engine look at the weights again before its next step."""
     _backward_calls[view.cores[0]] = backward_calls(view) + 1
 
 

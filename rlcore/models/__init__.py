@@ -7,7 +7,10 @@ from ._launch import init_distributed
 from ._layers import ValueHead
 from ._load import load_pretrained
 from ._lora import add_lora, without_lora
+from ._refit import load_weights
 from ._spec import layer_spec
+from ._sync import receive_weights, send_weights
+from ._weight_group import weight_group
 from ._wrap import wrap_ddp
 
 __all__ = [
@@ -18,9 +21,13 @@ __all__ = [
     "layer_spec",
     "load_adapter",
     "load_pretrained",
+    "load_weights",
+    "receive_weights",
     "run_megatron_on_cpu",
     "save_adapter",
     "save_pretrained",
+    "send_weights",
+    "weight_group",
     "without_lora",
     "wrap_ddp",
 ]

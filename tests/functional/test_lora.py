@@ -132,7 +132,7 @@ def assert_sampled_from(model, rollouts, skip=0):
     batch = rlcore.rollouts_to_batch(rollouts)
     scores = megatron_forward_backward(model, batch, rlcore.LogprobsPostProcessor(), max_tokens=128)["logprobs"]
     later = batch["token_mask"].bool() & (batch["token_mask"].cumsum(1) > skip)
-    torch.testing.assert_close(batch["generation_logprobs"][later], scores[later], atol=1e-4, rtol=0)
+    torch.testing.assert_close(batch["sampler_logprobs"][later], scores[later], atol=1e-4, rtol=0)
 
 
 @checks.add
