@@ -35,6 +35,7 @@ SUITES = {
     "head-memory": ("head", "ten_times_the_tokens", 1, {}),
     "step": ("step", "samples_of_a_prompt", 1, KEEP_MEMORY),
     "step-turns": ("step", "turns_and_strangers", 1, KEEP_MEMORY),
+    "lora": ("lora", "run", 1, {}),
     "planning": ("planning", "packs", 1, {}),
     "planning-trees": ("planning", "trees", 1, {}),
     "transport": ("transport", "run", 2, {}),

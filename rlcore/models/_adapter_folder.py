@@ -24,7 +24,7 @@ from .._distributed import (
     own_rank,
     run_or_raise,
 )
-from .._megatron import LoraSize, ModelView, adapters, gather_parameters, note_new_weights, view_or_raise
+from .._megatron import LoraSize, ModelView, adapters, check_master_weights, gather_parameters, note_new_weights, view_or_raise
 from ._checkpoint import read_json
 from ._lora import Survey, install, survey
 from ._peft import describe, read_sizes
@@ -128,16 +128,21 @@ def _write(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> 
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def load_adapter(model: Any, path: str | os.PathLike[str]) -> None:
+def load_adapter(model: Any, path: str | os.PathLike[str], *, optimizer: Any = None) -> None:
     """Reads a LoRA adapter that PEFT or `save_adapter` wrote. If it refuses, it has changed nothing.
 
     Every rank of the model must call it. A model without adapters gets the folder's, which must happen before
-    `wrap_ddp`. Otherwise targets, ranks and alphas must match, and an optimizer that exists needs its
-    `reload_model_params()` afterwards.
+    `wrap_ddp`. Otherwise targets, ranks and alphas must match. An `optimizer` with float32 master weights must be
+    passed, and takes the new values too.
     """
     view = view_or_raise(model)
     found = survey(view)
-    stored = run_or_raise(lambda: _read(_as_folder(path), found), view.all_ranks)
+
+    def read() -> _Stored:
+        check_master_weights(view, optimizer)
+        return _read(_as_folder(path), found)
+
+    stored = run_or_raise(read, view.all_ranks)
     checksum = zlib.crc32(repr(sorted(stored.sizes.items())).encode())
     for _, tensor in sorted(stored.tensors.items()):
         checksum = zlib.crc32(as_bytes(tensor).numpy().data, checksum)
@@ -153,6 +158,8 @@ def load_adapter(model: Any, path: str | os.PathLike[str]) -> None:
     if "score.weight" in stored.tensors:
         for name, value in _value_head(view).items():
             value.copy_(stored.tensors.get(name, torch.zeros_like(value)))  # a sequence classifier has no bias
+    if hasattr(optimizer, "reload_model_params"):
+        optimizer.reload_model_params()
     note_new_weights(view)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._distributed import Settings, check_equal, gather_objects, group_rank, group_size, own_rank
-from .._megatron import ModelView
+from .._megatron import ModelView, adapters_are_off
 from ._buckets import Shape
 from ._naming import Piece, local_pieces
 from ._unportable import CHANGE_THE_TENSORS, settings_in_use
@@ -64,6 +64,7 @@ def check_same_model(view: ModelView, pieces: list[Piece], options: Settings) ->
     if all(group_size(group) == 1 for group in view.all_ranks):
         return
     sizes = {name: getattr(view.config, name) for name in ("params_dtype", "num_layers", "hidden_size")}
+    sizes["without_lora"] = adapters_are_off(view)
     listing = repr([(piece.name, piece.shape, piece.view.dtype) for piece in pieces])
     tensors = {"the number of the model's tensors": f"{len(pieces)} (checksum {zlib.crc32(listing.encode()):08x})"}
     ranks = gather_objects((own_rank(), group_rank(view.pp), sizes | options, tensors), view.all_ranks)

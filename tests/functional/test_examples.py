@@ -263,7 +263,7 @@ def test_tool_use_learns(tool_use, chat_tokenizer, tmp_path, family, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/losses.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/lora.md"])
 def test_the_manuals_code(tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join(blocks))

@@ -1,10 +1,12 @@
 """Training, scoring and generating with adapters, against PEFT."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import rlcore
@@ -13,6 +15,7 @@ from tests import adapters as a
 from tests import tiny as t
 from tests.checks import Checks
 from tests.functional.test_frozen import FULL, SELECTIVE
+from tests.functional.test_weight_sync import HOST, shared_port
 from tests.functional.training import EXAMPLE
 from tests.ranks import run_ranks, same_error
 
@@ -90,8 +93,20 @@ def overlapped_steps_equal_pefts(run):
     for _ in range(3):
         t.train_step(model, optimizer, own_batch(), max_tokens=64)
     t.assert_matches(a.saved_tensors(model), run.after_three_steps)
-    load_adapter(model, run.paths["all"])
+    load_adapter(model, run.paths["all"], optimizer=optimizer)
     assert_scores(model, run.wanted["all"])
+
+
+@checks.add
+def a_load_reaches_the_master_weights_of_bfloat16(run):
+    model = run.load(None, dtype=torch.bfloat16)
+    add_lora(model, rank=4, alpha=6)
+    model = rlcore.wrap_ddp(model, t.ddp_config(distributed=True))
+    optimizer = t.make_optimizer(model, lr=0.0)
+    same_error(ValueError, "pass the model's optimizer=", lambda: load_adapter(model, run.paths["all"]))
+    load_adapter(model, run.paths["all"], optimizer=optimizer)
+    assert t.train_step(model, optimizer, own_batch(), max_tokens=64)["grad_norm"] > 0
+    t.assert_matches(a.saved_tensors(model), load_file(f"{run.paths['all']}/adapter_model.safetensors"), tolerance=0)
 
 
 @checks.add
@@ -114,6 +129,28 @@ def export_merges(run):
         t.assert_matches(dict(rlcore.export_weights(model)), run.merged[adapter], tolerance=1e-6)
     with without_lora(model):
         t.assert_matches(dict(rlcore.export_weights(model)), run.merged[None], tolerance=0)
+
+
+@checks.add
+def send_weights_and_save_pretrained_merge(run):
+    model, group, received = run.load(), None, {}
+    port = shared_port()
+
+    def receive():
+        received.update((name, x.clone()) for name, x in rlcore.receive_weights(rlcore.weight_group(HOST, port, 1, 2)))
+
+    with ThreadPoolExecutor() as pool:
+        if dist.get_rank() == 0:
+            receiver = pool.submit(receive)
+            group = rlcore.weight_group(HOST, port, 0, 2)
+        rlcore.send_weights(model, group, version=1, bucket_bytes=20_000)
+    if dist.get_rank() == 0:
+        receiver.result()
+        t.assert_matches(received, run.merged["all"], tolerance=1e-6)
+    with a.shared_folder() as folder:
+        rlcore.save_pretrained(model, folder)
+        assert_scores(rlcore.load_pretrained(folder), run.wanted["all"])
+    same_error(ValueError, "has a LoRA adapter", lambda: rlcore.load_weights(model, run.merged[None]))
 
 
 @checks.add
@@ -198,6 +235,7 @@ def a_replica_is_inside_without_lora_as_a_whole(run):
     engine = rlcore.MegatronGeneration(model, max_new_tokens=1)
     with without_lora(model) if model[0].pg_collection.tp.rank() else torch.no_grad():
         same_error(ValueError, "without_lora is False on rank 0", lambda: logprobs(model))
+        same_error(ValueError, "without_lora is False on rank 0", lambda: rlcore.export_weights(model))
         with pytest.raises(ValueError, match="uses of without_lora differ"):
             engine.generate(PROMPTS)
 
