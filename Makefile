@@ -19,8 +19,9 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard rlcore/op
 	$(PIP) --editable '.[dev]'
 	touch $@
 
+# A checkpoint takes 1.6 GB, so the demo writes none. ARGS=--save does.
 demo: install
-	$(TORCHRUN) examples/grpo.py --output runs/demo-$$(date +%Y%m%d-%H%M%S) $(ARGS)
+	$(TORCHRUN) examples/grpo.py --no-save --output runs/demo-$$(date +%Y%m%d-%H%M%S) $(ARGS)
 
 demo-score: install
 	$(TORCHRUN) examples/score.py --pp 2 $(ARGS)

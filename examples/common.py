@@ -45,7 +45,7 @@ def load_model(args: argparse.Namespace, head: str = "lm") -> list[Any]:
         model = rlcore.load_pretrained(args.model, dtype="auto", head=head)
         if not model[0].config.fp16:
             return model
-        del model  # training in float16 takes loss scaling, which the examples do not set up
+        del model  # in float16, loss scaling would skip a short run's steps while it looks for a scale
     return rlcore.load_pretrained(args.model, dtype=torch.float32, head=head)
 
 
@@ -72,13 +72,10 @@ def end_tokens(args: argparse.Namespace, tokenizer: Any) -> list[int | str]:
 def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:
     """Megatron's DDP and its distributed Adam."""
     from megatron.core.distributed import DistributedDataParallelConfig
-    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
     ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
     model = rlcore.wrap_ddp(model, ddp_config)
-    precision = {"bf16": model[0].config.bf16, "params_dtype": model[0].config.params_dtype}
-    config = OptimizerConfig(lr=lr, weight_decay=0.0, use_distributed_optimizer=True, **precision)
-    return model, get_megatron_optimizer(config, model)
+    return model, rlcore.make_optimizer(model, lr=lr, weight_decay=0.0)
 
 
 def packing(model: list[Any], args: argparse.Namespace) -> dict[str, Any]:
@@ -95,12 +92,8 @@ def train_step(
     post_processor: Any,
     **options: Any,
 ) -> dict[str, float]:
-    for chunk in model:
-        chunk.zero_grad_buffer()
-    optimizer.zero_grad()
     metrics = rlcore.megatron_forward_backward(model, batch, post_processor, **options)
-    optimizer.step()
-    return metrics
+    return metrics | rlcore.optimizer_step(model, optimizer)
 
 
 def replica() -> tuple[int, int]:

@@ -5,7 +5,6 @@ import time
 import zlib
 from pathlib import Path
 
-import checkpoints
 import torch
 import torch.distributed as dist
 from common import (
@@ -26,8 +25,8 @@ from tqdm import tqdm
 
 import rlcore
 
-# The flags that a resumed run must share with its checkpoint.
-FIXED_FLAGS = "model dtype tp pp vpp cp ep lr seed samples asynchronous temperature held_out"
+# The flags that a resumed run must share with its checkpoint. The layout may change.
+FIXED_FLAGS = "model dtype lr seed samples asynchronous temperature held_out"
 
 
 def parse_flags() -> argparse.Namespace:
@@ -47,6 +46,7 @@ def parse_flags() -> argparse.Namespace:
     flag("--held-out", type=int, default=64, help="prompts for validation")
     flag("--validate-every", type=int, default=4, help="steps")
     flag("--save-every", type=int, default=4, help="steps")
+    flag("--save", action=argparse.BooleanOptionalAction, default=True, help="write checkpoints")
     args = parser.parse_args()
     counts = args.steps, args.groups, args.held_out, args.validate_every, args.save_every
     if min(counts) < 1 or args.samples < 2:
@@ -55,8 +55,10 @@ def parse_flags() -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> None:
-    if args.dtype == "auto" and (found := checkpoints.whole_checkpoints(args.output)):
-        args.dtype = checkpoints.read_settings(found[-1])["dtype"]  # a run goes on in the dtype that it began in
+    found = rlcore.load_checkpoint(args.output, None)  # a look at it, before there is a model
+    earlier = found.states[0]["settings"] if found else {}
+    if args.dtype == "auto":
+        args.dtype = earlier.get("dtype", "auto")  # a run goes on in the dtype that it began in
     model, tokenizer = start(args)
     try:
         task = Task(args.prompts, tokenizer, args.held_out)
@@ -71,7 +73,7 @@ def main(args: argparse.Namespace) -> None:
     greedy_engine = rlcore.MegatronGeneration(model, greedy=True, **limits)
 
     def draw_prompt(count: int) -> list[int]:
-        return task.draw(f"{args.seed} {rank} {count}")
+        return task.draw(f"{args.seed} {rank} {first_prompt + count}")
 
     max_age = args.max_age if args.asynchronous else 0
     collector = rlcore.RolloutCollector(engine, draw_prompt, groups=args.groups, samples=args.samples, max_age=max_age)
@@ -81,13 +83,18 @@ def main(args: argparse.Namespace) -> None:
 
     settings = {name: getattr(args, name) for name in FIXED_FLAGS.split()}
     settings["dtype"] = str(model[0].config.params_dtype).removeprefix("torch.")  # never "auto"
-    settings["ranks"] = dist.get_world_size()
     settings["prompts"] = zlib.crc32(repr(task.answers).encode())
-    first_step, history = 0, []
-    if saved := checkpoints.resume(args.output, model, optimizer, settings):
-        first_step, history = saved["step"], saved["history"]
-        collector.load_state_dict(saved["collector"])
-        engine.load_state_dict(saved["engine"])
+    if changed := [f"{name}={earlier[name]}" for name, value in settings.items() if earlier.get(name, value) != value]:
+        raise SystemExit(f"{args.output} was written with {', '.join(changed)}; use those again, or another --output")
+    first_step, first_prompt, history = 0, 0, []
+    if saved := rlcore.load_checkpoint(args.output, model, optimizer):
+        loop = (saved.state or saved.states[0])["loop"]
+        first_step, first_prompt, history = saved.step, loop.get("first_prompt", 0), loop["history"]
+        if saved.state:
+            collector.load_state_dict(loop["collector"])
+            engine.load_state_dict(loop["engine"])
+        else:  # the number of replicas has changed: drop the rollouts under way, and draw prompts that none has drawn
+            first_prompt += 1 << 32
         engine.wake(first_step)
         say(f"resumed from {args.output} after step {first_step}")
 
@@ -125,17 +132,17 @@ def main(args: argparse.Namespace) -> None:
         metrics["evicted_per_replica"] = mean_everywhere([collector.buffer.evicted])
         history.append({"step": step, **metrics, "seconds": time.perf_counter() - began})
         write_metrics(args.output, history)
-        progress.set_postfix(reward=f"{metrics['reward']:.2f}")
+        progress.set_postfix(reward=f"{metrics['reward']:.2f}", grad_norm=f"{metrics['grad_norm']:.2f}")
 
         last = step + 1 == args.steps
-        if last or (step + 1) % args.save_every == 0:  # while the engine sleeps and the optimizer is on the device
+        if args.save and (last or (step + 1) % args.save_every == 0):  # while the optimizer is on the device
             loop = {
-                "step": step + 1,
+                "first_prompt": first_prompt,
                 "history": history,
                 "collector": collector.state_dict(),
                 "engine": engine.state_dict(),
             }
-            checkpoints.save(args.output, step + 1, model, optimizer, settings, loop)
+            rlcore.save_checkpoint(args.output, step + 1, model, optimizer, state={"settings": settings, "loop": loop})
         rlcore.offload_before_refit(model, optimizer, grads="discard")
         if not last:
             engine.wake(step + 1)
@@ -146,5 +153,5 @@ def main(args: argparse.Namespace) -> None:
     say(f"wrote metrics.jsonl and reward.png to {args.output}")
 
 
-if __name__ == "__main__":  # Megatron's checkpointing starts a process that imports this file
+if __name__ == "__main__":
     main(parse_flags())

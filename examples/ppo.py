@@ -72,4 +72,5 @@ for step in range(args.steps):
         metrics = train_step(policy, policy_optimizer, batch, policy_loss, **packing(policy, args), **vocab)
     rlcore.offload_before_refit(policy, policy_optimizer, grads="discard")
     reward, clipped = mean_everywhere(rewards), metrics["clip_fraction"]
-    say(f"step {step}: reward {reward:.2f}, value loss {critic_metrics['loss']:.4f}, clipped {clipped:.2f}")
+    norms = f"gradient norm {metrics['grad_norm']:.2f}, the critic's {critic_metrics['grad_norm']:.2f}"
+    say(f"step {step}: reward {reward:.2f}, value loss {critic_metrics['loss']:.4f}, clipped {clipped:.2f}, {norms}")

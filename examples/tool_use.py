@@ -170,7 +170,7 @@ def main(args: argparse.Namespace) -> None:
             scores = rlcore.megatron_forward_backward(reference, batch, scorer, **options)
             batch["reference_logprobs"] = scores["logprobs"]
             metrics = train_step(model, optimizer, batch, loss, **options)
-            report += f", KL {metrics['kl']:.4f}"
+            report += f", KL {metrics['kl']:.4f}, gradient norm {metrics['grad_norm']:.2f}"
         example = " -> ".join(map(repr, [episodes[0].messages[-1]["content"], *episodes[0].texts]))
         say(f"step {step}: {report}, {time.perf_counter() - began:.1f} s   {example}")
 

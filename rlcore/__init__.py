@@ -13,7 +13,8 @@ _EXPORTS = {
     "losses": """ClippedPolicyLoss ClippedValueLoss DPOLoss DPPOLoss DistillationLoss Max Min NLLLoss ReinforceLoss
         SAPOLoss SamplerCorrection Scores Totals gae group_advantages whiten""",
     "train": """LogprobsPostProcessor LossPostProcessor ModelOutput PostProcessor TopkLogitsPostProcessor
-        ValueLossPostProcessor ValuesPostProcessor count_totals megatron_forward_backward model_forward""",
+        ValueLossPostProcessor ValuesPostProcessor count_totals megatron_forward_backward model_forward
+        Checkpoint load_checkpoint make_optimizer optimizer_step save_checkpoint""",
     "rollout": """Generation MegatronGeneration ReplayBuffer Rollout RolloutCollector check_colocated memory_report
         offload_after_refit offload_before_refit prepare_for_lp_inference prepare_for_training rollouts_to_batch""",
     "models": """ValueHead export_weights init_distributed layer_spec load_pretrained run_megatron_on_cpu

@@ -34,9 +34,21 @@ from ._moe import (
     unscale_auxiliary_losses,
 )
 from ._offloaded import parameter_gather_groups, refuse_while_offloaded
+from ._optimizer import (
+    Slot,
+    adam_steps,
+    loss_scalers,
+    optimizer_kind,
+    optimizer_links,
+    optimizer_slots,
+    set_adam_steps,
+    step_if_finite,
+)
 from ._quiet import ignore_warnings_about_megatron, import_megatron, quiet_fallbacks
+from ._random import branch_random_states, random_states, set_random_states
 from ._routes import Steering, check_steerable, moe_layer_numbers, steer_routers, why_not_steerable
 from ._schedule import microbatch_count, run_schedule
 from ._settings import check_model_fields, check_plain_attention, check_settings, experts_span_batches
+from ._shards import Shard, overwriting_weights, shards_of_range, weight_shards
 from ._transformer_engine import fusion_settings, mark_grouped_experts, parameters_by_expert, uses_transformer_engine
 from ._view import ModelView, chunks_of, unwrap, view_or_raise

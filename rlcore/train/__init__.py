@@ -1,6 +1,8 @@
 """Forward and backward passes over Megatron's schedules."""
 
+from ._checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from ._forward import model_forward
+from ._optimizer import make_optimizer, optimizer_step
 from ._output import ModelOutput
 from ._processors import (
     LogprobsPostProcessor,
@@ -14,6 +16,7 @@ from ._schedule import megatron_forward_backward
 from ._totals import count_totals
 
 __all__ = [
+    "Checkpoint",
     "LogprobsPostProcessor",
     "LossPostProcessor",
     "ModelOutput",
@@ -22,6 +25,10 @@ __all__ = [
     "ValueLossPostProcessor",
     "ValuesPostProcessor",
     "count_totals",
+    "load_checkpoint",
+    "make_optimizer",
     "megatron_forward_backward",
     "model_forward",
+    "optimizer_step",
+    "save_checkpoint",
 ]

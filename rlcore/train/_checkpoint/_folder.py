@@ -1,0 +1,88 @@
+"""A run's folder of checkpoints. Each gets or loses its name in one rename, so a kill never leaves half of one."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ._files import MANIFEST
+
+# A step that is saved again has a number after it until the older one is gone.
+_WHOLE = re.compile(r"step-(?P<step>[0-9]{6,})(?:\.(?P<repeat>[0-9]+))?")
+_LEFTOVER = re.compile(r"\.step-[0-9.]+\.(partial|deleted)")
+_OWN_FILE = re.compile(rf"{MANIFEST}|megatron|(rank|state)-[0-9]+\.pt|tensors-[0-9]+\.(bin|json)")
+
+
+class Entry(NamedTuple):
+    step: int
+    repeat: int
+    path: Path
+
+
+def list_checkpoints(folder: Path) -> list[Entry]:
+    """Oldest first."""
+    names = [_WHOLE.fullmatch(path.name) for path in folder.iterdir()] if folder.exists() else []
+    return sorted(Entry(int(name["step"]), int(name["repeat"] or 0), folder / name[0]) for name in names if name)
+
+
+def find_checkpoint(folder: Path) -> Path | None:
+    """The newest in a run's folder, or the folder itself if it is one checkpoint."""
+    if found := list_checkpoints(folder):
+        return found[-1].path
+    is_one = (folder / MANIFEST).exists() or (_WHOLE.fullmatch(folder.name) and folder.exists())
+    return folder if is_one else None
+
+
+def partial_path(folder: Path, step: int) -> Path:
+    return folder / f".step-{step:06}.partial"
+
+
+def begin(folder: Path, step: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():
+        if _LEFTOVER.fullmatch(path.name):
+            shutil.rmtree(path, ignore_errors=True)
+    partial_path(folder, step).mkdir()
+
+
+def commit(folder: Path, step: int) -> Path:
+    repeats = [entry.repeat + 1 for entry in list_checkpoints(folder) if entry.step == step]
+    path = folder / (f"step-{step:06}" + (f".{max(repeats)}" if repeats else ""))
+    _sync(partial_path(folder, step))
+    partial_path(folder, step).rename(path)
+    _sync(folder)
+    _sync(folder.absolute().parent)  # the folder may be new
+    return path
+
+
+def prune(folder: Path, keep: int | None, is_ours: Callable[[Path], bool]) -> None:
+    """Leaves the last save of each of the newest `keep` steps, and all that is not ours."""
+    *older, newest = list_checkpoints(folder)
+    entries = [entry for entry in older if not entry.path.is_symlink() and is_ours(entry.path)] + [newest]
+    last_of_step = list({entry.step: entry for entry in entries}.values())
+    kept = last_of_step[-keep:] if keep else last_of_step
+    for path in (entry.path for entry in entries if entry not in kept):
+        if others := [file.name for file in path.iterdir() if not _OWN_FILE.fullmatch(file.name)]:
+            warnings.warn(f"{path} is kept, because it also holds {others[0]}", stacklevel=1)
+            continue
+        shutil.rmtree(path.rename(folder / f".{path.name}.deleted"))
+    if not (plain := folder / f"step-{newest.step:06}").exists():
+        newest.path.rename(plain)
+
+
+def _sync(folder: Path) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):  # not every folder can be synced
+            raise

@@ -1,0 +1,101 @@
+"""Megatron's optimizer for a model, and its step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._checks import check_positive
+from .._distributed import check_equal, gather_or_raise, megatron_group, own_rank
+from .._megatron import (
+    ModelView,
+    ddp_setting,
+    loss_scalers,
+    optimizer_links,
+    quiet_fallbacks,
+    step_if_finite,
+    torch_optimizers,
+    view_or_raise,
+)
+
+
+def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
+    """Megatron's optimizer for a model that `wrap_ddp` has wrapped. Every rank must call it.
+
+    Precision and sharding are read from the model, and a float16 model gets loss scaling. `optimizer_config` goes to
+    Megatron's `OptimizerConfig`, whose defaults are Adam with `weight_decay=0.01` and `clip_grad=1.0`.
+    """
+    view = view_or_raise(model)
+    with quiet_fallbacks():
+        from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    configs = []
+
+    def check() -> tuple[int, dict[str, Any]]:
+        check_positive("lr", lr, or_zero=True)
+        if not all(hasattr(chunk, "ddp_config") for chunk in view.chunks):
+            raise ValueError("Megatron's optimizer needs a model in DDP; call rlcore.wrap_ddp first")
+        view.check_resident(training=True)
+        from_model = {name: getattr(view.config, name) for name in ("bf16", "fp16", "params_dtype")}
+        for name in ("use_distributed_optimizer", "overlap_param_gather"):
+            from_model[name] = ddp_setting(view.chunks[0], name)
+        for name, value in from_model.items():
+            if optimizer_config.get(name, value) != value:
+                raise ValueError(f"{name}={optimizer_config[name]}, but the model and its DDP have {value}")
+        configs.append(OptimizerConfig(lr=lr, **from_model | optimizer_config))
+        numbers = {name: x for name, x in vars(configs[0]).items() if isinstance(x, int | float | str)}
+        return own_rank(), numbers | {"config_logger_dir": None}
+
+    check_equal(dict(gather_or_raise(check, view.all_ranks)))
+    groups = {"pg_collection": view.groups, "use_gloo_process_groups": False} if _has_own_groups(view) else {}
+    optimizer = get_megatron_optimizer(configs[0], view.chunks, **groups)
+    for group in (group for inner in torch_optimizers(optimizer) for group in inner.param_groups):
+        if group.get("min_lr", 0) is None:  # Megatron's scheduler would take that for its own, and fail after warm-up
+            del group["min_lr"]
+    if loss_scalers(optimizer):
+        for core in view.cores:
+            core.config.grad_scale_func = optimizer.scale_loss
+    return optimizer
+
+
+def _has_own_groups(view: ModelView) -> bool:
+    own = {"tensor_model": view.tp, "context": view.cp, "pipeline_model": view.pp, "data": view.dp}
+    pairs = [(group, megatron_group(kind)) for kind, group in own.items() if group is not None]
+    ranks = dist.get_process_group_ranks
+    return any(default is None or ranks(group) != ranks(default) for group, default in pairs)
+
+
+def optimizer_step(model: Any, optimizer: Any, scheduler: Any = None) -> dict[str, Any]:
+    """Updates the weights, advances the scheduler by one, and zeroes the gradients. Every rank must call it.
+
+    Returns `grad_norm`, before clipping, and `updated`. If the norm is not finite, `updated` is False, and the weights
+    and the scheduler stay as they are. `scheduler` is Megatron's `OptimizerParamScheduler` or one of torch's.
+    """
+    view = view_or_raise(model)
+
+    def check() -> None:
+        links = optimizer_links(optimizer)
+        view.check_resident(training=True)
+        if not all(hasattr(chunk, "zero_grad_buffer") for chunk in view.chunks):
+            raise ValueError("model must be the chunks that wrap_ddp returned")
+        if isinstance(getattr(scheduler, "optimizer", None), torch.optim.Optimizer) and len(links) > 1:
+            raise ValueError(
+                "a torch scheduler drives one torch optimizer, but the experts have another; "
+                "use Megatron's OptimizerParamScheduler"
+            )
+
+    gather_or_raise(check, view.all_ranks)
+    updated, grad_norm = step_if_finite(optimizer)
+    if updated and scheduler is not None:
+        scheduler.step(*[1] if is_megatrons_scheduler(scheduler) else [])
+    for chunk in view.chunks:
+        chunk.zero_grad_buffer()
+    optimizer.zero_grad()
+    return {"grad_norm": grad_norm, "updated": updated}
+
+
+def is_megatrons_scheduler(scheduler: Any) -> bool:
+    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+    return isinstance(scheduler, OptimizerParamScheduler)
