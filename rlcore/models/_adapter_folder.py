@@ -24,7 +24,15 @@ from .._distributed import (
     own_rank,
     run_or_raise,
 )
-from .._megatron import LoraSize, ModelView, adapters, check_master_weights, gather_parameters, note_new_weights, view_or_raise
+from .._megatron import (
+    LoraSize,
+    ModelView,
+    adapters,
+    check_master_weights,
+    gather_parameters,
+    note_new_weights,
+    view_or_raise,
+)
 from ._checkpoint import read_json
 from ._lora import Survey, install, survey
 from ._peft import describe, read_sizes
