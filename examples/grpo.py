@@ -26,7 +26,8 @@ from tqdm import tqdm
 import rlcore
 
 # The flags that a resumed run must share with its checkpoint. The layout may change.
-FIXED_FLAGS = "model dtype lr seed samples asynchronous temperature held_out"
+FIXED_FLAGS = "model dtype lr seed samples asynchronous temperature held_out lora"
+LORA_RANK, KL_COEF = 16, 0.02  # with --lora
 
 
 def parse_flags() -> argparse.Namespace:
@@ -43,6 +44,7 @@ def parse_flags() -> argparse.Namespace:
     flag("--max-age", type=int, default=1, help="with --async, the most versions that a token may lag")
     flag("--in-flight", action=argparse.BooleanOptionalAction, default=True, help="let rollouts span a step")
     flag("--kv-cache", choices=["recompute", "keep", "offload"], default="recompute", help="across a step")
+    flag("--lora", action="store_true", help="train adapters, with a KL penalty to the base model; try --lr 2e-4")
     flag("--held-out", type=int, default=64, help="prompts for validation")
     flag("--validate-every", type=int, default=4, help="steps")
     flag("--save-every", type=int, default=4, help="steps")
@@ -56,7 +58,7 @@ def parse_flags() -> argparse.Namespace:
 
 def main(args: argparse.Namespace) -> None:
     found = rlcore.load_checkpoint(args.output, None)  # a look at it, before there is a model
-    earlier = found.states[0]["settings"] if found else {}
+    earlier = {"lora": False} | found.states[0]["settings"] if found else {}
     if args.dtype == "auto":
         args.dtype = earlier.get("dtype", "auto")  # a run goes on in the dtype that it began in
     model, tokenizer = start(args)
@@ -64,6 +66,8 @@ def main(args: argparse.Namespace) -> None:
         task = Task(args.prompts, tokenizer, args.held_out)
     except (OSError, ValueError) as error:
         raise SystemExit(str(error)) from None
+    if args.lora:
+        rlcore.add_lora(model, rank=LORA_RANK, alpha=2 * LORA_RANK)
     model, optimizer = make_trainable(model, args.lr)
     rank, replicas = replica()
 
@@ -78,7 +82,7 @@ def main(args: argparse.Namespace) -> None:
     max_age = args.max_age if args.asynchronous else 0
     collector = rlcore.RolloutCollector(engine, draw_prompt, groups=args.groups, samples=args.samples, max_age=max_age)
     # One update per batch needs no old logprobs. Importance weights correct for tokens from older versions.
-    policy_loss = rlcore.ClippedPolicyLoss(on_policy=True, importance_cap=2.0)
+    policy_loss = rlcore.ClippedPolicyLoss(on_policy=True, importance_cap=2.0, kl_coef=KL_COEF if args.lora else 0.0)
     loss = rlcore.LossPostProcessor(policy_loss, sampling=sampling)
 
     settings = {name: getattr(args, name) for name in FIXED_FLAGS.split()}
@@ -106,6 +110,11 @@ def main(args: argparse.Namespace) -> None:
             lines = [f"{title}: held-out reward {reward:.2f}", *map(task.show, rollouts[:4])]
             say("\n".join(lines))
 
+    def reference_logprobs(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        scorer = rlcore.LogprobsPostProcessor(sampling=sampling)
+        with rlcore.without_lora(model):  # the base model is the reference, so there is no second model
+            return rlcore.megatron_forward_backward(model, batch, scorer, **packing(model, args), **vocab)["logprobs"]
+
     if first_step == 0:
         validate(0, "before")
     steps = range(first_step, args.steps)
@@ -121,9 +130,12 @@ def main(args: argparse.Namespace) -> None:
         batch = rlcore.rollouts_to_batch(rollouts)
         batch["advantages"] = rlcore.group_advantages(torch.tensor(rewards), args.samples)
         totals = rlcore.count_totals(batch)
-        has_gradient = batch["advantages"] != 0
-        batch = {name: field[has_gradient] for name, field in batch.items()}
         rlcore.prepare_for_training(model, optimizer)
+        if args.lora:
+            batch["reference_logprobs"] = reference_logprobs(batch)
+        else:  # without a KL penalty, only rows with an advantage have a gradient
+            has_gradient = batch["advantages"] != 0
+            batch = {name: field[has_gradient] for name, field in batch.items()}
         metrics = train_step(model, optimizer, batch, loss, **packing(model, args), **vocab, totals=totals)
 
         metrics["reward"] = mean_everywhere(rewards)
@@ -151,6 +163,9 @@ def main(args: argparse.Namespace) -> None:
     write_metrics(args.output, history)
     plot_rewards(args.output, history)
     say(f"wrote metrics.jsonl and reward.png to {args.output}")
+    if args.lora and args.save:
+        rlcore.save_adapter(model, args.output / "adapter")
+        say(f"wrote the adapter to {args.output / 'adapter'}")
 
 
 if __name__ == "__main__":

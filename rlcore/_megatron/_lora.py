@@ -84,6 +84,11 @@ class Adapter(nn.Module):
             for letter in "AB"
         ]
 
+    @property
+    def checkpoint_settings(self) -> dict[str, float]:
+        """What `load_checkpoint` compares besides the tensors' shapes."""
+        return {f"LoRA's alpha of {self.prefix}{name}": size.alpha for name, size in self.sizes.items()}
+
     def delta(self, name: str) -> Tensor:
         """What it adds to this rank's part of a projection's weight, in float32."""
         a, b = (getattr(self, f"{name}_{letter}").detach().float() for letter in "AB")

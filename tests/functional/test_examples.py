@@ -98,6 +98,18 @@ def test_grpo_refuses_to_resume_with_another_seed(whole_run):
     assert "was written with seed=0" in output
 
 
+@pytest.mark.slow
+def test_grpo_with_lora_learns_resumes_and_leaves_its_reference(flags, tmp_path):
+    command = ["examples/grpo.py", *flags, "--lora", "--output", tmp_path]
+    torchrun(*command, "--steps", 6)
+    assert "resumed" in torchrun(*command, "--steps", 12)
+    first, *steps, last = read_metrics(tmp_path)
+    assert last["held_out_reward"] > first["held_out_reward"] + 0.5
+    divergences = [row["kl"] for row in steps if "kl" in row]
+    assert divergences[0] == pytest.approx(0, abs=1e-6) and divergences[-1] > 0.1
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+
+
 def kill_in_second_save(flags, folder):
     with launched("-m", "tests.functional.stall_in_save", *flags, "--output", folder) as job:
         output = ""

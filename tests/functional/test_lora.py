@@ -329,6 +329,51 @@ def test_one_rank_decodes_with_adapters_and_multiplies_for_no_frozen_weights_gra
     run_ranks(1, on_one_rank, references)
 
 
+def trainer(folder, path, **settings):
+    model = rlcore.load_pretrained(folder, **settings)
+    load_adapter(model, path)
+    model = rlcore.wrap_ddp(model, t.ddp_config(distributed=True))
+    return model, rlcore.make_optimizer(model, lr=1e-2, adam_eps=1e-3)
+
+
+def after_a_step(model, optimizer):
+    train(model)
+    assert rlcore.optimizer_step(model, optimizer)["updated"]
+    return a.saved_tensors(model)
+
+
+def save_and_resume(folder, paths, root):
+    """Returns each adapter after the step that follows its checkpoint."""
+    rlcore.init_distributed(tp=2)
+    results = {}
+    for name, settings in {"all": {}, "some": SP, "bf16": {"dtype": torch.bfloat16, "hidden_dropout": 0.1}}.items():
+        first, second = (trainer(folder, paths.get(name, paths["all"]), **settings) for _ in range(2))
+        after_a_step(*first)
+        rlcore.save_checkpoint(root / name, 1, *first)
+        results[name] = after_a_step(*first)
+        rlcore.load_checkpoint(root / name, *second)
+        t.assert_matches(after_a_step(*second), results[name], tolerance=0)
+    model = rlcore.load_pretrained(folder)
+    same_error(ValueError, "same adapters", lambda: rlcore.load_checkpoint(root / "all", model))
+    add_lora(model, rank=4, alpha=8)
+    same_error(ValueError, "alpha of .* is 6 there, but 8 here", lambda: rlcore.load_checkpoint(root / "all", model))
+    return results
+
+
+def resume_on_two_stages(folder, paths, root, wanted):
+    rlcore.init_distributed(pp=2)
+    for name, path in paths.items():
+        model, optimizer = trainer(folder, path)
+        rlcore.load_checkpoint(root / name, model, optimizer)
+        t.assert_matches(after_a_step(model, optimizer), wanted[name])
+
+
+def test_checkpoints_resume_exactly_and_on_another_layout(references, tmp_path):
+    arguments = references.folder, references.paths, tmp_path
+    wanted, _ = run_ranks(2, save_and_resume, *arguments)
+    run_ranks(2, resume_on_two_stages, *arguments, wanted)
+
+
 def experts(folder, path, wanted, output):
     rlcore.init_distributed(tp=2, ep=2)
     model = rlcore.load_pretrained(folder)
