@@ -38,6 +38,7 @@ SUITES = {
     "planning": ("planning", "packs", 1, {}),
     "planning-trees": ("planning", "trees", 1, {}),
     "transport": ("transport", "run", 2, {}),
+    "weight-sync": ("weight_sync", "run", 2, {}),
     "replay": ("replay", "run", 1, {}),
     "generation": ("generation", "run", 1, {}),
     "grpo-step": ("grpo_step", "against_trl", 1, KEEP_MEMORY | WITH_TRL),
@@ -66,7 +67,7 @@ def run_suite(suite: str, path: Path, merged: Path) -> None:
     module, function, ranks, _ = SUITES[suite]
     arguments = [sweep_of_this_machine(merged)] if suite == "head" else []
     machine, commit = describe_machine(), results.commit()
-    rlcore.init_distributed(tp=ranks)
+    rlcore.init_distributed(tp=1 if suite == "weight-sync" else ranks)
     rows = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
     if torch.distributed.get_rank() == ranks - 1:  # in a transfer, the receiver finishes last
         record = {"format": 1, "suite": suite, "commit": commit, "machine": machine, "rows": rows}

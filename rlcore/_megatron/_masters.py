@@ -16,7 +16,7 @@ def check_master_weights(view: ModelView, optimizer: Any) -> None:
     masters = [parameter.main_param for parameter in parameters if hasattr(parameter, "main_param")]
     if masters and (optimizer is None or any(own is not None and id(own) not in held for own in masters)):
         raise ValueError(
-            "the next step would undo this load from its float32 master weights; pass the model's optimizer="
+            "the next step would undo this load from its master weights; pass the model's optimizer="
         )
     if getattr(getattr(optimizer, "config", None), "use_precision_aware_optimizer", False):
         raise ValueError("use_precision_aware_optimizer cannot reload its master weights; load before making it")
