@@ -67,7 +67,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# TRL and what it adds stay off the path, since transformers behaves differently once it finds accelerate.
+# TRL and what it adds stay off the path of the other suites.
 TRL = $(VENV)/trl
 $(TRL)/.installed: constraints.txt | $(VENV)/.installed
 	rm -rf $(TRL)

@@ -368,6 +368,7 @@ def resume_on_two_stages(folder, paths, root, wanted):
         t.assert_matches(after_a_step(model, optimizer), wanted[name])
 
 
+@pytest.mark.slow
 def test_checkpoints_resume_exactly_and_on_another_layout(references, tmp_path):
     arguments = references.folder, references.paths, tmp_path
     wanted, _ = run_ranks(2, save_and_resume, *arguments)
@@ -388,6 +389,7 @@ def experts(folder, path, wanted, output):
     rlcore.save_adapter(model, output)
 
 
+@pytest.mark.slow
 def test_a_model_with_experts_adapts_attention_and_dense_layers(tiny, tmp_path):
     folder = tiny("qwen3_moe")
     dense = [f"layers.{layer}.mlp.{name}" for layer in (0, 1) for name in a.ALL[4:]]
