@@ -38,7 +38,7 @@ SUITES = {
     "planning": ("planning", "packs", 1, {}),
     "planning-trees": ("planning", "trees", 1, {}),
     "transport": ("transport", "run", 2, {}),
-    "weight-sync": ("weight_sync", "run", 2, {}),
+    "weight-sync": ("weight_sync", "run", 2, KEEP_MEMORY),
     "replay": ("replay", "run", 1, {}),
     "generation": ("generation", "run", 1, {}),
     "grpo-step": ("grpo_step", "against_trl", 1, KEEP_MEMORY | WITH_TRL),

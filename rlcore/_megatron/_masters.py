@@ -15,9 +15,7 @@ def check_master_weights(view: ModelView, optimizer: Any) -> None:
     parameters = [parameter for core in view.cores for parameter in core.parameters()]
     masters = [parameter.main_param for parameter in parameters if hasattr(parameter, "main_param")]
     if masters and (optimizer is None or any(own is not None and id(own) not in held for own in masters)):
-        raise ValueError(
-            "the next step would undo this load from its master weights; pass the model's optimizer="
-        )
+        raise ValueError("the next step would undo this load from its master weights; pass the model's optimizer=")
     if getattr(getattr(optimizer, "config", None), "use_precision_aware_optimizer", False):
         raise ValueError("use_precision_aware_optimizer cannot reload its master weights; load before making it")
     if any(own is not None and is_offloaded(own) for own in masters):

@@ -18,6 +18,8 @@ from ._checkpoint import LM_HEAD
 from ._listing import Part, Whole, check_same_model, is_tied, list_parts, list_pieces, stacked_experts
 from ._naming import Piece
 
+_LEAST_TENSORS = 8  # in a full bucket. Larger ones go alone, since packing them costs more than it saves.
+
 
 class Planned(NamedTuple):
     bucket: Bucket
@@ -37,7 +39,7 @@ def exportable_pieces(view: ModelView) -> list[Piece]:
 
 
 def plan_buckets(view: ModelView, bucket_bytes: int, stack_experts: bool, **agreed: int) -> list[Planned]:
-    """The same buckets on every rank of the model. A tensor larger than `bucket_bytes` has one to itself."""
+    """The same buckets on every rank of the model. Only one with a single tensor may exceed `bucket_bytes`."""
 
     def check() -> list[Piece]:
         check_type("stack_experts", stack_experts, bool)
@@ -69,14 +71,18 @@ def _fill_buckets(wholes: list[Whole], bucket_bytes: int) -> Iterator[tuple[Buck
         parts: list[Part] = []
         for whole in (whole for kind, members in kinds.items() if kind[0] == dtype for whole in members):
             size = math.prod(whole.shape) * dtype.itemsize
-            if parts and size > room:
+            if size * _LEAST_TENSORS >= bucket_bytes:
+                yield Bucket(dtype, [whole.name], [whole.shape]), whole.parts
+                continue
+            if size > room:
                 yield bucket, parts
                 bucket, parts, room = Bucket(dtype, [], []), [], bucket_bytes
             bucket.names.append(whole.name)
             bucket.shapes.append(whole.shape)
             parts += whole.parts
             room -= size
-        yield bucket, parts
+        if parts:
+            yield bucket, parts
 
 
 def assemble(view: ModelView, planned: Planned, *, may_alias: bool = False) -> Tensor:

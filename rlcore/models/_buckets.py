@@ -38,4 +38,4 @@ class Bucket(NamedTuple):
 
 def default_bucket_bytes(device: torch.device) -> int:
     """On a CPU, a bucket that stays in the cache costs little to pack. On a GPU, launches count."""
-    return 4 << 20 if device.type == "cpu" else 256 << 20
+    return 16 << 20 if device.type == "cpu" else 256 << 20

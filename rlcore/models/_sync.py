@@ -13,7 +13,7 @@ from .._checks import check_int, check_type
 from .._distributed import gather_or_raise
 from .._megatron import ModelView, view_or_raise
 from ._assembly import Planned, assemble, plan_buckets
-from ._buckets import Bucket, Shape, default_bucket_bytes
+from ._buckets import Shape, default_bucket_bytes
 from ._manifest import Manifest, encode, receive_manifest, send_manifest
 from ._weight_group import WeightGroup
 
@@ -21,6 +21,14 @@ from ._weight_group import WeightGroup
 class _InFlight(NamedTuple):
     data: Tensor
     work: Any
+
+
+def _start(group: WeightGroup, data: Tensor) -> _InFlight:
+    return _InFlight(data, group.start_broadcast(data))
+
+
+def _bytes_in(queue: deque[_InFlight]) -> int:
+    return sum(data.nbytes for data, _ in queue)
 
 
 def send_weights(
@@ -34,7 +42,7 @@ def send_weights(
     """Sends what `export_weights` yields, and returns once every receiver has taken all of it.
 
     Every rank of the model calls it: member 0 of the group with that group, and the others with None. A failure
-    raises on all of them. `bucket_bytes` is 256 MiB on a GPU and 4 MiB on a CPU by default.
+    raises on all of them. `bucket_bytes` is 256 MiB on a GPU and 16 MiB on a CPU by default.
     """
     view = view_or_raise(model)
 
@@ -70,20 +78,15 @@ def _send(view: ModelView, group: WeightGroup, manifest: Manifest, pending: dequ
     text = encode(manifest)
     try:
         send_manifest(group, text)
-        last = None
+        queue: deque[_InFlight] = deque()
         while pending:
-            # The next bucket is packed while the last one travels, if two buckets' memory allows.
+            # The next bucket is packed while earlier ones travel, as far as two buckets' memory allows.
             needed = pending[0].bucket.nbytes * (1.5 if pending[0].is_sharded else 1)
-            if last is not None and last.data.nbytes + needed > 2 * manifest.bucket_bytes:
-                group.wait(last.work)
-                last = None
-            data = assemble(view, pending.popleft(), may_alias=True).to(group.device)
-            if last is not None:
-                group.wait(last.work)
-            last = _InFlight(data, group.start_broadcast(data))
-            del data
-        if last is not None:
-            group.wait(last.work)
+            while queue and _bytes_in(queue) + needed > 2 * manifest.bucket_bytes:
+                group.wait(queue.popleft().work)
+            queue.append(_start(group, assemble(view, pending.popleft(), may_alias=True).to(group.device)))
+        while queue:
+            group.wait(queue.popleft().work)
         stopped = group.members_with(False)
     except BaseException:
         group.close()  # so that the receivers need not wait for the timeout
@@ -102,8 +105,9 @@ class WeightStream:
         for bucket in manifest.buckets:
             self.shapes.update(zip(bucket.names, bucket.shapes))
         self._group, self._bucket_bytes = group, manifest.bucket_bytes
-        self._pending: deque[Bucket] = deque(manifest.buckets)
-        self._next: _InFlight | None = None  # the first of the pending buckets
+        self._buckets = manifest.buckets
+        self._pending = deque(manifest.buckets)  # those that have not been asked for
+        self._queue: deque[_InFlight] = deque()
         self._begun = False
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
@@ -117,21 +121,21 @@ class WeightStream:
         self._begun = True
         if self._group.stream is self:
             with contextlib.suppress(RuntimeError):  # the group is closed then, which its next use will say
-                while self._pending:
+                while self._pending or self._queue:
                     self._take()
                 self._finish(stopped=True)
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         try:
-            while self._pending:
+            for bucket in self._buckets:
                 self._check_current()
-                bucket = self._pending[0]
                 tensors = bucket.unpack(self._take())
                 yield next(tensors)
-                # Only now has the caller's loop let go of the bucket before, which makes room for the one after.
+                # Only now has the caller's loop let go of the bucket before, which makes room for later ones.
                 self._check_current()
-                if self._pending and bucket.nbytes + self._pending[0].nbytes <= 2 * self._bucket_bytes:
-                    self._next = self._start()
+                room = 2 * self._bucket_bytes - bucket.nbytes
+                while self._pending and _bytes_in(self._queue) + self._pending[0].nbytes <= room:
+                    self._ask_for_next()
                 yield from tensors
                 del tensors
             self._check_current()
@@ -144,18 +148,18 @@ class WeightStream:
         if self._group.stream is not self:
             raise RuntimeError(f"version {self.version} was closed before its end")
 
-    def _start(self) -> _InFlight:
-        # Each bucket gets new memory, since the caller may keep its tensors.
+    def _ask_for_next(self) -> None:
         try:
-            data = self._pending[0].empty(self._group.device)
+            # Each bucket gets new memory, since the caller may keep its tensors.
+            self._queue.append(_start(self._group, self._pending.popleft().empty(self._group.device)))
         except RuntimeError:
             self._group.close()
             raise
-        return _InFlight(data, self._group.start_broadcast(data))
 
     def _take(self) -> Tensor:
-        (data, work), self._next = self._next or self._start(), None
-        self._pending.popleft()
+        if not self._queue:
+            self._ask_for_next()
+        data, work = self._queue.popleft()
         self._group.wait(work)
         return data
 

@@ -179,6 +179,7 @@ def _gloo(store: Any, rank: int, size: int, timeout: timedelta, address: str) ->
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]  # or gloo would choose an interface by the host's name
     options._timeout = timeout
+    options._threads = 1  # buckets that are queued travel in turn
     return gloo(store, rank, size, options)
 
 

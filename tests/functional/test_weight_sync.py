@@ -1,12 +1,13 @@
 """`load_weights`, and weights on their way between ranks that have only a weight group in common."""
 
-import gc
 import json
 import os
 import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import rlcore
-from rlcore.models import _manifest, _sync
+from rlcore.models import _listing, _manifest, _naming, _sync
 from tests import tiny as t
 from tests.checks import Checks
 from tests.launch import ROOT
@@ -147,11 +148,32 @@ def a_half_loaded_model_refuses_until_it_is_whole(run):
         lambda: engine.generate([[1, 2]]),
         lambda: rlcore.export_weights(run.model),
         lambda: rlcore.save_pretrained(run.model, Path(run.folder, "never")),
+        lambda: rlcore.save_checkpoint(Path(run.folder, "never"), 1, run.model),
         lambda: run.model[0](None, None, None),
     ):
         same_error(RuntimeError, "half loaded", call)
     rlcore.load_weights(run.model, run.stored)
     assert len(engine.generate([[1, 2]])[0].token_ids) == 1
+
+
+@loads.add
+def a_checkpoint_mends_a_half_loaded_model(run):
+    folder = Path(run.folder).with_name(f"checkpoint-{shared_port()}")
+    rlcore.save_checkpoint(folder, 1, run.model)
+    same_error(ValueError, "lack", lambda: rlcore.load_weights(run.model, iter([(NORM, torch.zeros(32))])))
+    rlcore.load_checkpoint(folder, run.model)
+    assert_holds(run.model, run.stored)
+
+
+@loads.add
+def an_adapter_is_merged_on_export_and_refuses_a_load(run):
+    def with_adapter(view):
+        for piece in _naming.local_pieces(view):
+            yield replace(piece, adapter=lambda shape=piece.shape: torch.ones(shape))
+
+    with mock.patch.object(_listing, "local_pieces", with_adapter):
+        assert_holds(run.model, {name: x + 1 for name, x in run.stored.items()})
+        same_error(ValueError, "has a LoRA adapter", lambda: rlcore.load_weights(run.model, run.stored))
 
 
 @loads.add
@@ -161,12 +183,10 @@ def a_tied_head_that_differs_is_refused(run):
     rlcore.load_weights(run.model, run.stored)
 
 
-@loads.each([1, 3000, None])
+@loads.each([1, 20_000, None])
 def a_sharded_trainer_sends_to_two_receivers(run, bucket_bytes):
     """Ranks 1 and 2 of the trainer also receive, each in a thread."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    port, stacked = shared_port(), bucket_bytes == 3000
+    port, stacked = shared_port(), bucket_bytes == 20_000
     group = rlcore.weight_group(HOST, port, run.rank, 3, timeout=60) if run.rank < 3 else None
     with ThreadPoolExecutor() as pool:
         received = pool.submit(lambda: dict(rlcore.receive_weights(group))) if run.rank in (1, 2) else None
@@ -258,7 +278,7 @@ def mixed_dtypes_arrive_and_can_be_kept(run):
     with join(run) as group:
         if run.rank == 0:
             for version in (7, 8):
-                rlcore.send_weights(model, group, version=version, bucket_bytes=4999)
+                rlcore.send_weights(model, group, version=version, bucket_bytes=39_999)
             return
         with mock.patch("pickle.loads", side_effect=AssertionError):
             first = rlcore.receive_weights(group)
@@ -342,7 +362,6 @@ def a_sender_that_fails_midway_leaves_receivers_half_loaded(run):
         if run.rank == 0:
             with mock.patch.object(_sync, "assemble", assemble), pytest.raises(RuntimeError, match="out of memory"):
                 rlcore.send_weights(run.model, group, version=1, bucket_bytes=1)
-            gc.collect()
             return
         with pytest.raises(RuntimeError, match="the sender or another receiver has gone"):
             rlcore.load_weights(run.model, rlcore.receive_weights(group))
@@ -490,8 +509,6 @@ def _dying_after(count, function):
 
 @pytest.mark.slow
 def test_a_job_on_another_layout_takes_an_update_and_outlives_the_sender(tiny):
-    from concurrent.futures import ThreadPoolExecutor
-
     folder, port = tiny("qwen3_moe"), free_port()
     with ThreadPoolExecutor() as pool:
         trainer = pool.submit(run_ranks, 2, _one_job, folder, port, {"tp": 2}, True)

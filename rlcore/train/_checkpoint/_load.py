@@ -15,6 +15,7 @@ from ..._megatron import (
     optimizer_kind,
     overwriting_weights,
     set_adam_steps,
+    set_half_loaded,
     view_or_raise,
     weight_shards,
 )
@@ -63,12 +64,13 @@ def load_checkpoint(
     check_equal(dict(gather_or_raise(find, view.all_ranks)))
     if (path := find_checkpoint(Path(folder))) is None:
         return None
-    slots = run_or_raise(lambda: checked_slots(view, optimizer), view.all_ranks)
+    slots = run_or_raise(lambda: checked_slots(view, optimizer, loading=True), view.all_ranks)
     saved = run_or_raise(lambda: _read_states(path), view.all_ranks)
     if _format1.is_format1(path):
         _format1.load(path, saved.step, view, optimizer, slots, scheduler)
     else:
         _load(path, view, optimizer, slots, scheduler)
+    set_half_loaded(view.cores, False)
     state = saved.states[group_rank(view.dp)] if len(saved.states) == group_size(view.dp) else None
     return Checkpoint(saved.step, state, saved.states)
 

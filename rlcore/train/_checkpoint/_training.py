@@ -31,8 +31,8 @@ _SCHEDULED = ("lr", "weight_decay", "betas", "momentum")  # what schedulers writ
 _GROUP_KIND = ("wd_mult", "lr_mult", "is_decoupled_lr", "default_config")  # what tells groups apart on any layout
 
 
-def checked_slots(view: ModelView, optimizer: Any) -> list[Slot]:
-    view.check_resident(training=False)
+def checked_slots(view: ModelView, optimizer: Any, *, loading: bool = False) -> list[Slot]:
+    view.check_resident(training=False, loading=loading)
     if optimizer is None:
         return []
     optimizer_kind(optimizer)
