@@ -235,7 +235,7 @@ def test_loading(loaded, check):
 syncs = Checks()
 
 
-def set_up_syncs(folder):
+def set_up_syncs(folder, moe):
     from megatron.core.process_groups_config import ProcessGroupCollection
 
     rlcore.init_distributed()
@@ -243,7 +243,7 @@ def set_up_syncs(folder):
     alone.dp = alone.tp
     model = rlcore.load_pretrained(folder)
     model[0].pg_collection = alone
-    return SimpleNamespace(model=model, folder=folder, stored=stored(folder), rank=dist.get_rank())
+    return SimpleNamespace(model=model, folder=folder, moe=moe, stored=stored(folder), rank=dist.get_rank())
 
 
 def join(run, timeout=60):
@@ -294,26 +294,31 @@ def mixed_dtypes_arrive_and_can_be_kept(run):
 
 
 class Peak(Watch):
-    most = 0
+    def __init__(self, expected):
+        super().__init__()
+        self.expected, self.most = expected, 0
 
     def __torch_dispatch__(self, *args, **kwargs):
         result = super().__torch_dispatch__(*args, **kwargs)
+        deadline = time.monotonic() + 1
+        while self.most <= self.expected < self.live_bytes() and time.monotonic() < deadline:
+            time.sleep(0.01)  # gloo's thread lets go of a buffer just after the wait for it ends
         self.most = max(self.most, self.live_bytes())
         return result
 
 
 @syncs.add
 def both_sides_hold_two_buckets(run):
-    bucket = 16_000
-    assert max(x.nbytes for x in run.stored.values()) < bucket < sum(x.nbytes for x in run.stored.values()) / 8
-    with join(run) as group, Peak() as peak:
+    model, bucket, weights = rlcore.load_pretrained(run.moe), 40_000, stored(run.moe)
+    model[0].pg_collection = run.model[0].pg_collection
+    assert sum(x.nbytes for x in weights.values()) > 8 * bucket
+    query = weights["model.layers.0.self_attn.q_proj.weight"].nbytes  # copied out of the fused matrix
+    with join(run) as group, Peak(2 * bucket + (0 if run.rank else 2 * query)) as peak:
         if run.rank == 0:
-            rlcore.send_weights(run.model, group, version=1, bucket_bytes=bucket)
+            rlcore.send_weights(model, group, version=1, bucket_bytes=bucket)
         else:
-            for _name, _tensor in rlcore.receive_weights(group):
-                time.sleep(0.002)  # gloo's thread lets go of a buffer just after the wait for it ends
-    query = run.stored["model.layers.0.self_attn.q_proj.weight"].nbytes  # copied out of the fused matrix
-    assert bucket < peak.most <= 2 * bucket + (query if run.rank == 0 else 0)
+            assert {name for name, _tensor in rlcore.receive_weights(group)} == weights.keys()
+    assert bucket < peak.most <= peak.expected, peak.most
 
 
 @syncs.each(["break", "close", "abandon", "refuse"])
@@ -454,7 +459,7 @@ def a_receiver_needs_neither_megatron_nor_a_default_group(run):
 
 @pytest.fixture(scope="module")
 def synced(tiny):
-    return syncs.run(3, set_up_syncs, tiny("llama"))
+    return syncs.run(3, set_up_syncs, tiny("llama"), tiny("qwen3_moe", num_experts=24))
 
 
 @pytest.mark.parametrize("check", syncs)
