@@ -19,7 +19,7 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard rlcore/op
 	$(PIP) --editable '.[dev]'
 	touch $@
 
-# A checkpoint takes 1.6 GB, so the demo writes none. ARGS=--save does.
+# A checkpoint takes gigabytes, so the demo writes none. ARGS=--save does.
 demo: install
 	$(TORCHRUN) examples/grpo.py --no-save --output runs/demo-$$(date +%Y%m%d-%H%M%S) $(ARGS)
 

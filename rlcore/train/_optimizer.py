@@ -51,6 +51,7 @@ def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
     groups = {"pg_collection": view.groups, "use_gloo_process_groups": False} if _has_own_groups(view) else {}
     optimizer = get_megatron_optimizer(configs[0], view.chunks, **groups)
     for group in (group for inner in torch_optimizers(optimizer) for group in inner.param_groups):
+        group["weight_decay"] *= group.get("wd_mult", 1.0)  # only Megatron's scheduler would spare norms and biases
         if group.get("min_lr", 0) is None:  # Megatron's scheduler would take that for its own, and fail after warm-up
             del group["min_lr"]
     if loss_scalers(optimizer):

@@ -1,4 +1,4 @@
-"""Runs grpo.py, but stalls for good in its second save: after the tensors are written, and before their index is."""
+"""Runs grpo.py, but stalls for good in its second save: after the tensors are written, and before the manifest is."""
 
 import sys
 import threading
@@ -16,7 +16,7 @@ def main(arguments):
         if event != "open":
             return
         path, mode, _ = details
-        if ".metadata" in str(path) and "w" in (mode or "") and any(output.glob("step-*")):
+        if "checkpoint.json" in str(path) and "w" in (mode or "") and any(output.glob("step-*")):
             print(STALLED, flush=True)
             threading.Event().wait()
 

@@ -107,10 +107,10 @@ def kill_in_second_save(flags, folder):
             output += line
     assert job.returncode == -signal.SIGKILL
 
-    # What shows that the kill landed in mid-save: tensors without their index, beside the whole first checkpoint.
+    # What shows that the kill landed in mid-save: tensors without their manifest, beside the whole first checkpoint.
     assert [path.name for path in folder.glob("step-*")] == ["step-000003"]
-    assert any(path.stat().st_size for path in folder.glob("partial/megatron/*.distcp"))
-    assert not (folder / "partial/megatron/.metadata").exists()
+    assert any(path.stat().st_size for path in folder.glob(".step-000006.partial/tensors-*.bin"))
+    assert not (folder / ".step-000006.partial/checkpoint.json").exists()
 
 
 @pytest.mark.slow
@@ -135,6 +135,14 @@ def test_async_grpo_resumes_and_lags_up_to_its_max_age(flags, tmp_path, max_age,
     assert len(ages) == 8
     assert max(ages) <= max_age
     assert (max(ages) > 0) == (max_age > 0)
+
+
+@pytest.mark.slow
+def test_grpo_resumes_on_other_layouts_and_logs_its_gradient_norm(flags, tmp_path):
+    for steps, layout in enumerate([[], ["--tp", 2], ["--pp", 2, "--no-save"]], 1):
+        run_ranks(2, run_example, "grpo.py", *flags, "--async", "--output", tmp_path, "--steps", steps, *layout)
+    assert [row["step"] for row in read_metrics(tmp_path) if "grad_norm" in row] == [0, 1, 2]
+    assert [path.name for path in tmp_path.glob("step-*")] == ["step-000002"]
 
 
 @pytest.mark.slow

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import rlcore
-from examples import checkpoints
 from rlcore._megatron import unwrap
 from tests import tiny as t
-from tests.gpu.cases import cases, every_case, on_host, train, trainable
+from tests.gpu.cases import CASES, LOSS, cases, every_case, on_host, own_batch, train, trainable
 
 
 def state_tensors(model, optimizer):
@@ -84,14 +83,13 @@ def weights_with_and_without_resuming(load, folder):
     model, optimizer = trainable(load())
     for _ in range(2):
         train(model, optimizer)
-    checkpoints.save(folder, 2, model, optimizer, settings={}, loop={})
-    torch.distributed.barrier()  # rank 0 names the folder
+    rlcore.save_checkpoint(folder, 2, model, optimizer)
     resumed = trainable(load())
-    checkpoints.resume(folder, *resumed, settings={})
+    rlcore.load_checkpoint(folder, *resumed)
     return step_on_fixed_gradients(*resumed), step_on_fixed_gradients(model, optimizer)
 
 
-@cases("dense", "dense-pp2", "moe-tp2-sp", "moe-ep2")  # a save takes seconds on Megatron 0.16
+@cases("dense", "dense-pp2", "moe-tp2-sp", "moe-ep2")
 def test_resuming_from_a_checkpoint_changes_no_bit(run, case, tmp_path):
     for resumed, uninterrupted in run(case, weights_with_and_without_resuming, tmp_path):
         t.assert_matches(resumed, uninterrupted, tolerance=0)
@@ -100,9 +98,9 @@ def test_resuming_from_a_checkpoint_changes_no_bit(run, case, tmp_path):
 def weights_after_resuming_with_grouped_experts(load, folder):
     model, optimizer = trainable(load(moe_grouped_gemm=False), clip_grad=0.0)
     train(model, optimizer)
-    checkpoints.save(folder, 1, model, optimizer, settings={}, loop={})
+    rlcore.save_checkpoint(folder, 1, model, optimizer)
     resumed = trainable(load(), clip_grad=0.0)
-    checkpoints.resume(folder, *resumed, settings={})
+    rlcore.load_checkpoint(folder, *resumed)
     weights = []
     for chunks, stepper in (resumed, (model, optimizer)):
         t.zero_gradients(chunks)
@@ -115,3 +113,23 @@ def weights_after_resuming_with_grouped_experts(load, folder):
 def test_state_of_separate_experts_loads_into_grouped_ones(run, case, tmp_path):
     for grouped, separate in run(case, weights_after_resuming_with_grouped_experts, tmp_path):
         t.assert_matches(grouped, separate, tolerance=0)
+
+
+def weights_after_a_step_on_momentum(load, folder, saves):
+    model = rlcore.wrap_ddp(load(), t.ddp_config(distributed=saves))
+    optimizer = rlcore.make_optimizer(model, lr=1e-2)
+    if saves:
+        for _ in range(2):
+            rlcore.megatron_forward_backward(model, own_batch(), LOSS, max_tokens=48)
+            assert rlcore.optimizer_step(model, optimizer)["updated"]
+        rlcore.save_checkpoint(folder, 2, model, optimizer)
+    else:
+        rlcore.load_checkpoint(folder, model, optimizer)
+    rlcore.optimizer_step(model, optimizer)
+    return on_host(rlcore.export_weights(model))
+
+
+def test_fused_adams_state_loads_on_another_layout(run, tmp_path):
+    wanted, _ = run(CASES["moe-ep2"], weights_after_a_step_on_momentum, tmp_path, True)
+    for weights in run(CASES["moe-tp2-sp"], weights_after_a_step_on_momentum, tmp_path, False):
+        t.assert_matches(weights, wanted, tolerance=0)

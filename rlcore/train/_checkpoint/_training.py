@@ -118,6 +118,7 @@ def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
         vars(scheduler).update(before)
         scheduler.step(0)
         raise ValueError(f"the checkpoint has another schedule: {error}") from None
+    scheduler.step(0)  # loading sets the groups before it has read the weight decay's schedule
 
 
 def restore_settings(optimizer: Any, scheduler: Any, state: dict[str, Any]) -> None:
