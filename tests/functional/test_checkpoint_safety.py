@@ -158,7 +158,9 @@ def no_code_runs_from_a_file_even_with_the_right_checksum(job):
 @checks.add
 def the_released_format_runs_no_code_and_shows_damage(job):
     archive, folder = STORED / f"grpo-megatron-{version('megatron-core')}.zip", job.new_folder()
-    on_first_rank(lambda: shutil.unpack_archive(archive if archive.exists() else min(STORED.glob("*.zip")), folder.parent))
+    on_first_rank(
+        lambda: shutil.unpack_archive(archive if archive.exists() else min(STORED.glob("*.zip")), folder.parent)
+    )
     files, run = folder / "step-000003/megatron", Run(STORED / "model", Recipe(schedule=None))
     assert_refused(Run(job.model_folder, Recipe(schedule=None)), folder, "another model's")
     assert_refused(Run(STORED / "model", Recipe(ddp={}, schedule=None)), folder, "only into a distributed Adam")
