@@ -19,9 +19,9 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard rlcore/op
 	$(PIP) --editable '.[dev]'
 	touch $@
 
-# A checkpoint takes gigabytes, so the demo writes none. ARGS=--save does.
+# A checkpoint takes gigabytes, so the demo writes none. ARGS="--save-every 4" does.
 demo: install
-	$(TORCHRUN) examples/grpo.py --no-save --output runs/demo-$$(date +%Y%m%d-%H%M%S) $(ARGS)
+	$(TORCHRUN) examples/grpo.py --save-every 0 --output runs/demo-$$(date +%Y%m%d-%H%M%S) $(ARGS)
 
 demo-score: install
 	$(TORCHRUN) examples/score.py --pp 2 $(ARGS)

@@ -45,11 +45,10 @@ def parse_flags() -> argparse.Namespace:
     flag("--kv-cache", choices=["recompute", "keep", "offload"], default="recompute", help="across a step")
     flag("--held-out", type=int, default=64, help="prompts for validation")
     flag("--validate-every", type=int, default=4, help="steps")
-    flag("--save-every", type=int, default=4, help="steps")
-    flag("--save", action=argparse.BooleanOptionalAction, default=True, help="write checkpoints")
+    flag("--save-every", type=int, default=4, help="steps; 0 saves no checkpoint")
     args = parser.parse_args()
-    counts = args.steps, args.groups, args.held_out, args.validate_every, args.save_every
-    if min(counts) < 1 or args.samples < 2:
+    counts = args.steps, args.groups, args.held_out, args.validate_every
+    if min(counts) < 1 or args.save_every < 0 or args.samples < 2:
         parser.error("counts must be at least 1, and --samples at least 2")
     return args
 
@@ -135,7 +134,7 @@ def main(args: argparse.Namespace) -> None:
         progress.set_postfix(reward=f"{metrics['reward']:.2f}", grad_norm=f"{metrics['grad_norm']:.2f}")
 
         last = step + 1 == args.steps
-        if args.save and (last or (step + 1) % args.save_every == 0):  # while the optimizer is on the device
+        if args.save_every and (last or (step + 1) % args.save_every == 0):  # while the optimizer is on the device
             loop = {
                 "first_prompt": first_prompt,
                 "history": history,

@@ -176,7 +176,7 @@ def a_full_disk_on_one_rank_leaves_the_last_checkpoint(job):
     if job.rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
-        with pytest.raises(OSError, match="rank 1: cannot write .*tensors-1.bin"):
+        with pytest.raises(OSError, match=r"rank 1: cannot write .*tensors-1.bin"):
             job.run.save(folder, 2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

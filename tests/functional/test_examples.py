@@ -139,7 +139,7 @@ def test_async_grpo_resumes_and_lags_up_to_its_max_age(flags, tmp_path, max_age,
 
 @pytest.mark.slow
 def test_grpo_resumes_on_other_layouts_and_logs_its_gradient_norm(flags, tmp_path):
-    for steps, layout in enumerate([[], ["--tp", 2], ["--pp", 2, "--no-save"]], 1):
+    for steps, layout in enumerate([[], ["--tp", 2], ["--pp", 2, "--save-every", 0]], 1):
         run_ranks(2, run_example, "grpo.py", *flags, "--async", "--output", tmp_path, "--steps", steps, *layout)
     assert [row["step"] for row in read_metrics(tmp_path) if "grad_norm" in row] == [0, 1, 2]
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-000002"]
