@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._ddp import _backward_calls, backward_calls, whole_parameters
+from ._ddp import note_new_weights, whole_parameters
 from ._versions import patch
 from ._view import ModelView
 
@@ -82,7 +82,7 @@ def _shard(name: str, part: Any, owner: Tensor, megatrons_keys: bool) -> Shard:
 
 def overwriting_weights(view: ModelView) -> contextlib.AbstractContextManager[None]:
     """Waits for any gather that is still writing to the weights, and tells engines that their caches are stale."""
-    _backward_calls[view.cores[0]] = backward_calls(view) + 1
+    note_new_weights(view)
     return whole_parameters(view.chunks, gather=False)
 
 
