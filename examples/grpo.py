@@ -162,7 +162,7 @@ def main(args: argparse.Namespace) -> None:
     write_metrics(args.output, history)
     plot_rewards(args.output, history)
     say(f"wrote metrics.jsonl and reward.png to {args.output}")
-    if args.lora and args.save:
+    if args.lora:
         rlcore.save_adapter(model, args.output / "adapter")
         say(f"wrote the adapter to {args.output / 'adapter'}")
 

@@ -18,4 +18,4 @@ def set_half_loaded(cores: list[Any], half_loaded: bool) -> None:
 
 def check_loaded_whole(core: Any, _inputs: Any = None) -> None:
     if _MARK in vars(core):
-        raise RuntimeError("the model is half loaded, since load_weights failed midway; load all its weights again")
+        raise RuntimeError("the model is half loaded, since a load failed midway; load all its weights again")

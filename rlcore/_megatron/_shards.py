@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ._ddp import note_new_weights, whole_parameters
+from ._half_loaded import set_half_loaded
 from ._versions import patch
 from ._view import ModelView
 
@@ -80,10 +81,17 @@ def _shard(name: str, part: Any, owner: Tensor, megatrons_keys: bool) -> Shard:
     )
 
 
-def overwriting_weights(view: ModelView) -> contextlib.AbstractContextManager[None]:
-    """Waits for any gather that is still writing to the weights, and tells engines that their caches are stale."""
+@contextlib.contextmanager
+def overwriting_weights(view: ModelView) -> Iterator[None]:
+    """Waits for any gather that is still writing to the weights, and tells engines that their caches are stale.
+
+    If the block raises, the model counts as half loaded.
+    """
     note_new_weights(view)
-    return whole_parameters(view.chunks, gather=False)
+    set_half_loaded(view.cores, True)
+    with whole_parameters(view.chunks, gather=False):
+        yield
+    set_half_loaded(view.cores, False)
 
 
 def shards_of_range(shards: list[Shard], flat: Tensor, start: int) -> Iterator[Shard]:

@@ -59,7 +59,10 @@ def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
     def check() -> Path:
         if not found.sizes:
             raise ValueError("the model has no adapters; call add_lora or load_adapter first")
-        return _as_folder(path)
+        folder = _as_folder(path)
+        if (folder / "config.json").exists():
+            raise ValueError(f"{folder} holds a whole model, to which transformers would add the adapter; use another")
+        return folder
 
     folder = run_or_raise(check, view.all_ranks)
     gather_parameters(view.chunks)

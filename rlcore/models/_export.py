@@ -55,7 +55,9 @@ def save_pretrained(model: Any, path: str | os.PathLike[str], *, max_shard_bytes
             raise TypeError(f"path must be a string or a path, not {type(path).__name__}")
         if not hasattr(core, "rlcore_source"):
             raise ValueError("save_pretrained needs a model from load_pretrained; for another, use export_weights")
-        exportable_pieces(view)  # its refusals name the cause best
+        merges = any(piece.adapter for piece in exportable_pieces(view))  # its refusals name the cause best
+        if merges and (Path(path).expanduser() / "adapter_config.json").exists():
+            raise ValueError(f"{path} holds an adapter, which transformers would add to the merged model; use another")
         source, stored = core.rlcore_source
         return source, describe_decoder(view, stored)
 

@@ -104,6 +104,7 @@ def install(view: ModelView, sizes: Mapping[str, LoraSize]) -> None:
     run_or_raise(check, view.all_ranks)
     for core in view.cores:
         core.rlcore_has_lora = True
+        core.config.moe_router_bias_update_rate = 0.0  # an expert bias is part of the base, though no parameter
         for name, parameter in core.named_parameters():
             if not (view.has_value_head and name.startswith("output_layer.")):
                 parameter.requires_grad_(False)

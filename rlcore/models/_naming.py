@@ -52,10 +52,10 @@ class Piece:
         return shape
 
 
-def expert_name(piece: Piece, view: ModelView, ep_rank: int | None = None) -> str:
+def expert_name(piece: Piece, view: ModelView) -> str:
     if piece.expert is None:
         return piece.name
-    ep_rank = group_rank(view.groups.ep) if ep_rank is None else ep_rank
+    ep_rank = group_rank(view.groups.ep)
     return piece.name.format(ep_rank * view.config.num_moe_experts // group_size(view.groups.ep) + piece.expert)
 
 

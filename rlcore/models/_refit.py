@@ -47,6 +47,9 @@ def load_weights(
 
 
 def _load(view: ModelView, weights: Any, optimizer: Any) -> None:
+    # Under LoRA only the adapters have master weights, and reloading would round those.
+    has_masters = view.has_value_head or not hasattr(view.cores[0], "rlcore_has_lora")
+
     def check() -> list[Piece]:
         if not isinstance(weights, Iterable) or isinstance(weights, str | bytes | Tensor):
             raise TypeError(f"weights must be a dict or (name, tensor) pairs, not {type(weights).__name__}")
@@ -54,7 +57,8 @@ def _load(view: ModelView, weights: Any, optimizer: Any) -> None:
         pieces = list_pieces(view)
         if adapted := next((piece.name for piece in pieces if piece.adapter is not None), None):
             raise ValueError(f"{adapted!r} has a LoRA adapter; call load_weights before add_lora, or use load_adapter")
-        check_master_weights(view, optimizer)
+        if has_masters:
+            check_master_weights(view, optimizer)
         return pieces
 
     pieces = run_or_raise(check, view.all_ranks)
@@ -75,7 +79,7 @@ def _load(view: ModelView, weights: Any, optimizer: Any) -> None:
                 with contextlib.suppress(Exception):
                     deque(pairs, maxlen=0)
             raise
-        if hasattr(optimizer, "reload_model_params"):
+        if has_masters and hasattr(optimizer, "reload_model_params"):
             optimizer.reload_model_params()
 
     try:

@@ -66,6 +66,30 @@ def assert_refused(run, path, pattern, kind=ValueError):
     assert all(parameter.requires_grad for parameter in model[0].parameters())
 
 
+@checks.add
+def an_adapter_and_its_merged_model_share_no_folder(run):
+    model = run.load()
+    load_adapter(model, run.root / "all")
+    with pytest.raises(ValueError, match="holds an adapter"):
+        rlcore.save_pretrained(model, copy(run, "with-adapter"))
+    rlcore.save_pretrained(model, run.root / "merged-first")
+    with pytest.raises(ValueError, match="holds a whole model"):
+        save_adapter(model, run.root / "merged-first")
+
+
+@checks.add
+def replacing_the_base_leaves_the_adapters_master_weights(run):
+    model = run.load(dtype=torch.bfloat16)
+    add_lora(model, rank=2, alpha=2)
+    model = rlcore.wrap_ddp(model)
+    optimizer = rlcore.make_optimizer(model, lr=1e-3)
+    masters = [x.main_param.data.add_(1e-5) for x in model[0].parameters() if x.requires_grad]
+    before = [master.clone() for master in masters]
+    with rlcore.without_lora(model):
+        rlcore.load_weights(model, dict(rlcore.export_weights(model)), optimizer=optimizer)
+    assert masters and all(map(torch.equal, masters, before))
+
+
 @checks.each(HONOURED)
 def loads(run, name):
     model = run.load()

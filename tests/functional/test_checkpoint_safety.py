@@ -7,9 +7,11 @@ import resource
 import shutil
 import sys
 import tempfile
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy
 import pytest
@@ -18,7 +20,7 @@ import torch.distributed as dist
 
 import rlcore
 from rlcore._megatron import loss_scalers, unwrap
-from rlcore.train._checkpoint import _files
+from rlcore.train._checkpoint import _files, _tensors
 from tests import tiny as t
 from tests.checks import Checks
 from tests.functional.test_resuming import Recipe, Run, megatron_schedule, torch_schedule
@@ -97,6 +99,35 @@ def another_model_neither_loads_nor_replaces_it(job, pattern):
     assert_refused(other, folder, f"{FIRST} is another model's checkpoint: {pattern}")
     same_error(ValueError, pattern, lambda: other.save(folder, 2))
     assert names(folder) == [FIRST]
+
+
+@checks.add
+def a_path_to_one_step_must_exist_and_takes_no_save(job):
+    folder = job.copy()
+    same_error(OSError, "no checkpoint .*step-000009", lambda: job.run.load(folder / "step-000009"))
+    same_error(ValueError, "is one checkpoint", lambda: job.run.save(folder / FIRST, 2))
+    on_first_rank((folder / FIRST / "megatron").mkdir)  # a user's folder, so the first save stays
+    with warnings.catch_warnings(action="ignore"):
+        job.run.save(folder, 1, state="second")
+    assert rlcore.load_checkpoint(folder / FIRST, None).states == ["second"] * 2
+    assert names(folder) == [FIRST, f"{FIRST}.1"]
+
+
+@checks.add
+def a_load_that_fails_midway_leaves_a_model_that_refuses(job):
+    run, folder = Run(job.model_folder), job.copy()
+    with mock.patch.object(_tensors.StoredTensor, "fill", side_effect=OSError("the disk is gone")):
+        same_error(OSError, "the disk is gone", lambda: run.load(folder))
+    same_error(RuntimeError, "half loaded", run.step)
+    run.load(folder)
+    run.step()
+
+
+@checks.add
+def weights_alone_are_refused_where_master_weights_would_undo_them(job):
+    run, folder = Run(job.model_folder, Recipe(load={"dtype": torch.bfloat16})), job.new_folder()
+    run.save(folder, 1)
+    same_error(ValueError, "would undo this load", lambda: rlcore.load_checkpoint(folder, run.model))
 
 
 @checks.add

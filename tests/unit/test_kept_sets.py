@@ -172,6 +172,8 @@ def head_with_flat_rows(flat):
     ],
 )
 def test_only_large_nuclei_and_kl_terms_take_gemms(backend, sampling, flat, options, kl, rows_in_gemms, rows_saved):
+    if backend == "triton" and not torch.cuda.is_available() and (flat != 2 or kl):
+        pytest.skip("the interpreter is slow, and the cases with both kinds of rows run the same kernels")
     *inputs, targets = head_with_flat_rows(flat)
     upstream = [torch.randn(8, 1), torch.randn(8, 1) * kl, torch.randn(8)]
     results = []

@@ -16,7 +16,7 @@ from ._files import MANIFEST
 # A step that is saved again has a number after it until the older one is gone.
 _WHOLE = re.compile(r"step-(?P<step>[0-9]{6,})(?:\.(?P<repeat>[0-9]+))?")
 _LEFTOVER = re.compile(r"\.step-[0-9.]+\.(partial|deleted)")
-_OWN_FILE = re.compile(rf"{MANIFEST}|megatron|(rank|state)-[0-9]+\.pt|tensors-[0-9]+\.(bin|json)")
+_OWN_FILE = re.compile(rf"{MANIFEST}|(rank|state)-[0-9]+\.pt|tensors-[0-9]+\.(bin|json)")
 
 
 class Entry(NamedTuple):
@@ -31,12 +31,21 @@ def list_checkpoints(folder: Path) -> list[Entry]:
     return sorted(Entry(int(name["step"]), int(name["repeat"] or 0), folder / name[0]) for name in names if name)
 
 
+def is_one_checkpoint(folder: Path) -> bool:
+    """Rather than a run's folder of them. The second file is format 1's."""
+    return (folder / MANIFEST).exists() or (folder / "rank-0.pt").exists()
+
+
 def find_checkpoint(folder: Path) -> Path | None:
-    """The newest in a run's folder, or the folder itself if it is one checkpoint."""
-    if found := list_checkpoints(folder):
+    """The newest in a run's folder. If `folder` names one step, that step's last save."""
+    if not is_one_checkpoint(folder) and (found := list_checkpoints(folder)):
         return found[-1].path
-    is_one = (folder / MANIFEST).exists() or (_WHOLE.fullmatch(folder.name) and folder.exists())
-    return folder if is_one else None
+    if name := _WHOLE.fullmatch(folder.name):
+        saves = [entry.path for entry in list_checkpoints(folder.parent) if entry.step == int(name["step"])]
+        if not saves:
+            raise FileNotFoundError(f"there is no checkpoint {folder}")
+        return folder if name["repeat"] else saves[-1]
+    return folder if is_one_checkpoint(folder) else None
 
 
 def partial_path(folder: Path, step: int) -> Path:
@@ -68,7 +77,9 @@ def prune(folder: Path, keep: int | None, is_ours: Callable[[Path], bool]) -> No
     last_of_step = list({entry.step: entry for entry in entries}.values())
     kept = last_of_step[-keep:] if keep else last_of_step
     for path in (entry.path for entry in entries if entry not in kept):
-        if others := [file.name for file in path.iterdir() if not _OWN_FILE.fullmatch(file.name)]:
+        of_format_1 = [] if (path / MANIFEST).exists() else ["megatron"]
+        names = [file.name for file in path.iterdir() if file.name not in of_format_1]
+        if others := [name for name in names if not _OWN_FILE.fullmatch(name)]:
             warnings.warn(f"{path} is kept, because it also holds {others[0]}", stacklevel=1)
             continue
         shutil.rmtree(path.rename(folder / f".{path.name}.deleted"))

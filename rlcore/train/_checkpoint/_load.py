@@ -12,10 +12,10 @@ from ..._megatron import (
     ModelView,
     Slot,
     branch_random_states,
+    check_master_weights,
     optimizer_kind,
     overwriting_weights,
     set_adam_steps,
-    set_half_loaded,
     view_or_raise,
     weight_shards,
 )
@@ -53,16 +53,18 @@ def load_checkpoint(
     model is touched. `folder` may also be one checkpoint. With `model=None`, this rank reads only `step` and `states`.
     """
     if model is None and optimizer is None and scheduler is None:
-        path = find_checkpoint(Path(folder))
+        path = find_checkpoint(Path(folder).expanduser())
         return None if path is None else _read_states(path)
     view = view_or_raise(model)
 
     def find() -> tuple[int, dict[str, Any]]:
-        path = find_checkpoint(Path(folder))
+        path = find_checkpoint(Path(folder).expanduser())
+        if path is not None and optimizer is None:
+            check_master_weights(view, None)
         return own_rank(), {"the newest checkpoint": path and path.name, "`optimizer is None`": optimizer is None}
 
     check_equal(dict(gather_or_raise(find, view.all_ranks)))
-    if (path := find_checkpoint(Path(folder))) is None:
+    if (path := find_checkpoint(Path(folder).expanduser())) is None:
         return None
     slots = run_or_raise(lambda: checked_slots(view, optimizer, loading=True), view.all_ranks)
     saved = run_or_raise(lambda: _read_states(path), view.all_ranks)
@@ -70,7 +72,6 @@ def load_checkpoint(
         _format1.load(path, saved.step, view, optimizer, slots, scheduler)
     else:
         _load(path, view, optimizer, slots, scheduler)
-    set_half_loaded(view.cores, False)
     state = saved.states[group_rank(view.dp)] if len(saved.states) == group_size(view.dp) else None
     return Checkpoint(saved.step, state, saved.states)
 

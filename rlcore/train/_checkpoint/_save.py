@@ -64,7 +64,7 @@ def save_checkpoint(
 
     # 1. Find all that can be refused before anything is written.
     check_equal(dict(gather_or_raise(check, view.all_ranks)))
-    root, step = Path(folder), int(step)
+    root, step = Path(folder).expanduser(), int(step)
     share = run_or_raise(lambda: _collect(view, optimizer, scheduler, state), view.all_ranks)
     identity = join(gather_objects(share.identity, [view.pp]))
     gather_parameters(view.chunks)
@@ -134,6 +134,8 @@ def _describe_optimizer(optimizer: Any, written: list[_Written]) -> dict[str, An
 
 
 def _check_folder(folder: Path, step: int, identity: Identity) -> None:
+    if _folder.is_one_checkpoint(folder):
+        raise ValueError(f"{folder} is one checkpoint; save to the run's folder, {folder.parent}")
     if not (found := _folder.list_checkpoints(folder)):
         return
     newest = found[-1]
