@@ -35,4 +35,4 @@ own_rows = {name: field[rank::replicas] for name, field in batch.items()}
 loss = rlcore.LossPostProcessor(rlcore.NLLLoss())
 for step in range(args.steps):
     metrics = train_step(model, optimizer, own_rows, loss, **packing(model, args))
-    say(f"step {step}: loss {metrics['loss']:.4f}, gradient norm {metrics['grad_norm']:.2f}")
+    say(f"step {step}: loss {metrics['loss']:.4f} (gradient norm {metrics['grad_norm']:.2f})")

@@ -81,6 +81,8 @@ def decode_pages(page_table: Tensor, lengths: Tensor, query: Tensor, cache: Tens
             BLOCK=min(64, max(_SMALLEST_PRODUCT, block)),
             num_warps=4,
             num_stages=2,
+            # Left to itself, the assembler spills a few registers to fit more programs. In float32, a bound makes it.
+            maxnreg=None if cache.dtype == torch.float32 else 168,
             enable_fp_fusion=True,
         )
     return output

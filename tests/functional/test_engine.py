@@ -193,7 +193,8 @@ def aborting_some_changes_no_other(run):
     engine.submit(PROMPTS[:2], n=2)
     engine.step()
     engine.abort([0, 2])
-    same_error(ValueError, "no request has the id 4", lambda: engine.abort([1, 4]))
+    with pytest.raises(ValueError, match="no request has the id 4"):  # on each replica by itself
+        engine.abort([1, 4])
     finished = finish(engine)
     assert_same(finished[1::2], wanted[1::2])
     assert [rollout.finish_reason for rollout in finished[::2]] == ["abort", "abort"]
