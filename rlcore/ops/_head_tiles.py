@@ -16,7 +16,7 @@ from ._options import Options
 from ._tiles import Tokens
 
 # Rows and columns. A CPU's tile stays in its caches, and a GPU's is large so that launches are few.
-_TILES = {"cpu": (1024, 1024), "gpu": (8192, 8192)}
+_TILES = {"cpu": (1024, 2048), "gpu": (8192, 8192)}
 _COLUMN_STEP = 256  # GEMMs like their sizes round
 _MOST_WIDENING = 4
 
