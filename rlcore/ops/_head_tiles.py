@@ -41,8 +41,10 @@ def _tile_shape(rows: int, options: Options, device: torch.device, save_memory: 
     tallest, widest = _TILES["cpu" if on_cpu else "gpu"]
     narrowest = _COLUMN_STEP if on_cpu else 4 * _COLUMN_STEP
     elements = tallest * widest
-    if not on_cpu:
-        widest = widest // 2 if save_memory else widest * _MOST_WIDENING
+    if save_memory:
+        widest //= 2
+    elif not on_cpu:
+        widest *= _MOST_WIDENING
     elements = min(elements, options.most_elements or elements)
 
     height = _even_parts(rows, tallest)
