@@ -1,6 +1,7 @@
 """Default process groups."""
 
 import sys
+from collections.abc import Mapping
 
 import torch.distributed as dist
 
@@ -31,3 +32,10 @@ def or_pipeline(group: Group) -> Group:
     if group is None:
         raise RuntimeError("Megatron's pipeline group is not set up; call rlcore.init_distributed() or pass group=")
     return group
+
+
+def differ_from_megatrons(groups: Mapping[str, Group]) -> bool:
+    """Whether any of these, by kind, has other ranks than Megatron's global group. None is left out."""
+    pairs = [(group, megatron_group(kind)) for kind, group in groups.items() if group is not None]
+    ranks = dist.get_process_group_ranks
+    return any(default is None or ranks(group) != ranks(default) for group, default in pairs)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch.distributed as dist
-
 from .._checks import check_type
-from .._distributed import check_equal, gather_or_raise, group_rank, megatron_group, own_rank
+from .._distributed import check_equal, differ_from_megatrons, gather_or_raise, group_rank, own_rank
 from .._megatron import ModelView, freeze_tied_copies_alike, parameters_by_expert, view_or_raise
 
 # Ranks that differ in one of these would make different collectives.
@@ -48,6 +46,4 @@ def _has_own_data_groups(view: ModelView) -> bool:
     if view.dp is None:
         return False
     own = {"data": view.dp, "context": view.cp, "expert_data": getattr(view.groups, "expt_dp", None)}
-    pairs = [(group, megatron_group(kind)) for kind, group in own.items() if group is not None]
-    ranks = dist.get_process_group_ranks
-    return any(default is None or ranks(group) != ranks(default) for group, default in pairs)
+    return differ_from_megatrons(own)

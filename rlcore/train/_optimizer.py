@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .._checks import check_positive
-from .._distributed import check_equal, gather_or_raise, megatron_group, own_rank
+from .._distributed import check_equal, differ_from_megatrons, gather_or_raise, own_rank
 from .._megatron import (
     ModelView,
     ddp_setting,
@@ -62,9 +61,7 @@ def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
 
 def _has_own_groups(view: ModelView) -> bool:
     own = {"tensor_model": view.tp, "context": view.cp, "pipeline_model": view.pp, "data": view.dp}
-    pairs = [(group, megatron_group(kind)) for kind, group in own.items() if group is not None]
-    ranks = dist.get_process_group_ranks
-    return any(default is None or ranks(group) != ranks(default) for group, default in pairs)
+    return differ_from_megatrons(own)
 
 
 def optimizer_step(model: Any, optimizer: Any, scheduler: Any = None) -> dict[str, Any]:
