@@ -20,6 +20,7 @@ from .measure import Row, device
 RAW = Path("benchmarks/results")
 # As a GPU's allocator does. Otherwise a contender pays for the pages that the one before it gave back.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 # `make bench` installs TRL in a folder of its own. Unless told not to, TRL reports each trainer to the hub.
 TRL_PATH = os.pathsep.join(filter(None, map(os.environ.get, ("RLCORE_BENCH_TRL", "PYTHONPATH"))))
 WITH_TRL = {"PYTHONPATH": TRL_PATH, "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -27,11 +28,11 @@ WITH_TRL = {"PYTHONPATH": TRL_PATH, "HF_HUB_DISABLE_TELEMETRY": "1"}
 SUITES = {
     "launches": ("launches", "run", 1, {}),
     "logits": ("logits", "one_rank", 1, {}),
-    "logits-huge-pages": ("logits", "headline", 1, {"THP_MEM_ALLOC_ENABLE": "1"}),
+    "logits-huge-pages": ("logits", "headline", 1, HUGE_PAGES),
     "logits-tp2": ("logits", "two_ranks", 2, {}),
     "truncation": ("truncation", "run", 1, {}),
-    "head-sweep": ("head_sweep", "run", 1, {"THP_MEM_ALLOC_ENABLE": "1"}),
-    "head": ("head", "run", 1, {"THP_MEM_ALLOC_ENABLE": "1"}),
+    "head-sweep": ("head_sweep", "run", 1, KEEP_MEMORY | HUGE_PAGES),
+    "head": ("head", "run", 1, KEEP_MEMORY | HUGE_PAGES),
     "head-memory": ("head", "ten_times_the_tokens", 1, {}),
     "step": ("step", "samples_of_a_prompt", 1, KEEP_MEMORY),
     "step-turns": ("step", "turns_and_strangers", 1, KEEP_MEMORY),

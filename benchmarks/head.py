@@ -133,7 +133,7 @@ class Cases:
 
 def run(sweep: list[Row]) -> list[Row]:
     on_cuda = device().type == "cuda"
-    settings, rounds = fastest(sweep), 11 if on_cuda else 5
+    settings, rounds = fastest(sweep), 11 if on_cuda else 7
     cases = Cases(1024, 896, 151936, settings, rounds)
     rows = cases.kept_sets() + cases.all_rows_live() + cases.half_masked()
     if on_cuda:
