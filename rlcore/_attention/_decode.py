@@ -1,4 +1,4 @@
-"""One query for each sequence, over all its keys in a paged cache.
+"""One query for each sequence, over its keys in a paged cache.
 
 On CUDA, a Triton kernel reads the pages where they lie. Elsewhere, sequences of similar length
 gather their keys for one call of torch's attention.
@@ -22,8 +22,8 @@ PAGE = 16  # tokens
 _KEYS_PER_CALL = 512  # about as many as can be read in the time that one more call takes
 _MOST_KEYS = 1 << 16  # gathered at once
 
-# From queries [sequences, heads, d], the cache and the scale, to [sequences, heads, value d].
-Decode = Callable[[Tensor, Tensor, float | None], Tensor]
+# From queries [sequences, heads, d], the cache, the scale and the sinks, to [sequences, heads, value d].
+Decode = Callable[[Tensor, Tensor, float, Tensor | None], Tensor]
 
 
 class _Family(NamedTuple):
@@ -50,7 +50,10 @@ def _has_kernel(device_type: str) -> bool:
     return device_type == "cuda" and importlib.util.find_spec("triton") is not None
 
 
-def plan_decode(pages: Sequence[Sequence[int]], lengths: Sequence[int], device: torch.device) -> Decode:
+def plan_decode(
+    pages: Sequence[Sequence[int]], lengths: Sequence[int], device: torch.device, window: int | None, share: bool
+) -> Decode:
+    """With `share`, a CPU reads common pages once. That takes no sinks, and values as wide as the keys."""
     table = np.zeros((len(pages), max(map(len, pages))), np.int64)
     for row, own in zip(table, pages):
         row[: len(own)] = own
@@ -58,15 +61,18 @@ def plan_decode(pages: Sequence[Sequence[int]], lengths: Sequence[int], device: 
         from ._decode_kernel import decode_pages
 
         page_table, key_counts = (torch.as_tensor(x, device=device) for x in (table, lengths))
-        return functools.partial(decode_pages, page_table, key_counts)
+        return functools.partial(decode_pages, page_table, key_counts, window)
 
     counts, rows = np.asarray(lengths), np.arange(len(pages))
-    families = _find_families(table, counts, rows, 0) if device.type == "cpu" else []
+    starts = np.maximum(counts - (window or counts), 0)
+    families = _find_families(table, counts, rows[starts == 0], 0) if share and device.type == "cpu" else []
+    for family in families:
+        starts[family.rows] = family.shared_pages * PAGE
     alone = np.setdiff1d(rows, np.concatenate([rows[:0], *(family.rows for family in families)]))
     blocks = [
-        _make_block(table, counts, similar, family.shared_pages, device)
+        _make_block(table, starts[similar], counts[similar], similar, family.shared_pages, device)
         for family in (*families, _Family(alone, 0))
-        for similar in _similar_lengths(family.rows, counts - family.shared_pages * PAGE)
+        for similar in _similar_lengths(family.rows, counts - starts)
     ]
     return functools.partial(_decode_blocks, blocks)
 
@@ -103,33 +109,36 @@ def _similar_lengths(rows: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarr
         rows = rows[count:]
 
 
-def _make_block(table: np.ndarray, lengths: np.ndarray, rows: np.ndarray, shared: int, device: torch.device) -> _Block:
-    own_lengths = lengths[rows] - shared * PAGE
-    longest = own_lengths.max()
-    own = slots_of(table[rows, shared : shared + -(-longest // PAGE)])[:, :longest]
-    is_padding = np.arange(longest) >= own_lengths[:, None]
+def _make_block(
+    table: np.ndarray, starts: np.ndarray, stops: np.ndarray, rows: np.ndarray, shared: int, device: torch.device
+) -> _Block:
+    """Each row's own keys are its positions from `starts` to `stops`."""
+    positions = starts[:, None] + np.arange((stops - starts).max())
+    is_padding = positions >= stops[:, None]
     hidden = None
     if is_padding.any():
-        own = np.where(is_padding, own[:, :1], own)  # a slot that was never written may hold NaN
+        positions = np.where(is_padding, starts[:, None], positions)  # a slot that was never written may hold NaN
         hidden = torch.as_tensor(np.where(is_padding, -np.inf, 0)[:, None, None], dtype=torch.float32, device=device)
+    own = table[rows[:, None], positions // PAGE] * PAGE + positions % PAGE
     return _Block(
         rows=torch.as_tensor(rows, device=device),
         shared_slots=torch.as_tensor(slots_of(table[rows[0], :shared]), device=device) if shared else None,
-        own_slots=torch.as_tensor(np.ascontiguousarray(own), device=device),
+        own_slots=torch.as_tensor(own, device=device),
         hidden=hidden,
     )
 
 
-def _decode_blocks(blocks: list[_Block], query: Tensor, cache: Tensor, scale: float | None) -> Tensor:
+def _decode_blocks(blocks: list[_Block], query: Tensor, cache: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
     if len(blocks) == 1:
-        return _decode_block(blocks[0], query, cache, scale)
+        return _decode_block(blocks[0], query, cache, scale, sinks)
     output = query.new_empty(*query.shape[:2], cache.shape[2] - query.shape[2])
     for block in blocks:
-        output.index_copy_(0, block.rows, _decode_block(block, query.index_select(0, block.rows), cache, scale))
+        own = _decode_block(block, query.index_select(0, block.rows), cache, scale, sinks)
+        output.index_copy_(0, block.rows, own)
     return output
 
 
-def _decode_block(block: _Block, query: Tensor, cache: Tensor, scale: float | None) -> Tensor:
+def _decode_block(block: _Block, query: Tensor, cache: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
     rows, _, size = query.shape
     _, key_heads, width = cache.shape
 
@@ -141,6 +150,10 @@ def _decode_block(block: _Block, query: Tensor, cache: Tensor, scale: float | No
     query = query.reshape(rows, key_heads, -1, size)
     keys, values = gather(block.own_slots.view(-1), rows)
     hidden = None if block.hidden is None else block.hidden.to(query.dtype)
+    if sinks is not None:
+        scores = query.float() @ keys.float().mT * scale + (0 if block.hidden is None else block.hidden)
+        lse = torch.logaddexp(scores.logsumexp(3, keepdim=True), sinks.float().view(key_heads, -1, 1))
+        return ((scores - lse).exp().to(values.dtype) @ values).flatten(1, 2)
     if block.shared_slots is None:
         with without_cudnn(query.device):
             return scaled_dot_product_attention(query, keys, values, hidden, scale=scale).flatten(1, 2)

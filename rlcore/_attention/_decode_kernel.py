@@ -17,9 +17,9 @@ _SMALLEST_PRODUCT = 16  # `tl.dot` takes no shorter side
 _BLOCK_BYTES = 16 << 10  # of the keys that a program reads at once
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit(do_not_specialize=["table_width", "window"])
 def _decode_kernel(
-    query, cache, output, page_table, table_width, lengths, scale,
+    query, cache, output, page_table, table_width, lengths, window, scale, sinks,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     QUERIES: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -33,9 +33,13 @@ def _decode_kernel(
     # An online softmax over blocks of keys.
     max_score = tl.full([QUERIES], -float("inf"), tl.float32)
     sum_exp = tl.zeros([QUERIES], tl.float32)
+    if sinks is not None:  # as if there had been a key with that score and no value
+        member = tl.arange(0, QUERIES)
+        max_score = tl.load(sinks + key_head * GROUP + member, member < GROUP, 0.0).to(tl.float32)
+        sum_exp += 1.0
     sums = tl.zeros([QUERIES, VALUE_WIDTH], tl.float32)
     length = tl.load(lengths + row).to(tl.int32)
-    for start in range(0, length, BLOCK):
+    for start in range(tl.maximum(length - window, 0), length, BLOCK):
         positions = start + tl.arange(0, BLOCK)
         seen = positions < length
         slots = tl.load(page_table + row * table_width + positions // PAGE, seen, 0) * PAGE + positions % PAGE
@@ -59,7 +63,15 @@ def _padded(size: int) -> int:
     return max(_SMALLEST_PRODUCT, triton.next_power_of_2(size))
 
 
-def decode_pages(page_table: Tensor, lengths: Tensor, query: Tensor, cache: Tensor, scale: float | None) -> Tensor:
+def decode_pages(
+    page_table: Tensor,
+    lengths: Tensor,
+    window: int | None,
+    query: Tensor,
+    cache: Tensor,
+    scale: float,
+    sinks: Tensor | None,
+) -> Tensor:
     rows, heads, key_size = query.shape
     key_heads, value_size = cache.shape[1], cache.shape[2] - key_size
     output = query.new_empty(rows, heads, value_size)
@@ -69,7 +81,7 @@ def decode_pages(page_table: Tensor, lengths: Tensor, query: Tensor, cache: Tens
         _decode_kernel[(rows, key_heads)](
             *(query.contiguous(), cache, output),
             *(page_table, page_table.shape[1], lengths),
-            key_size**-0.5 if scale is None else float(scale),
+            *(window or page_table.shape[1] * PAGE, float(scale), sinks),
             KEY_HEADS=key_heads,
             GROUP=heads // key_heads,
             KEY_SIZE=key_size,

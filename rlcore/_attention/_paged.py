@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,9 +41,9 @@ class PagedRuns:
         self.copies = torch.tensor([[*copies], [*copies.values()]], device=device) if copies else None
 
         self.decoding = sum(span.stop - span.start == 1 for span in spans)
-        self.decode: Decode | None = None
-        if single := spans[: self.decoding]:
-            self.decode = plan_decode([span.pages for span in single], [span.stop for span in single], device)
+        pages, lengths = [span.pages for span in spans], [span.stop for span in spans]
+        plan = functools.partial(plan_decode, pages[: self.decoding], lengths[: self.decoding], device)
+        self.plan_decode: Callable[[int | None, bool], Decode] = functools.cache(plan)  # once for each kind of layer
 
         # The longer spans are runs over a pack of their keys, in which a shared one stands once.
         self.prefill: tuple[Tensor, RunList] | None = None
@@ -57,7 +58,14 @@ class PagedRuns:
 
 
 def attend_paged(
-    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, runs: PagedRuns, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Tensor,
+    runs: PagedRuns,
+    scale: float | None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Stores the new keys and values, and attends. All are [tokens, 1, heads, d]; tokens past the spans' give 0."""
     total, decoding, key_size = len(query), runs.decoding, key.shape[3]
@@ -68,14 +76,17 @@ def attend_paged(
         cache.index_copy_(0, targets, cache.index_select(0, sources))
 
     query = query.to(cache.dtype)
+    scale = key_size**-0.5 if scale is None else scale
     parts = []
-    if runs.decode is not None:
-        parts.append(runs.decode(query[:decoding, 0], cache, scale)[:, None])
+    if decoding:
+        decode = runs.plan_decode(window, sinks is None and key_size == value.shape[3])
+        parts.append(decode(query[:decoding, 0], cache, scale, sinks)[:, None])
     if runs.prefill is not None:
         slots, prefill_runs = runs.prefill
         pack = cache.index_select(0, slots)[:, None]
         keys, values = pack[..., :key_size], pack[..., key_size:]
-        parts.append(attend(query[decoding : runs.tokens], keys, values, prefill_runs, scale=scale))
+        queries = query[decoding : runs.tokens]
+        parts.append(attend(queries, keys, values, prefill_runs, scale=scale, window=window, sinks=sinks))
     if total > runs.tokens:
         parts.append(query.new_zeros(total - runs.tokens, 1, query.shape[2], value.shape[3]))
     return parts[0] if len(parts) == 1 else torch.cat(parts)

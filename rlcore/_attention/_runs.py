@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_MASK_ALIGNMENT = 16  # of its rows, or CUDA's SDPA would copy it in every layer
 
 
 class Segment(NamedTuple):
@@ -44,9 +47,45 @@ def separate_segments(lengths: Sequence[int]) -> list[Segment]:
 class RunList:
     """The runs of one rank, in the order of its queries, over a pack of `pack_length` keys."""
 
-    def __init__(self, runs: list[Run], pack_length: int, device: torch.device) -> None:
+    def __init__(
+        self, runs: list[Run], pack_length: int, device: torch.device, window: int | None = None, sink: bool = False
+    ) -> None:
         self._runs, self.pack_length, self._device = runs, pack_length, device
+        self._window, self._sink = window, sink
+        self.longest = max((len(run.keys) for run in runs), default=0)
+        # For the layers of a pass to share.
         self._groups: dict[int, list[RunGroup]] = {}
+        self._narrowed: dict[tuple[int | None, int | None, bool], RunList] = {}
+        self._masks: dict[tuple[int, int, torch.dtype], Tensor] = {}
+
+    def narrowed(self, window: int | None, *, most_queries: int | None, sink: bool) -> RunList:
+        """Without the keys that lie before a run's window. With `sink`, all runs start with one key after the pack."""
+        if window is None and not sink:
+            return self
+        if (window, most_queries, sink) not in self._narrowed:
+            runs = []
+            for queries, keys in self._runs:
+                step = most_queries or queries
+                for start in range(len(keys) - queries, len(keys), step):
+                    stop = min(start + step, len(keys))
+                    seen = keys[max(0, start + 1 - window) if window else 0 : stop]
+                    runs.append(Run(stop - start, np.insert(seen, 0, self.pack_length) if sink else seen))
+            narrow = RunList(runs, self.pack_length + sink, self._device, window, sink)
+            self._narrowed[window, most_queries, sink] = narrow
+        return self._narrowed[window, most_queries, sink]
+
+    def window_mask(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor | None:
+        """What to add to the scores of a run of this size. None if it is simply causal."""
+        if self._window is None or keys - self._sink <= self._window:
+            return None
+        if (queries, keys, dtype) not in self._masks:
+            width = keys + -keys % _MASK_ALIGNMENT
+            seen = torch.ones(queries, width, dtype=torch.bool, device=self._device)
+            seen = seen.tril(keys - queries).triu(keys - queries + 1 - self._window)
+            seen[:, : self._sink] = True
+            mask = torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -math.inf)
+            self._masks[queries, keys, dtype] = mask[:, :keys]
+        return self._masks[queries, keys, dtype]
 
     def groups(self, max_keys: int) -> list[RunGroup]:
         """Each run has its own copy of a shared key, so all at once could take the square of the pack's length."""

@@ -29,12 +29,16 @@ def without_cudnn(device: torch.device) -> Iterator[None]:
         flags.enable_cudnn_sdp(True)
 
 
-def attend_one_run(query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float) -> Tensor:
-    """All are [tokens, b, heads, d]. The queries are the last of the keys' positions."""
+def attend_one_run(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, mask: Tensor | None
+) -> Tensor:
+    """All are [tokens, b, heads, d]. The queries are the last of the keys' positions. A `mask` replaces the causal."""
     rows, columns = len(query), len(key)
     query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
     options: dict[str, Any] = {"scale": scale, "dropout_p": dropout, "enable_gqa": query.shape[1] != key.shape[1]}
-    if rows == columns:
+    if mask is not None:
+        output = scaled_dot_product_attention(query, key, value, mask, **options)
+    elif rows == columns:
         output = scaled_dot_product_attention(query, key, value, is_causal=True, **options)
     elif not query.is_cpu:
         from torch.nn.attention.bias import CausalBias, CausalVariant

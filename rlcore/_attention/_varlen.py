@@ -12,8 +12,6 @@ from torch import Tensor
 
 from ._runs import RunGroup
 
-_CAUSAL = (-1, 0)  # the window: all earlier keys and no later one, counted from the lower right
-
 
 @functools.cache
 def _kernel() -> Callable[..., Tensor] | None:
@@ -39,7 +37,7 @@ def can_use_varlen(query: Tensor, value: Tensor, dropout: float) -> bool:
     return fits and half and not dropout and _has_flash_attention(query.device) and _kernel() is not None
 
 
-def attend_varlen(query: Tensor, key: Tensor, value: Tensor, group: RunGroup, scale: float | None) -> Tensor:
+def attend_varlen(query: Tensor, key: Tensor, value: Tensor, group: RunGroup, scale: float, window: int | None) -> Tensor:
     kernel = _kernel()
     assert kernel is not None
     output = kernel(
@@ -51,7 +49,7 @@ def attend_varlen(query: Tensor, key: Tensor, value: Tensor, group: RunGroup, sc
         max(group.query_lengths),
         max(group.key_lengths),
         scale=scale,
-        window_size=_CAUSAL,
+        window_size=(-1 if window is None else window - 1, 0),  # earlier and later keys, from the lower right
         enable_gqa=query.shape[2] != key.shape[2],
     )
     return output.unsqueeze(1)

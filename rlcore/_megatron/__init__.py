@@ -4,7 +4,15 @@ Each patch is a function marked `@patch` or `@patch_before`, with its reason in 
 imported by the first call that needs it.
 """
 
-from ._building import define_router_gemm, mark_sharded_parameters, reduce_experts_over_tp, set_rotary_frequencies
+from ._building import (
+    define_router_gemm,
+    in_16_bits,
+    mark_sharded_parameters,
+    reduce_experts_over_tp,
+    scale_rotated_columns,
+    set_bias,
+    set_rotary_frequencies,
+)
 from ._core_attention import CausalAttention, rotate_at_positions, runs_params, take_over_attention
 from ._cpu import in_cpu_mode, on_cuda, run_megatron_on_cpu
 from ._ddp import (
@@ -53,7 +61,7 @@ from ._quiet import ignore_warnings_about_megatron, import_megatron, quiet_fallb
 from ._random import branch_random_states, random_states, set_random_states
 from ._routes import Steering, check_steerable, moe_layer_numbers, steer_routers, why_not_steerable
 from ._schedule import microbatch_count, run_schedule
-from ._settings import check_model_fields, check_plain_attention, check_settings, experts_span_batches
+from ._settings import check_model_fields, check_settings, experts_span_batches
 from ._shards import Shard, overwriting_weights, shards_of_range, weight_shards
 from ._transformer_engine import fusion_settings, mark_grouped_experts, parameters_by_expert, uses_transformer_engine
 from ._view import ModelView, chunks_of, unwrap, view_or_raise

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._versions import patch, patch_before
@@ -44,5 +46,43 @@ def reduce_experts_over_tp(model: Any) -> None:
 
 @patch
 def set_rotary_frequencies(model: Any, inverse_frequencies: Tensor) -> None:
-    """`GPTModel` takes no linear RoPE factor of a checkpoint's kind, and only some of Llama 3's parameters."""
+    """`GPTModel` takes only some of the parameters of a checkpoint's RoPE. Fewer frequencies rotate fewer columns."""
     model.rotary_pos_emb.inv_freq = inverse_frequencies
+
+
+@patch
+def scale_rotated_columns(core_attention: Any, width: int, factor: float) -> None:
+    """YaRN scales the rotated columns of queries and keys. Megatron takes no given factor, and its fused RoPE none.
+
+    Scaling the queries twice gives the same scores.
+    """
+    core_attention.register_forward_pre_hook(functools.partial(_scale_queries, width, factor**2))
+
+
+def _scale_queries(width: int, factor: float, _module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    query, *others = arguments
+    return torch.cat([query[..., :width] * factor, query[..., width:]], -1), *others
+
+
+@patch
+def set_bias(linear: type, bias: bool) -> type:
+    """For a layer spec: the same linear layer, with or without a bias. `add_bias_linear` decides for all at once."""
+
+    class Builder:  # Megatron would not call a function
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            return linear(*args, **kwargs | {"bias": bias})
+
+    return Builder
+
+
+@patch
+def in_16_bits(model: Any) -> Any:
+    """`Float16Module` rounds the routers' expert bias, which they only later make float32 again."""
+    from megatron.core.transformer.module import Float16Module
+
+    routers = [module for module in model.modules() if getattr(module, "expert_bias", None) is not None]
+    biases = [router.expert_bias for router in routers]
+    wrapped = Float16Module(model.config, model)
+    for router, bias in zip(routers, biases):
+        router.expert_bias = bias
+    return wrapped

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._attention import Runs, attend, separate_segments
 from .._distributed import gather_sequences, group_rank, group_size, zigzag_positions
 from .._override import override
-from ._settings import check_plain_attention
+from ._settings import check_attention_settings, window_of
 from ._versions import patch
 from ._view import ModelView
 
@@ -25,10 +25,33 @@ class CausalAttention(nn.Module):
     Under context parallelism, keys and values are gathered, and each rank attends for its own tokens.
     """
 
-    def __init__(self, config: Any, *, softmax_scale: float | None = None, pg_collection: Any, **_: Any) -> None:
+    _window: int | None = None
+
+    def __init__(
+        self, config: Any, *, layer_number: int = 1, softmax_scale: float | None = None, pg_collection: Any, **_: Any
+    ) -> None:
         super().__init__()
-        check_plain_attention(config)
+        check_attention_settings(config)
         self.config, self._scale, self._cp_group = config, softmax_scale, pg_collection.cp
+        if config.window_size:
+            self._window = window_of(config, layer_number)
+        if config.softmax_type == "vanilla":
+            return
+        self._tp_group = pg_collection.tp
+        zeros = torch.zeros(config.num_attention_heads // group_size(self._tp_group), dtype=config.params_dtype)
+        if config.softmax_type == "learnable":
+            self.softmax_offset = nn.Parameter(zeros)
+            vars(self.softmax_offset).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
+        else:
+            self.register_buffer("softmax_offset", zeros, persistent=False)
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+
+        if not (state := self.state_dict(keep_vars=True)):
+            return {}
+        groups = {"tp_group": self._tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        return make_sharded_tensors_for_checkpoint(state, prefix, {"softmax_offset": 0}, sharded_offsets, **groups)
 
     def forward(
         self,
@@ -49,7 +72,9 @@ class CausalAttention(nn.Module):
         key, value = gather_sequences([key, value], runs.cp_places, self._cp_group, dim=0, sum_grads=True)
         dropout = self.config.attention_dropout if self.training else 0.0
         with _dropout_generator() if dropout else contextlib.nullcontext():
-            return attend(query, key, value, runs, scale=self._scale, dropout=dropout).flatten(2)
+            return attend(
+                query, key, value, runs, scale=self._scale, dropout=dropout, window=self._window, sinks=sinks_of(self)
+            ).flatten(2)
 
     def _read_runs(self, query: Tensor, params: Any) -> Runs:
         size, rank = group_size(self._cp_group), group_rank(self._cp_group)
@@ -63,6 +88,11 @@ class CausalAttention(nn.Module):
             params.rlcore_edges = edges
             params.rlcore_runs = _separate_runs(edges.diff().tolist(), size, rank, query.device)
         return params.rlcore_runs
+
+
+def sinks_of(core_attention: Any) -> Tensor | None:
+    """Megatron's attention, Transformer Engine's and rlcore's all have them under this name."""
+    return getattr(core_attention, "softmax_offset", None)
 
 
 def _separate_runs(lengths: list[int], cp_size: int, cp_rank: int, device: torch.device) -> Runs:
@@ -121,6 +151,9 @@ def take_over_attention(view: ModelView) -> Iterator[None]:
         for layer in (layer for core in view.cores for layer in core.decoder.layers):
             foreign = layer.self_attention.core_attention
             if not isinstance(foreign, CausalAttention):
-                own = CausalAttention(view.config, softmax_scale=view.config.softmax_scale, pg_collection=view.groups)
+                number, scale = layer.layer_number, view.config.softmax_scale
+                own = CausalAttention(view.config, layer_number=number, softmax_scale=scale, pg_collection=view.groups)
+                if sinks_of(own) is not None:
+                    own.softmax_offset = foreign.softmax_offset
                 stack.enter_context(override(foreign, forward=own.train(foreign.training).forward))
         yield

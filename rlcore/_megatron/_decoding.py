@@ -13,18 +13,19 @@ from .._attention import Rotation
 from .._distributed import group_size
 from .._override import override
 from ..ops import few_rows_linear
+from ._core_attention import sinks_of
 from ._lora import adapters
-from ._settings import check_experts_take_ragged_input, check_plain_attention, is_self_attention
+from ._settings import check_experts_take_ragged_input, check_attention_settings, is_self_attention, window_of
 from ._versions import patch
 from ._view import ModelView
 
-# From a layer's number and its rotated query, key and value, to the attention's output.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# From a layer's number, its rotated query and key, its value, its window and its sinks, to the attention's output.
+Attend = Callable[[int, Tensor, Tensor, Tensor, int | None, Tensor | None], Tensor]
 
 
 def check_decodable(view: ModelView) -> None:
     config = view.config
-    check_plain_attention(config)
+    check_attention_settings(config)
     check_experts_take_ragged_input(view)
     for name in ("mtp_num_layers", "fp8", "fp4", "moe_expert_capacity_factor", "apply_query_key_layer_scaling"):
         if getattr(config, name, None):
@@ -44,7 +45,7 @@ def check_decodable(view: ModelView) -> None:
 def cache_entries_per_token(view: ModelView) -> int:
     """How many numbers this rank's layers keep of a token's keys and values."""
     layers = [layer.self_attention for core in view.cores for layer in core.decoder.layers]
-    return sum(2 * own.num_query_groups_per_partition * own.hidden_size_per_attention_head for own in layers)
+    return sum(own.num_query_groups_per_partition * (own.key_hidden_size + own.val_hidden_size) for own in layers)
 
 
 @patch
@@ -94,18 +95,22 @@ def replace_attention(view: ModelView, attend: Attend) -> Iterator[Callable[[Ten
             table = angles(core, 1 << longest.bit_length())
             rotations[core] = Rotation(table[positions], config.rotary_interleaved, config.params_dtype)
 
-    def forward(number: int, rotating: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-        if (rotate := rotations.get(rotating)) is not None:
-            query, key = rotate(query), rotate(key)
-        return attend(number, query, key, value)
+    def forward_of(core: Any, layer: Any) -> Callable[..., Tensor]:
+        number = layer.layer_number
+        skips_rope = config.no_rope_freq and config.no_rope_freq[number - 1]
+        window, sinks = window_of(config, number), sinks_of(layer.self_attention.core_attention)
+
+        def forward(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+            if core in rotations and not skips_rope:
+                query, key = rotations[core](query), rotations[core](key)
+            return attend(number, query, key, value, window, sinks)
+
+        return forward
 
     with contextlib.ExitStack() as stack:
         for core in rotary:
             stack.enter_context(override(core.rotary_pos_emb, forward=lambda *_, **__: None))
         for core in view.cores:
             for layer in core.decoder.layers:
-                number = layer.layer_number
-                skips_rope = config.no_rope_freq and config.no_rope_freq[number - 1]
-                own = functools.partial(forward, number, None if skips_rope else core)
-                stack.enter_context(override(layer.self_attention.core_attention, forward=own))
+                stack.enter_context(override(layer.self_attention.core_attention, forward=forward_of(core, layer)))
         yield set_positions

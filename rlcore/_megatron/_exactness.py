@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ._core_attention import CausalAttention
-from ._settings import check_plain_attention, is_self_attention
+from ._settings import check_attention_settings, is_self_attention
 from ._view import ModelView, wrappers
 
 _KNOWN_CODE = ("megatron.", "transformer_engine.", "torch.", "rlcore.")
@@ -55,7 +55,7 @@ def _why_experts_count_tokens(view: ModelView, training: bool) -> str | None:
         return "the MoE auxiliary loss (moe_aux_loss_coeff) counts every token of every row"
     if config.moe_z_loss_coeff:
         return "the MoE auxiliary z-loss (moe_z_loss_coeff) counts every token of every row"
-    if config.moe_router_enable_expert_bias:
+    if config.moe_router_enable_expert_bias and config.moe_router_bias_update_rate:
         return "the expert bias (moe_router_enable_expert_bias) counts every token of every row"
     return None
 
@@ -78,7 +78,7 @@ def why_tokens_are_random(view: ModelView, *, training: bool) -> str | None:
 def why_attention_takes_no_runs(view: ModelView, *, take_over: bool) -> str | None:
     """With `take_over`, Megatron's and Transformer Engine's attention would be replaced by rlcore's."""
     try:
-        check_plain_attention(view.config)
+        check_attention_settings(view.config)
     except ValueError as error:
         return str(error)
     for core in view.cores:

@@ -63,14 +63,21 @@ def is_self_attention(attention: Any) -> bool:
     return any(kind.__name__ == "SelfAttention" for kind in type(attention).__mro__)
 
 
-def check_plain_attention(config: Any) -> None:
-    """For code that computes attention itself, as softmax(q k) v under a causal mask."""
-    unusual = ("window_size", "multi_latent_attention", "experimental_attention_variant", "attn_logit_softcapping")
-    for name in unusual:
+def check_attention_settings(config: Any) -> None:
+    """For code that computes attention itself: causal, with a sliding window and sinks at most."""
+    for name in ("multi_latent_attention", "experimental_attention_variant", "attn_logit_softcapping"):
         if getattr(config, name, None):
             raise ValueError(f"rlcore's attention does not support {name}")
-    if config.softmax_type != "vanilla":
-        raise ValueError(f"rlcore's attention does not support softmax_type={config.softmax_type!r}")
+    if config.window_size and config.window_size[1] != 0:
+        raise ValueError(f"rlcore's attention does not support window_size={config.window_size}, which looks ahead")
+
+
+def window_of(config: Any, layer_number: int) -> int | None:
+    """How many keys a query of this layer sees, its own included, if not all."""
+    from megatron.core.transformer.utils import is_layer_window_attention
+
+    slides = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
+    return config.window_size[0] + 1 if slides and config.window_size[0] >= 0 else None
 
 
 def check_model_fields(view: ModelView, dimensions: Mapping[str, int | None], *, needs_logits: bool) -> None:

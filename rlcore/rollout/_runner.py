@@ -99,10 +99,12 @@ class ModelRunner:
             logits, shard = _logits_at(output, torch.tensor(places, device=device)), output.shard
         return draw_tokens(view, logits, shard, draws, self._record_kept)
 
-    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         assert self._runs is not None
-        cache = self.cache.layer(layer, key, value)
-        return attend_paged(query, key, value, cache, self._runs, self._view.config.softmax_scale).flatten(2)
+        cache, scale = self.cache.layer(layer, key, value), self._view.config.softmax_scale
+        return attend_paged(query, key, value, cache, self._runs, scale, window, sinks).flatten(2)
 
     def _run_stages(self, ids: Tensor, positions: Tensor) -> Tensor | LastStageOutput:
         view, dtype = self._view, self._view.config.pipeline_dtype
