@@ -20,6 +20,7 @@ from .measure import Row, device
 RAW = Path("benchmarks/results")
 # As a GPU's allocator does. Otherwise a contender pays for the pages that the one before it gave back.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 17)}  # so that the peak is of what was in use at once
 HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 # `make bench` installs TRL in a folder of its own. Unless told not to, TRL reports each trainer to the hub.
 TRL_PATH = os.pathsep.join(filter(None, map(os.environ.get, ("RLCORE_BENCH_TRL", "PYTHONPATH"))))
@@ -41,6 +42,8 @@ SUITES = {
     "planning-trees": ("planning", "trees", 1, {}),
     "transport": ("transport", "run", 2, {}),
     "weight-sync": ("weight_sync", "run", 2, KEEP_MEMORY),
+    "weight-sync-memory": ("weight_sync", "memory", 2, RETURN_MEMORY),
+    "loading": ("loading", "run", 2, RETURN_MEMORY),
     "replay": ("replay", "run", 1, {}),
     "generation": ("generation", "run", 1, {}),
     "grpo-step": ("grpo_step", "against_trl", 1, KEEP_MEMORY | WITH_TRL),
@@ -69,7 +72,7 @@ def run_suite(suite: str, path: Path, merged: Path) -> None:
     module, function, ranks, _ = SUITES[suite]
     arguments = [sweep_of_this_machine(merged)] if suite == "head" else []
     machine, commit = describe_machine(), results.commit()
-    rlcore.init_distributed(tp=1 if suite == "weight-sync" else ranks)
+    rlcore.init_distributed(tp=1 if module == "weight_sync" else ranks)
     rows = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
     if torch.distributed.get_rank() == ranks - 1:  # in a transfer, the receiver finishes last
         record = {"format": 1, "suite": suite, "commit": commit, "machine": machine, "rows": rows}

@@ -1,6 +1,7 @@
 """Logprobs from hidden states, forward and backward, against bare GEMMs and peers.
 
-All contenders get the same inputs, and the setting that `head-sweep` found fastest for them.
+All contenders get the same inputs. rlcore has its default tile, and the others the setting that `head-sweep` found
+fastest for them.
 """
 
 from functools import partial
@@ -39,8 +40,7 @@ class Cases:
         self.on_cuda = device().type == "cuda"
 
     def _contenders(self, problem: Problem, named: dict[str, Scorer]) -> dict[str, Contender]:
-        tile = self.settings["rlcore"]
-        return {name: scorers.with_tile(tile, both_passes(score, problem)) for name, score in named.items()}
+        return {name: both_passes(score, problem) for name, score in named.items()}
 
     def _floor(self, name: str) -> dict[str, Contender]:
         return {f"floor: {name}": bare_gemms(self.problem, self.settings[name], backward=name == "three GEMMs")}
@@ -53,8 +53,6 @@ class Cases:
             for name, setting in self.settings.items():
                 if name in row["contender"]:
                     row["setting"] = setting
-            if "rlcore" in row["contender"]:
-                row["is_default"] = tuple(row["setting"]) == scorers.default_tile()
         return rows
 
     def kept_sets(self) -> list[Row]:

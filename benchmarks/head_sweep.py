@@ -40,15 +40,15 @@ def sweep(tokens: int, width: int, vocab: int, tiles: list[tuple[int, int]], rou
 
 
 def fastest(rows: list[Row]) -> dict[str, Any]:
-    """Each contender's best setting."""
+    """Each contender's best setting. rlcore gets its default, since that is what users get."""
     slowest_first = sorted(rows, key=lambda row: -row["ratio"])
-    return {row["case"].split(", ")[-1]: row["setting"] for row in slowest_first}
+    return {row["case"].split(", ")[-1]: row["setting"] for row in slowest_first} | {"rlcore": scorers.default_tile()}
 
 
 def run() -> list[Row]:
     if device().type == "cuda":
         tiles = [(2048, 8192), (4096, 4096), (4096, 8192), (4096, 16384), (4096, 32768)]
         return sweep(4096, 4096, 131072, tiles, 11)
-    # An eighth of the vocabulary changes the number of tiles, not their size.
+    # Less of the vocabulary changes the number of tiles, not their size. Many short rounds cancel more noise.
     tiles = [(512, 2048), (1024, 512), (1024, 1024), (1024, 2048), (1024, 4096), (1024, 8192)]
-    return sweep(1024, 896, 151936 // 8, tiles, 5)
+    return sweep(1024, 896, 151936 // 16, tiles, 13)

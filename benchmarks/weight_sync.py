@@ -41,25 +41,31 @@ def from_rank_0(value: Any) -> Any:
     return rlcore.broadcast_rollouts([value] if dist.get_rank() == 0 else None)[0]
 
 
-def load(settings: dict[str, Any]) -> list[Any]:
-    """Each rank gets a model of its own, as if it were a job by itself."""
+def save_model(settings: dict[str, Any], folder: str) -> int:
+    """Returns the bytes of its largest tensor."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    with torch.device("meta"):
+        source = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=torch.bfloat16)
+    source.to_empty(device="cpu").tie_weights()
+    for parameter in source.parameters():
+        parameter.data.fill_(0.5)
+    source.save_pretrained(folder)
+    return max(parameter.nbytes for parameter in source.parameters())
+
+
+def load(settings: dict[str, Any]) -> list[Any]:
+    """Each rank gets a model of its own, as if it were a job by itself."""
     with tempfile.TemporaryDirectory() as folder:
         if dist.get_rank() == 0:
-            with torch.device("meta"):
-                source = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=torch.bfloat16)
-            source.to_empty(device="cpu").tie_weights()
-            for parameter in source.parameters():
-                parameter.data.fill_(0.5)
-            source.save_pretrained(folder)
+            save_model(settings, folder)
         model = rlcore.load_pretrained(from_rank_0(folder), dtype=torch.bfloat16)
     groups = model[0].module.pg_collection
     groups.dp = groups.tp
     return model
 
 
-def case(title: str, settings: dict[str, Any], group: Any) -> list[Row]:
+def case(title: str, settings: dict[str, Any], group: Any, rounds: int) -> list[Row]:
     model, sending = load(settings), dist.get_rank() == 0
     sizes = [tensor.nbytes for _, tensor in rlcore.export_weights(model)]
     flat = torch.ones(sum(sizes), dtype=torch.uint8, device=device())
@@ -90,15 +96,20 @@ def case(title: str, settings: dict[str, Any], group: Any) -> list[Row]:
         "a bare broadcast per tensor": bare_one_by_one,
     }
     title += f": {len(sizes):,} tensors, {sum(sizes) / MIB:.0f} MiB, the largest {max(sizes) / MIB:.1f} MiB"
-    rows = compare(title, {name: Contender(run) for name, run in runs.items()}, 5)
+    rows = compare(title, {name: Contender(run) for name, run in runs.items()}, rounds)
     for row, senders in zip(rows, from_rank_0(rows)):
         row["sender_extra_mib"], row["receiver_extra_mib"] = senders["extra_mib"], row.pop("extra_mib")
         del row["collectives"]  # it counts only groups in torch's registry
     return rows
 
 
-def run() -> list[Row]:
+def run(rounds: int = 11) -> list[Row]:
     with socket.create_server((HOST, 0)) as server:
         port = from_rank_0(server.getsockname()[1])
     with rlcore.weight_group(HOST, port, dist.get_rank(), 2) as group:
-        return case("dense", DENSE, group) + case("small experts", SMALL_EXPERTS, group)
+        return case("dense", DENSE, group, rounds) + case("small experts", SMALL_EXPERTS, group, rounds)
+
+
+def memory() -> list[Row]:
+    """For an allocator that returns what is freed. One that keeps it would add its own gaps to the peak."""
+    return run(rounds=1)

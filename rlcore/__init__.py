@@ -20,7 +20,7 @@ _EXPORTS = {
     "models": """ValueHead export_weights init_distributed layer_spec load_pretrained run_megatron_on_cpu
         add_lora load_adapter save_adapter without_lora
         load_weights receive_weights send_weights weight_group
-        save_pretrained wrap_ddp""",
+        save_pretrained wrap_ddp Family StoredTensor register_family""",
     "compat": "",
 }
 _PACKAGE_OF = {name: package for package, names in _EXPORTS.items() for name in names.split()}

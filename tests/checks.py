@@ -30,14 +30,15 @@ class Checks(dict):
 
         return add
 
-    def run(self, size, set_up, *args):
+    def run(self, size, set_up, *args, **options):
         """Calls `set_up(*args)` on `size` ranks, then every check. After one fails, the rest get fresh ranks."""
         outcomes = Outcomes()
         while pending := [name for name in self if name not in outcomes]:
             with tempfile.TemporaryDirectory() as folder:
                 failure = None
                 try:
-                    run_ranks(size, _run_in_turn, set_up, args, [self[name] for name in pending], Path(folder))
+                    checks = [self[name] for name in pending]
+                    run_ranks(size, _run_in_turn, set_up, args, checks, Path(folder), **options)
                 except AssertionError as error:
                     failure = str(error)
                 reached = max((int(marker.name) for marker in Path(folder).iterdir()), default=None)

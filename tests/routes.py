@@ -21,36 +21,38 @@ def random_routes(batch, layers=2, experts=4, k=2, seed=0):
     return routes
 
 
-def softmax_router(logits):
-    """Returns the experts' weights, and the scores that choose among them."""
-    return logits.softmax(1), logits
-
-
 @contextlib.contextmanager
-def forced(model, routes, router=softmax_router):
-    """Yields a list that gains each MoE layer's experts [B, S, k], in rising order."""
+def forced(model, routes, router=None):
+    """Yields a list that gains each MoE layer's experts [B, S, k], in rising order.
+
+    `router` replaces the family's own. From the logits, it gives the experts' weights, and the scores that choose.
+    """
     used = []
 
     def forward_of(gate, given):
         def forward(hidden):
-            logits = hidden @ gate.weight.T
-            weights, scores = router(logits.to(torch.promote_types(logits.dtype, torch.float32)))
-            experts = scores.topk(gate.top_k).indices.where(given < 0, given)
+            logits, _, experts = type(gate).forward(gate, hidden)
+            wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            weights = wide.sigmoid() if hasattr(gate, "e_score_correction_bias") else wide.softmax(1)
+            if router is not None:
+                weights, scores = router(wide)
+                experts = scores.topk(gate.top_k).indices
+            experts = experts.where(given < 0, given)
             used.append(experts.sort().values.view(*routes.shape[:2], -1))
             weights = weights.gather(1, experts)
-            weights = weights / weights.sum(1, keepdim=True) if gate.norm_topk_prob else weights
-            return logits, weights.to(logits.dtype), experts
+            weights = weights / weights.sum(1, keepdim=True) if getattr(gate, "norm_topk_prob", True) else weights
+            return logits, weights.to(logits.dtype) * getattr(gate, "routed_scaling_factor", 1), experts
 
         return forward
 
-    gates = [layer.mlp.gate for layer in model.model.layers if hasattr(layer.mlp, "gate")]
+    gates = [module for module in model.modules() if type(module).__name__.endswith("Router")]
     with contextlib.ExitStack() as stack:
         for gate, given in zip(gates, routes.flatten(0, 1).unbind(1), strict=True):
             stack.enter_context(mock.patch.object(gate, "forward", forward_of(gate, given)))
         yield used
 
 
-def expected(folder, batch, routes, router=softmax_router, model=None):
+def expected(folder, batch, routes, router=None, model=None):
     """`tiny.expected` under these routes, and as "routes" the experts that all tokens went to."""
     model = model or t.transformers_model(folder)
     with forced(model, routes, router) as used:

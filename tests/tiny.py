@@ -1,6 +1,7 @@
 """Small random models, batches for them, and what transformers makes of both in one process."""
 
 import contextlib
+import copy
 import functools
 from unittest import mock
 
@@ -10,7 +11,31 @@ import torch.distributed as dist
 import rlcore
 
 VOCAB = 101  # odd, so that tensor parallelism pads it
-FAMILIES = {
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+QWEN3_EXPERTS = {
+    "head_dim": 8,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "norm_topk_prob": True,
+    "mlp_only_layers": [0, 1],
+}
+SIGMOID_EXPERTS = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_intermediate_size": 16,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.5,
+    "first_k_dense_replace": 2,
+    "num_nextn_predict_layers": 0,
+}
+GROUPS = {"n_routed_experts": 8, "n_group": 2}
+LATENTS = {"num_key_value_heads": 4, "kv_lora_rank": 12, "qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 8}
+# Each family under its own name, and its options under others.
+MODELS = {
     "llama": {
         "tie_word_embeddings": True,
         "rope_parameters": {
@@ -24,15 +49,53 @@ FAMILIES = {
     },
     "qwen2": {},
     "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
-    "qwen3_moe": {
+    "qwen3_moe": QWEN3_EXPERTS,
+    "mistral": {"sliding_window": 5},
+    "glm4_moe": {
+        **SIGMOID_EXPERTS,
+        **GROUPS,
+        "head_dim": 16,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "rope_parameters": YARN | {"partial_rotary_factor": 0.5},
+    },
+    "deepseek_v3": {
+        **SIGMOID_EXPERTS,
+        **GROUPS,
+        **LATENTS,
+        "q_lora_rank": 20,
+        "attention_bias": True,
+        "rms_norm_eps": 1e-2,
+        "rope_parameters": YARN | {"mscale": 1.5, "mscale_all_dim": 0.8},
+    },
+    "gpt_oss": {
         "head_dim": 8,
-        "num_experts": 4,
+        "num_local_experts": 4,
         "num_experts_per_tok": 2,
-        "moe_intermediate_size": 16,
-        "norm_topk_prob": True,
-        "mlp_only_layers": [0, 1],
+        "intermediate_size": 24,
+        "sliding_window": 5,
+        "swiglu_limit": 1.0,
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "llama-biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+    "llama-mlp-bias": {"model_type": "llama", "mlp_bias": True},
+    "qwen2-window": {"model_type": "qwen2", **WINDOW, "max_window_layers": 1},
+    "qwen3-yarn": {"model_type": "qwen3", "head_dim": 16, "attention_bias": True, "rope_parameters": YARN},
+    "qwen3-one-key-head": {"model_type": "qwen3", "head_dim": 8, "num_key_value_heads": 1, "attention_bias": True},
+    "qwen3_moe-window": {"model_type": "qwen3_moe", **QWEN3_EXPERTS, **WINDOW, "attention_bias": True},
+    "glm4_moe-plain": {"model_type": "glm4_moe", **SIGMOID_EXPERTS},
+    "deepseek_v3-lite": {
+        "model_type": "deepseek_v3",
+        **SIGMOID_EXPERTS,
+        **LATENTS,
+        "q_lora_rank": None,
+        "rope_interleave": False,
     },
 }
+
+
+def has_experts(name):
+    return "num_experts_per_tok" in MODELS[name]
 
 
 def save_tiny(path, family, **settings):
@@ -49,11 +112,15 @@ def save_tiny(path, family, **settings):
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    config = AutoConfig.for_model(family, **sizes | FAMILIES.get(family, {}) | settings)
+    fields = copy.deepcopy({"model_type": family} | sizes | MODELS.get(family, {}) | settings)
+    config = AutoConfig.for_model(**fields)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0.0, 0.15)
     model.save_pretrained(path, max_shard_size="60KB" if family == "qwen2" else "1GB")
 
 
@@ -98,13 +165,13 @@ def example_loss(scores, batch, totals):
 
 
 def hugging_face_gradients(model):
-    """By the names in the checkpoint, where experts are separate tensors."""
+    """By the names in the checkpoint, where experts are separate tensors, except in gpt-oss."""
     found = {}
     for name, parameter in model.named_parameters():
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
         prefix, _, last = name.rpartition(".")
         parts = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.get(last)
-        if parts is None:
+        if parts is None or model.config.model_type == "gpt_oss":
             found[name] = gradient
             continue
         for expert, whole in enumerate(gradient):
@@ -181,7 +248,7 @@ def whole_gradients(model):
         for module in (module for chunk in model for module in chunk.modules()):
             gradients = {name: None if x is None else x.main_grad for name, x in module._parameters.items()}
             stack.enter_context(mock.patch.dict(module._parameters, gradients))
-        return dict(rlcore.export_weights(model))
+        return {name: x for name, x in rlcore.export_weights(model) if not name.endswith("e_score_correction_bias")}
 
 
 def assert_matches(actual, wanted, tolerance=1e-4):

@@ -37,7 +37,9 @@ def can_use_varlen(query: Tensor, value: Tensor, dropout: float) -> bool:
     return fits and half and not dropout and _has_flash_attention(query.device) and _kernel() is not None
 
 
-def attend_varlen(query: Tensor, key: Tensor, value: Tensor, group: RunGroup, scale: float, window: int | None) -> Tensor:
+def attend_varlen(
+    query: Tensor, key: Tensor, value: Tensor, group: RunGroup, scale: float, window: int | None
+) -> Tensor:
     kernel = _kernel()
     assert kernel is not None
     output = kernel(

@@ -15,7 +15,7 @@ from .._override import override
 from ..ops import few_rows_linear
 from ._core_attention import sinks_of
 from ._lora import adapters
-from ._settings import check_experts_take_ragged_input, check_attention_settings, is_self_attention, window_of
+from ._settings import check_attention_settings, check_experts_take_ragged_input, is_self_attention, window_of
 from ._versions import patch
 from ._view import ModelView
 

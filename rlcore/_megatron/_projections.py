@@ -52,12 +52,12 @@ def fused_linears(view: ModelView) -> Iterator[FusedLinear]:
 
     config, tp = view.config, group_size(view.tp)
     if config.num_query_groups % tp:
-        raise ValueError(f"the model's {config.num_query_groups} key-value heads are not divisible by tp")
+        raise ValueError(f"LoRA needs tp to divide the model's {config.num_query_groups} key-value heads")
     head, hidden = config.kv_channels, config.hidden_size
     queries = head * config.num_attention_heads // config.num_query_groups
     for layer in (layer for core in view.cores for layer in core.decoder.layers):
         attention, mlp = getattr(layer, "self_attention", None), getattr(layer, "mlp", None)
-        if not is_self_attention(attention):
+        if not (is_self_attention(attention) and hasattr(attention.linear_qkv, "weight")):
             raise ValueError(f"LoRA does not support the attention layer {type(attention).__name__}")
         prefix = f"model.layers.{layer.layer_number - 1}.self_attn."
         rows = {"q_proj": queries, "k_proj": head, "v_proj": head}

@@ -3,6 +3,7 @@
 from .._megatron import run_megatron_on_cpu
 from ._adapter_folder import load_adapter, save_adapter
 from ._export import export_weights, save_pretrained
+from ._family import Family, StoredTensor
 from ._launch import init_distributed
 from ._layers import ValueHead
 from ._load import load_pretrained
@@ -12,8 +13,11 @@ from ._spec import layer_spec
 from ._sync import receive_weights, send_weights
 from ._weight_group import weight_group
 from ._wrap import wrap_ddp
+from .families import register_family
 
 __all__ = [
+    "Family",
+    "StoredTensor",
     "ValueHead",
     "add_lora",
     "export_weights",
@@ -23,6 +27,7 @@ __all__ = [
     "load_pretrained",
     "load_weights",
     "receive_weights",
+    "register_family",
     "run_megatron_on_cpu",
     "save_adapter",
     "save_pretrained",

@@ -9,72 +9,67 @@ from typing import Any
 
 import torch
 
-# By model_type, how transformers' class names begin.
-FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe"}
+from ._family import Family, refuse
+from .families import FAMILIES
+
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a batch's length
 
 
 @dataclass(frozen=True)
 class Architecture:
+    family: Family
     settings: dict[str, Any]  # for TransformerConfig
     vocab_size: int
     max_length: int
     tied: bool
     rope_parameters: dict[str, Any]
     inverse_frequencies: torch.Tensor
+    rotary_scale: float  # of the rotated columns, unless `softmax_scale` has it
 
 
 def read_architecture(stored: dict[str, Any]) -> Architecture:
-    family = stored.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise ValueError(f"the architecture {family!r} is not supported, only {', '.join(FAMILIES)}")
+    model_type = stored.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ValueError(
+            f"the architecture {model_type!r} is not supported, only {', '.join(FAMILIES)}; "
+            "rlcore.register_family adds others"
+        )
     from transformers import AutoConfig
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     _check_stored(stored)
     # This fills in each family's defaults and renames old keys, in place.
     config: Any = AutoConfig.for_model(**copy.deepcopy(stored))
-    _check_supported(config)
+    family = FAMILIES[model_type](config)
+    settings = family.settings()
+    _check_supported(family, settings)
 
-    rope = config.rope_parameters
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    settings = {
-        "num_layers": config.num_hidden_layers,
-        "hidden_size": config.hidden_size,
-        "ffn_hidden_size": config.intermediate_size,
-        "num_attention_heads": config.num_attention_heads,
-        "num_query_groups": config.num_key_value_heads,
-        "kv_channels": head_size,
-        "normalization": "RMSNorm",
-        "layernorm_epsilon": config.rms_norm_eps,
-        "gated_linear_unit": True,
-        "activation_func": torch.nn.functional.silu,
-        "add_bias_linear": False,
-        "add_qkv_bias": family == "qwen2",
-        "qk_layernorm": family.startswith("qwen3"),
-        "hidden_dropout": 0.0,
-        "attention_dropout": config.attention_dropout or 0.0,
-    }
-    if family == "qwen3_moe" and config.num_experts > 0:
-        settings |= _expert_settings(config)
-    if rope["rope_type"] == "default":
-        frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
-    else:
-        frequencies, _ = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    frequencies, scale = _read_rope(family)
+    if scale != 1 and 2 * len(frequencies) == family.head_size:
+        # YaRN scales whole queries and keys, which the softmax's scale does at no cost.
+        settings["softmax_scale"] = settings.get("softmax_scale", family.head_size**-0.5) * scale**2
+        scale = 1.0
     sizes = (config.vocab_size, config.max_position_embeddings)
-    return Architecture(settings, *sizes, config.tie_word_embeddings, rope, frequencies)
+    return Architecture(
+        family, settings, *sizes, config.tie_word_embeddings, config.rope_parameters, frequencies, scale
+    )
 
 
-def _refuse(unsupported: dict[str, Any]) -> None:
-    for name, present in unsupported.items():
-        if present:
-            raise ValueError(f"{name} is not supported")
+def _read_rope(family: Family) -> tuple[torch.Tensor, float]:
+    """The inverse frequencies, and the factor on their sines and cosines."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = family.config.rope_parameters
+    if rope["rope_type"] != "default":
+        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](family.config)
+    size = int((getattr(family.config, "head_dim", None) or family.head_size) * rope.get("partial_rotary_factor", 1))
+    return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
 
 
 def _check_stored(stored: dict[str, Any]) -> None:
     """Fields that change how the others are read."""
     per_layer = (stored.get("per_layer_config") or {}).values()
     rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
-    _refuse(
+    refuse(
         {
             "configuration_files": stored.get("configuration_files"),
             "quantization_config": stored.get("quantization_config"),
@@ -84,30 +79,33 @@ def _check_stored(stored: dict[str, Any]) -> None:
     )
 
 
-def _check_supported(config: Any) -> None:
-    family, rope = config.model_type, config.rope_parameters
-    layer_types = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
-    slides = "sliding_attention" in layer_types or (family == "qwen3_moe" and config.sliding_window is not None)
-    _refuse(
+def _check_supported(family: Family, settings: dict[str, Any]) -> None:
+    """What any family's config may say, whether or not the family has looked at it."""
+    config, rope = family.config, family.config.rope_parameters
+    known = {"full_attention", "sliding_attention"} if "window_size" in settings else {"full_attention"}
+    layer_types = set(getattr(config, "layer_types", None) or ()) - known
+    refuse(
         {
-            "sliding-window attention (use_sliding_window, layer_types)": slides,
+            "sliding_attention in layer_types, with no sliding window,": "sliding_attention" in layer_types,
             f"layer_types={sorted(layer_types)}": layer_types,
             "bidirectional attention (is_causal)": not getattr(config, "is_causal", True),
-            f"hidden_act={config.hidden_act!r}": config.hidden_act not in ("silu", "swish"),
-            f"rope_type={rope['rope_type']!r}": rope["rope_type"] not in ("default", "llama3", "linear"),
-            "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
-            "attention_bias": getattr(config, "attention_bias", False) and family != "qwen2",
-            "mlp_bias": getattr(config, "mlp_bias", False),
+            f"rope_type={rope['rope_type']!r}": rope["rope_type"] not in _ROPE_TYPES,
+            f"partial_rotary_factor in {family.model_type}": (
+                rope.get("partial_rotary_factor", 1) != 1 and not family.partial_rotary
+            ),
         }
     )
 
 
-def warn_of_ignored_fields(stored: dict[str, Any]) -> None:
+def warn_of_ignored_fields(stored: dict[str, Any], architecture: Architecture) -> None:
     """Fields that transformers' forward pass ignores as rlcore does, but that it heeds elsewhere."""
     if any(name.startswith("AutoModel") for name in stored.get("auto_map") or ()):
         warnings.warn("auto_map is ignored: rlcore does not run a checkpoint's own code", stacklevel=1)
-    for name, families in (("sliding_window", ("llama",)), ("attention_chunk_size", ("llama", "qwen3_moe"))):
-        if stored.get(name) and stored["model_type"] in families:
+    config = architecture.family.config
+    if getattr(config, "layer_types", None) or "window_size" in architecture.settings:
+        return
+    for name in ("sliding_window", "attention_chunk_size"):
+        if getattr(config, name, None):
             warnings.warn(f"{name} is ignored, though it limits the cache in transformers' generate", stacklevel=1)
 
 
@@ -115,23 +113,6 @@ def head_takes_bias(stored: dict[str, Any]) -> bool:
     """Whether transformers gives this checkpoint's `score` layer a bias."""
     per_sequence = any(name.endswith("ForSequenceClassification") for name in stored.get("architectures") or ())
     return not per_sequence and stored.get("token_classification_bias", True)
-
-
-def _expert_settings(config: Any) -> dict[str, Any]:
-    def is_sparse(layer: int) -> bool:
-        return layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
-
-    return {
-        "num_moe_experts": config.num_experts,
-        "moe_ffn_hidden_size": config.moe_intermediate_size,
-        "moe_router_topk": config.num_experts_per_tok,
-        "moe_router_pre_softmax": not config.norm_topk_prob,
-        "moe_layer_freq": [int(is_sparse(layer)) for layer in range(config.num_hidden_layers)],
-        # As in transformers, the auxiliary loss is off unless the config asks for the router's logits.
-        "moe_aux_loss_coeff": config.router_aux_loss_coef if config.output_router_logits else 0.0,
-        "moe_router_dtype": "fp32",
-        "moe_token_dispatcher_type": "alltoall",
-    }
 
 
 def check_routing(settings: dict[str, Any]) -> None:
@@ -154,10 +135,14 @@ def check_divisible(settings: dict[str, Any]) -> None:
         "num_layers_in_last_pipeline_stage",
         "pipeline_model_parallel_layout",
     )
+    heads, key_heads = settings["num_attention_heads"], settings["num_query_groups"]
+    if key_heads % tp and tp % key_heads:
+        raise ValueError(f"the model's {key_heads} key-value heads are not divisible by tp = {tp}, nor tp by them")
     for what, size, parts, name in (
-        ("attention heads", settings["num_attention_heads"], tp, "tp"),
-        ("key-value heads", settings["num_query_groups"], tp, "tp"),
+        ("attention heads", heads, tp, "tp"),
+        ("rows of q, k and v", (heads + 2 * key_heads) * settings["kv_channels"], tp, "tp"),
         ("MLP columns", settings["ffn_hidden_size"], tp, "tp"),
+        ("columns of shared experts", settings.get("moe_shared_expert_intermediate_size") or 0, tp, "tp"),
         ("layers", settings["num_layers"], 1 if any(map(settings.get, uneven)) else stages, "pp x vpp"),
         ("experts", settings.get("num_moe_experts") or 1, ep, "ep"),
     ):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from .._distributed import Group, as_bytes, gather_objects, group_rank, group_si
 from .._megatron import ModelView, gather_parameters
 from ._buckets import Bucket
 from ._checkpoint import LM_HEAD
-from ._listing import Part, Whole, check_same_model, is_tied, list_parts, list_pieces, stacked_experts
+from ._listing import Part, Whole, check_same_model, is_tied, list_parts, list_pieces, list_wholes
 from ._naming import Piece
 
 _LEAST_TENSORS = 8  # in a full bucket. Larger ones go alone, since packing them costs more than it saves.
@@ -49,10 +50,7 @@ def plan_buckets(view: ModelView, bucket_bytes: int, stack_experts: bool, **agre
     check_same_model(view, pieces, {"stack_experts": stack_experts, "bucket_bytes": bucket_bytes, **agreed})
     gather_parameters(view.chunks)
 
-    parts = list_parts(view, pieces)
-    wholes = [Whole(part.name, part.shape, [part]) for part in parts if part.ep_rank is None or not stack_experts]
-    wholes += stacked_experts(parts) if stack_experts else []
-    own = list(_fill_buckets(wholes, bucket_bytes))
+    own = list(_fill_buckets(list_wholes(list_parts(view, pieces), stack_experts), bucket_bytes))
     stages = gather_objects([bucket for bucket, _ in own], [view.pp])
     return [
         Planned(bucket, stage, own[index][1] if stage == group_rank(view.pp) else [])
@@ -116,32 +114,44 @@ def _is_whole_here(view: ModelView, part: Part) -> bool:
 
 def _join_shards(pieces: list[Piece], targets: list[Tensor], group: Group) -> None:
     """One broadcast from each rank. An all-gather would need a second bucket to receive into."""
+    if group_size(group) == 1:
+        _copy_values(pieces, targets)
+        return
     for rank in range(group_size(group)):
         places = [shard_of(target, piece, rank) for piece, target in zip(pieces, targets)]
         is_own = rank == group_rank(group)
-        in_place = group_size(group) == 1 or (len(places) == 1 and places[0].is_contiguous())
+        in_place = len(places) == 1 and places[0].is_contiguous()
         if in_place:
             message, slots = places[0], places
         else:
             sizes = [place.numel() for place in places]
             message = places[0].new_empty(sum(sizes))
             slots = [slot.view(place.shape) for slot, place in zip(message.split_with_sizes(sizes), places)]
-        for piece, slot in zip(pieces, slots) if is_own else ():
-            value = piece.value()
-            slot.copy_(value if piece.unpadded is None else value[: len(slot)])
+        if is_own:
+            _copy_values(pieces, slots)
         _broadcast(message, rank, group)
         for place, slot in () if in_place else zip(places, slots):
             place.copy_(slot)
         message = slot = slots = None  # type: ignore[assignment]  # freed before the next is made
 
 
+def _copy_values(pieces: list[Piece], slots: Sequence[Tensor]) -> None:
+    """Those that need no rearranging, such as thousands of experts, take one call and on a GPU a few launches."""
+    targets, sources = [], []
+    for piece, slot in zip(pieces, slots):
+        if piece.adapter is None and piece.view.shape == slot.shape:
+            targets.append(slot)
+            sources.append(piece.view)
+        else:
+            slot.copy_(piece.value()[: len(slot)])  # without the vocabulary's padding
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
 def shard_of(whole: Tensor, piece: Piece, rank: int) -> Tensor:
     """What a rank of the piece's group holds of the whole tensor, less the vocabulary's padding."""
-    size, length = piece.shape[piece.dim], whole.shape[piece.dim]
-    if size == length and rank == 0:
-        return whole
-    start = min(size * rank, length)
-    return whole.narrow(piece.dim, start, min(size, length - start))
+    start, stop = piece.span(rank)
+    return whole if stop - start == whole.shape[piece.dim] else whole.narrow(piece.dim, start, stop - start)
 
 
 def _broadcast(data: Tensor, rank: int, group: Group) -> None:

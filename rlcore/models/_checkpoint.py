@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import warnings
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,6 @@ EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 INDEX = "model.safetensors.index.json"
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
-_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.(?P<index>\d+)\.(?P<matrix>gate|up|down)_proj\.weight")
 _ROWS_AT_ONCE = 4096
 
 
@@ -33,13 +33,25 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+class _Entry(NamedTuple):
+    file: Path
+    key: str
+    shape: list[int]
+    dtype: str
+
+
+def _identity(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_ino, status.st_mtime_ns
+
+
 class Checkpoint:
-    """Tensors go by their names in a causal LM with separate experts, however the files hold them."""
+    """Tensors go by their names in a causal LM."""
 
     def __init__(self, name_or_path: str | os.PathLike[str]) -> None:
         try:
             from huggingface_hub import snapshot_download
-            from safetensors import SafetensorError, safe_open
+            from safetensors import SafetensorError
         except ImportError as error:
             raise ImportError("loading Hugging Face weights needs rlcore's 'hf' extra") from error
 
@@ -52,18 +64,33 @@ class Checkpoint:
         self.config = read_json(self.folder / "config.json")
         if (self.folder / "adapter_config.json").exists():
             warnings.warn(f"rlcore ignores the adapter in {self.folder}; merge it to use it", stacklevel=1)
-        self._tensors: dict[str, Any] = {}  # safetensors' lazy slices
+        self._tensors: dict[str, _Entry] = {}
+        self._identities: dict[Path, tuple[int, int]] = {}
+        self._open: dict[Path, Any] = {}
+        self._mapped = 0  # elements of the open files that have been touched
         self._read: set[str] = set()
         for file in self._weight_files():
             if not (self.folder / file).exists():
                 raise FileNotFoundError(f"{self.folder} has no {file}; rlcore reads safetensors weights only")
             try:
-                handle = safe_open(self.folder / file, framework="pt")
+                handle = self._handle(self.folder / file)
             except SafetensorError as error:
                 raise ValueError(f"{self.folder / file} is damaged: {error}") from error
             for name in handle.keys():  # noqa: SIM118 (not a dict)
                 without_head = name.startswith(("embed_tokens.", "layers.", "norm."))  # as `AutoModel` saves
-                self._tensors[f"model.{name}" if without_head else name] = handle.get_slice(name)
+                lazy = handle.get_slice(name)
+                entry = _Entry(self.folder / file, name, lazy.get_shape(), lazy.get_dtype())
+                self._tensors[f"model.{name}" if without_head else name] = entry
+        self._largest = max((math.prod(entry.shape) for entry in self._tensors.values()), default=0)
+
+    def _handle(self, file: Path) -> Any:
+        from safetensors import safe_open
+
+        if file not in self._open:
+            self._open[file] = safe_open(file, framework="pt")
+            if self._identities.setdefault(file, _identity(file)) != _identity(file):
+                raise ValueError(f"{file} was replaced while it was being loaded")
+        return self._open[file]
 
     @property
     def eos_token_ids(self) -> list[int]:
@@ -90,7 +117,7 @@ class Checkpoint:
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
         if stated is not None:
             return getattr(torch, stated) if stated in ("bfloat16", "float16") else torch.float32
-        stored = (tensor.get_dtype() for tensor in self._tensors.values())
+        stored = (entry.dtype for entry in self._tensors.values())
         return _DTYPES.get(next(stored, ""), torch.float32)
 
     def __contains__(self, name: str) -> bool:
@@ -99,25 +126,20 @@ class Checkpoint:
     def shape(self, name: str) -> list[int]:
         if name not in self:
             raise ValueError(f"{self.folder} has no tensor {name!r}")
-        return self._tensors[name].get_shape()
+        return self._tensors[name].shape
 
-    def read(self, name: str, shape: list[int], dim: int, start: int, stop: int) -> Tensor:
-        """Rows or columns `start` to `stop` of a tensor that must have this shape."""
-        index: list[Any] = [slice(0, size) for size in shape]
-        index[dim] = slice(start, stop)
-        if name not in self and (expert := _EXPERT.fullmatch(name)):
-            # Stacked experts are [expert, rows, columns], with the rows of gate before those of up.
-            is_down = expert["matrix"] == "down"
-            stacked = f"{expert['experts']}.{'down_proj' if is_down else 'gate_up_proj'}"
-            if stacked in self:
-                number, offset = int(expert["index"]), shape[0] if expert["matrix"] == "up" else 0
-                index = [number, slice(index[0].start + offset, index[0].stop + offset), index[1]]
-                count = max(self.shape(stacked)[0], number + 1)
-                name, shape = stacked, [count, shape[0] if is_down else 2 * shape[0], shape[1]]
+    def read(self, name: str, shape: list[int], index: list[slice]) -> Tensor:
+        """A part of a tensor that must have this shape. It may be a view of the file."""
         if self.shape(name) != shape:
             raise ValueError(f"tensor {name!r} is {self.shape(name)}, but config.json implies {shape}")
         self._read.add(name)
-        stored = self._tensors[name][tuple(index)]
+        # A mapped file's pages count as this process's memory until it is closed.
+        touched = (index[0].stop - index[0].start) * math.prod(shape[1:])
+        if self._mapped + touched > self._largest:
+            self._open, self._mapped = {}, 0
+        self._mapped += touched
+        entry = self._tensors[name]
+        stored = self._handle(entry.file).get_slice(entry.key)[tuple(index)]
         if not stored.is_floating_point():
             raise ValueError(f"tensor {name!r} is {stored.dtype}; quantized weights are not supported")
         return stored
@@ -135,11 +157,12 @@ class Checkpoint:
         if shape != self.shape(other):
             return False
         blocks = (slice(row, min(row + _ROWS_AT_ONCE, shape[0])) for row in range(0, shape[0], _ROWS_AT_ONCE))
-        return all(self._tensors[name][rows].to(dtype).equal(self._tensors[other][rows].to(dtype)) for rows in blocks)
+        return all(torch.equal(*(self.read(own, shape, [rows]).to(dtype) for own in (name, other))) for rows in blocks)
 
     def sample_checksum(self, dtype: torch.dtype) -> int:
         """Of one row of each attention layer, which is enough to tell two steps of a training run apart."""
         checksum = 0
         for name in sorted(name for name in self._tensors if name.endswith("o_proj.weight")):
-            checksum = zlib.crc32(self._tensors[name][:1].to(dtype).float().numpy().tobytes(), checksum)
+            row = self._handle(self._tensors[name].file).get_slice(self._tensors[name].key)[:1]
+            checksum = zlib.crc32(row.to(dtype).float().numpy().tobytes(), checksum)
         return checksum

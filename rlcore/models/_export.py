@@ -20,13 +20,13 @@ from ._tokenizer import read_tokenizer_files
 
 
 def export_weights(model: Any, *, stack_experts: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors under the names of a Hugging Face checkpoint, in which each expert has its own.
+    """Whole tensors under the names of a Hugging Face checkpoint, in which each expert usually has its own.
 
     transformers stacks experts in memory. With `stack_experts`, the names and shapes are those of its model's
     `named_parameters()`. Either way, a tied `lm_head` is left out and adapters are merged.
 
     Every rank of the model must iterate to the end, and each gets every tensor, as a copy on its device. A model whose
-    tensors are not laid out as Llama's or Qwen's is refused.
+    tensors are not laid out as its family's is refused. One that you built counts as a Llama or a Qwen.
     """
     view = view_or_raise(model)
     plan = plan_buckets(view, default_bucket_bytes(view.device), stack_experts)

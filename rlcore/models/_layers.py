@@ -1,4 +1,4 @@
-"""Norms and a value head that are right under sequence parallelism."""
+"""Norms, a whole linear layer and a value head that are right under sequence parallelism."""
 
 from __future__ import annotations
 
@@ -31,6 +31,18 @@ class Norm(nn.Module):
         if self.bias is None:
             return nn.functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
         return nn.functional.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+class ReplicatedLinear(nn.Module):
+    """Every TP rank holds it whole. Its weights are zero until they are loaded."""
+
+    def __init__(self, config: Any, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = _replicated(torch.zeros(outputs, inputs, dtype=config.params_dtype), config)
+        self.bias = _replicated(torch.zeros(outputs), config) if bias else None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden, self.weight, self.bias)
 
 
 class ValueHead(nn.Module):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .._distributed import Settings, check_equal, gather_objects, group_rank, group_size, own_rank
 from .._megatron import ModelView, adapters_are_off
 from ._buckets import Shape
-from ._naming import Piece, local_pieces
+from ._naming import Piece, family_of, local_pieces
 from ._unportable import CHANGE_THE_TENSORS, settings_in_use
 
 
@@ -33,25 +33,32 @@ class Whole(NamedTuple):
 
 
 def list_pieces(view: ModelView) -> list[Piece]:
-    """Refuses a model whose tensors do not mean what Llama's and Qwen's do."""
-    unusual = settings_in_use(view.config, CHANGE_THE_TENSORS)
-    if not view.config.gated_linear_unit:
-        unusual.append("gated_linear_unit=False")
+    """Refuses a model whose tensors do not mean what its family's do. Without a family, that is Llama or Qwen."""
+    family = family_of(view)
+    usual = family.settings() if family else {}
+    unusual = settings_in_use(view.config, [name for name in CHANGE_THE_TENSORS if name not in usual])
+    for name, value in ({"gated_linear_unit": True} | usual).items():
+        if name in (*CHANGE_THE_TENSORS, "gated_linear_unit") and getattr(view.config, name) != value:
+            unusual.append(f"{name}={getattr(view.config, name)!r}")
     if unusual:
-        raise ValueError(f"with {', '.join(unusual)}, the model's tensors are not those of Llama or Qwen")
+        whose = family.class_name if family else "Llama or Qwen"
+        raise ValueError(f"with {', '.join(unusual)}, the model's tensors are not those of {whose}")
     pieces = list(local_pieces(view))
     for (name, expert), count in Counter((piece.name, piece.expert) for piece in pieces).items():
         if count > 1:
             raise ValueError(f"{count} of the model's parameters would be named {name.format(expert)!r}")
-    if buffers := sorted(set(_persistent_buffers(view))):
+    if buffers := sorted(set(_unnamed_buffers(view, pieces))):
         warnings.warn(f"buffers have no Hugging Face name, and are left out: {', '.join(buffers)}", stacklevel=1)
     return pieces
 
 
-def _persistent_buffers(view: ModelView) -> Iterator[str]:
+def _unnamed_buffers(view: ModelView, pieces: list[Piece]) -> Iterator[str]:
+    """Of those that a `state_dict` has."""
+    named = {piece.view.data_ptr() for piece in pieces}
     for module in view.modules():
         for name, buffer in module._buffers.items():  # noqa: SLF001 (torch's)
-            if buffer is not None and name not in module._non_persistent_buffers_set:  # noqa: SLF001
+            is_saved = buffer is not None and name not in module._non_persistent_buffers_set  # noqa: SLF001
+            if is_saved and buffer.data_ptr() not in named:
                 yield f"{type(module).__name__}.{name}"
 
 
@@ -65,7 +72,7 @@ def check_same_model(view: ModelView, pieces: list[Piece], options: Settings) ->
         return
     sizes = {name: getattr(view.config, name) for name in ("params_dtype", "num_layers", "hidden_size")}
     sizes["without_lora"] = adapters_are_off(view)
-    listing = repr([(piece.name, piece.shape, piece.view.dtype) for piece in pieces])
+    listing = repr([(piece.name, piece.whole_shape, piece.view.dtype) for piece in pieces])
     tensors = {"the number of the model's tensors": f"{len(pieces)} (checksum {zlib.crc32(listing.encode()):08x})"}
     ranks = gather_objects((own_rank(), group_rank(view.pp), sizes | options, tensors), view.all_ranks)
     check_equal({rank: sizes for rank, _, sizes, _ in ranks})
@@ -75,8 +82,8 @@ def check_same_model(view: ModelView, pieces: list[Piece], options: Settings) ->
 
 def list_parts(view: ModelView, pieces: list[Piece]) -> list[Part]:
     """Of this pipeline stage: first what is not an expert's, then the experts of each rank in turn."""
-    parts = [Part(piece.name, tuple(piece.whole_shape), piece, None) for piece in pieces if piece.expert is None]
-    experts = [(piece, piece.expert, tuple(piece.whole_shape)) for piece in pieces if piece.expert is not None]
+    parts = [Part(piece.name, piece.whole_shape, piece, None) for piece in pieces if piece.expert is None]
+    experts = [(piece, piece.expert, piece.whole_shape) for piece in pieces if piece.expert is not None]
     ranks = group_size(view.groups.ep) if experts else 0
     for ep_rank in range(ranks):
         first = ep_rank * view.config.num_moe_experts // ranks
@@ -84,17 +91,19 @@ def list_parts(view: ModelView, pieces: list[Piece]) -> list[Part]:
     return parts
 
 
-def stacked_experts(parts: list[Part]) -> list[Whole]:
-    """As transformers holds them: [experts, rows, columns], with the rows of gate before those of up."""
-    stacks: dict[str, list[Part]] = defaultdict(list)
-    for part in parts:
-        if part.ep_rank is not None:
-            prefix, _, matrix = part.piece.name.partition("{}.")
-            stacks[prefix + ("down_proj" if matrix.startswith("down") else "gate_up_proj")].append(part)
+def list_wholes(parts: list[Part], stack_experts: bool) -> list[Whole]:
+    """Experts are stacked as transformers holds them, or else separate wherever checkpoints have them so."""
     wholes = []
-    for name, members in stacks.items():
-        members.sort(key=lambda part: (part.ep_rank, part.piece.expert, part.piece.name))
-        matrices = 2 if name.endswith("gate_up_proj") else 1
-        rows, columns = members[0].shape
-        wholes.append(Whole(name, (len(members) // matrices, matrices * rows, columns), members))
+    stacks: dict[str, list[tuple[tuple[int | None, ...], Part]]] = defaultdict(list)
+    for part in parts:
+        stack = part.piece.stack
+        if stack is not None and (stack_experts or stack.always):
+            stacks[stack.name].append(((part.ep_rank, part.piece.expert, stack.part), part))
+        else:
+            wholes.append(Whole(part.name, part.shape, [part]))
+    for name, placed in stacks.items():
+        members = [part for _, part in sorted(placed, key=lambda pair: pair[0])]
+        per_expert = 1 + max(part or 0 for (*_, part), _ in placed)
+        rows, *others = members[0].shape
+        wholes.append(Whole(name, (len(members) // per_expert, per_expert * rows, *others), members))
     return wholes

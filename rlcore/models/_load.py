@@ -28,7 +28,7 @@ from .._megatron import ModelView, on_cuda, quiet_fallbacks
 from ._architecture import Architecture, check_divisible, check_routing, read_architecture, warn_of_ignored_fields
 from ._checkpoint import Checkpoint
 from ._layers import ValueHead
-from ._spec import layer_spec
+from ._spec import family_spec
 from ._tokenizer import read_tokenizer_files
 from ._unportable import defaults_of
 from ._weights import check_head, copy_weights, stays_tied, warn_of_unused_tensors
@@ -57,7 +57,7 @@ def load_pretrained(
 ) -> list[Any]:
     """`AutoModelForCausalLM.from_pretrained`, as this rank's Megatron chunks. Every rank must call it alike.
 
-    Reads Llama, Qwen2, Qwen3 and Qwen3-MoE from safetensors, in a folder or on the hub. `head="value"` puts a
+    Reads a built-in or registered family from safetensors, in a folder or on the hub. `head="value"` puts a
     `ValueHead` in place of the output layer. `dtype="auto"` takes the checkpoint's own; on a GPU, 16 bits bring the
     tensor cores and Transformer Engine. `config_overrides` go to Megatron's `TransformerConfig`.
     """
@@ -70,7 +70,7 @@ def load_pretrained(
         check_choice("head", head, ("lm", "value"))
         checkpoint = Checkpoint(name_or_path)
         architecture = read_architecture(checkpoint.config)
-        warn_of_ignored_fields(checkpoint.config)
+        warn_of_ignored_fields(checkpoint.config, architecture)
         chosen = dtype if isinstance(dtype, torch.dtype) else checkpoint.dtype
         if architecture.tied and head == "lm":
             architecture = dataclasses.replace(architecture, tied=stays_tied(checkpoint, chosen))
@@ -97,12 +97,8 @@ def load_pretrained(
     checkpoint, architecture, config, request = run_or_raise(read, world)
     _check_requests(gather_objects(request, world))
     chunks = run_or_raise(build, world)
-    warn_of_unused_tensors(checkpoint, ModelView(chunks))
-    if not (config.bf16 or config.fp16):
-        return chunks
-    from megatron.core.transformer.module import Float16Module
-
-    return [Float16Module(chunk.config, chunk) for chunk in chunks]
+    warn_of_unused_tensors(checkpoint, architecture.family, ModelView(chunks))
+    return list(map(_megatron.in_16_bits, chunks)) if config.bf16 or config.fp16 else chunks
 
 
 def _choose_settings(architecture: Architecture, dtype: torch.dtype, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -203,7 +199,7 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
     tp = config.tensor_model_parallel_size
     model = GPTModel(
         config,
-        layer_spec(config, vp_stage),
+        family_spec(architecture.family, config, vp_stage),
         vocab_size=architecture.vocab_size + -architecture.vocab_size % tp,
         max_sequence_length=architecture.max_length,
         pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
@@ -213,12 +209,16 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
         rotary_base=architecture.rope_parameters["rope_theta"],
         vp_stage=vp_stage,
     )
+    model.rlcore_family = architecture.family
     model.unpadded_vocab_size = architecture.vocab_size
     if head == "value" and model.post_process:
         model.output_layer = ValueHead(config, model.pg_collection.tp)
     device = own_device("cuda" if on_cuda() else "cpu")
     model.to(device)
     _megatron.set_rotary_frequencies(model, architecture.inverse_frequencies.to(device))
+    for layer in model.decoder.layers if architecture.rotary_scale != 1 else ():
+        width = 2 * len(architecture.inverse_frequencies)
+        _megatron.scale_rotated_columns(layer.self_attention.core_attention, width, architecture.rotary_scale)
     _megatron.mark_sharded_parameters(model)
     _megatron.mark_grouped_experts(model)
     _megatron.reduce_experts_over_tp(model)

@@ -2,65 +2,80 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+import itertools
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._distributed import Group, group_rank, group_size
 from .._megatron import ModelView, adapters
+from ._family import Family, StoredTensor, TensorNames
 
-_REPLICATED = {
-    "input_layernorm.weight": "input_layernorm.weight",
-    "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
-    "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
-    "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
-    "self_attention.q_layernorm.weight": "self_attn.q_norm.weight",
-    "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
-    "mlp.router.weight": "mlp.gate.weight",
-}
-_MLP = re.compile(
-    r"mlp\.(?:experts\.(?:local_experts\.(?P<sequential_expert>\d+)\.)?)?"
-    r"linear_fc(?P<layer>[12])\.weight(?P<grouped_expert>\d*)"
+_LAYER = re.compile(r"decoder\.layers\.(?P<index>\d+)\.(?P<rest>.+)")
+_EXPERT = re.compile(
+    r"mlp\.experts\.(?:local_experts\.(?P<sequential>\d+)\.)?(?P<parameter>linear_fc\d\.(?:weight|bias))(?P<grouped>\d*)"
 )
 
 
-@dataclass(frozen=True)
-class Piece:
+class Stack(NamedTuple):
+    """The tensor in which transformers holds all experts: [experts, parts x a piece's rows, ...]."""
+
+    name: str
+    part: int
+    parts: int
+    always: bool  # whether files too hold only the stack
+
+
+class Piece(NamedTuple):
     name: str
     view: Tensor  # shares the parameter's memory
     shape: tuple[int, ...]  # of the view, laid out as Hugging Face does
-    group: Group = None  # the ranks that hold its equal slices along `dim`, in order
+    group: Group = None  # the ranks that hold its slices along `dim`, in order
     dim: int = 0
-    unpadded: int | None = None  # the true size along `dim`
+    edges: tuple[int, ...] | None = None  # of those slices, unless they are equal. A view's further rows are padding.
     expert: int | None = None  # this rank's index of it; `name` then has {} for the global one
+    stack: Stack | None = None
     adapter: Callable[[], Tensor] | None = None  # computes what an adapter adds to it, in float32 and in `shape`
 
     def value(self) -> Tensor:
         """In `shape`, with its adapter merged. It may share the parameter's memory."""
-        stored = self.view.reshape(self.shape)
+        stored = self.view if self.view.shape == self.shape else self.view.reshape(self.shape)
         return stored if self.adapter is None else (stored + self.adapter()).to(stored.dtype)
 
+    def span(self, rank: int) -> tuple[int, int]:
+        """Where the slice of a rank of its group starts and stops."""
+        if self.edges is not None:
+            return self.edges[rank], self.edges[rank + 1]
+        return self.shape[self.dim] * rank, self.shape[self.dim] * (rank + 1)
+
     @property
-    def whole_shape(self) -> list[int]:
-        shape = list(self.shape)
-        shape[self.dim] = self.unpadded or shape[self.dim] * group_size(self.group)
-        return shape
+    def whole_shape(self) -> tuple[int, ...]:
+        if self.edges is None and group_size(self.group) == 1:
+            return self.shape
+        _, length = self.span(group_size(self.group) - 1)
+        return (*self.shape[: self.dim], length, *self.shape[self.dim + 1 :])
+
+    def fill(self, own: Tensor) -> None:
+        """With this rank's slice."""
+        if len(own) < self.shape[0]:
+            self.view[len(own) :] = 0
+            self.view[: len(own)] = own
+        else:
+            self.view.copy_(own.reshape(self.view.shape))
 
 
-def expert_name(piece: Piece, view: ModelView) -> str:
+def family_of(view: ModelView) -> Family | None:
+    """None for a model that `load_pretrained` did not build."""
+    return getattr(view.cores[0], "rlcore_family", None)
+
+
+def global_expert(piece: Piece, view: ModelView) -> int | None:
     if piece.expert is None:
-        return piece.name
-    ep_rank = group_rank(view.groups.ep)
-    return piece.name.format(ep_rank * view.config.num_moe_experts // group_size(view.groups.ep) + piece.expert)
-
-
-def _piece(name: str, value: Tensor, group: Group = None, **options: Any) -> Piece:
-    return Piece(name, value, tuple(value.shape), group, **options)
+        return None
+    return group_rank(view.groups.ep) * view.config.num_moe_experts // group_size(view.groups.ep) + piece.expert
 
 
 def local_pieces(view: ModelView) -> Iterator[Piece]:
@@ -73,28 +88,41 @@ def local_pieces(view: ModelView) -> Iterator[Piece]:
         if adapter.enabled
     }
     for piece in _base_pieces(view, skipped={id(factor) for adapter in own for factor in adapter.parameters()}):
-        yield dataclasses.replace(piece, adapter=deltas[piece.name]) if piece.name in deltas else piece
+        yield piece._replace(adapter=deltas[piece.name]) if piece.name in deltas else piece
 
 
 def _base_pieces(view: ModelView, skipped: set[int]) -> Iterator[Piece]:
+    tensors = (family_of(view) or Family).tensors
     for core in view.cores:
-        for name, parameter in core.named_parameters(remove_duplicate=False):  # a shared one has two names
-            if id(parameter) in skipped:
+        prefixes = [f"model.layers.{layer.layer_number - 1}." for layer in core.decoder.layers]
+        for name, tensor in _weights(core, tensors):
+            if id(tensor) in skipped:
                 continue
-            value = parameter.detach()
-            if layer := re.fullmatch(r"decoder\.layers\.(?P<index>\d+)\.(?P<rest>.+)", name):
-                number = core.decoder.layers[int(layer["index"])].layer_number - 1
-                yield from _layer_pieces(f"model.layers.{number}.", layer["rest"], value, view)
+            value = tensor.detach()
+            if layer := _LAYER.fullmatch(name):
+                yield from _layer_pieces(prefixes[int(layer["index"])], layer["rest"], value, view, tensors)
             elif name == "embedding.word_embeddings.weight":
                 yield _vocabulary_piece("model.embed_tokens.weight", value, view)
             elif name == "decoder.final_layernorm.weight":
-                yield _piece("model.norm.weight", value)
+                yield Piece("model.norm.weight", value, tuple(value.shape))
             elif name in ("output_layer.weight", "output_layer.bias") and view.has_value_head:
-                yield _piece(name.replace("output_layer", "score"), value)
+                yield Piece(name.replace("output_layer", "score"), value, tuple(value.shape))
             elif name == "output_layer.weight":
                 yield _vocabulary_piece("lm_head.weight", value, view)
             else:
                 raise ValueError(f"the parameter {name!r} has no Hugging Face name")
+
+
+def _weights(core: Any, tensors: TensorNames) -> Iterator[tuple[str, Tensor]]:
+    """All parameters, a shared one under both of its names, and the buffers that the family names."""
+    for prefix, module in core.named_modules(remove_duplicate=False):
+        for name, parameter in module._parameters.items():  # noqa: SLF001 (torch's)
+            if parameter is not None:
+                yield f"{prefix}.{name}".removeprefix("."), parameter
+        for name, buffer in module._buffers.items():  # noqa: SLF001
+            layer = _LAYER.fullmatch(f"{prefix}.{name}")
+            if buffer is not None and layer and layer["rest"] in tensors:
+                yield layer[0], buffer
 
 
 def _check_rows(name: str, value: Tensor, wanted: int, view: ModelView) -> None:
@@ -106,35 +134,54 @@ def _check_rows(name: str, value: Tensor, wanted: int, view: ModelView) -> None:
 def _vocabulary_piece(name: str, value: Tensor, view: ModelView) -> Piece:
     unpadded = view.vocab_size
     _check_rows(name, value, getattr(view.cores[0], "vocab_size", unpadded), view)
-    return _piece(name, value, view.tp, unpadded=unpadded)
+    edges = tuple(min(rank * len(value), unpadded) for rank in range(group_size(view.tp) + 1))
+    return Piece(name, value, tuple(value.shape), view.tp, edges=edges)
 
 
-def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView) -> Iterator[Piece]:
-    config = view.config
-    if name in _REPLICATED:
-        yield _piece(prefix + _REPLICATED[name], value)
-    elif name == "self_attention.linear_proj.weight":
-        yield _piece(prefix + "self_attn.o_proj.weight", value, view.tp, dim=1)
-    elif name in ("self_attention.linear_qkv.weight", "self_attention.linear_qkv.bias"):
-        if config.num_query_groups % group_size(view.tp):
-            raise ValueError(f"the model's {config.num_query_groups} key-value heads are not divisible by tp")
-        # Megatron stores each key-value head next to its queries.
-        sizes = [heads * config.kv_channels for heads in (config.num_attention_heads // config.num_query_groups, 1, 1)]
-        _check_rows(prefix + name, value, sum(sizes) * config.num_query_groups, view)
-        for letter, part in zip("qkv", value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):
-            shape = (part.shape[0] * part.shape[1], *part.shape[2:])
-            yield Piece(f"{prefix}self_attn.{letter}_proj.{name.rpartition('.')[2]}", part, shape, view.tp)
-    elif mlp := _MLP.fullmatch(name):
-        index = mlp["sequential_expert"] or mlp["grouped_expert"]
-        if ".experts." in name and not index:
+def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView, tensors: TensorNames) -> Iterator[Piece]:
+    key, expert, group = name, None, view.tp
+    if match := _EXPERT.fullmatch(name):
+        if not (index := match["sequential"] or match["grouped"]):
             raise ValueError(f"the parameter {prefix + name!r} holds several experts, and has no Hugging Face name")
-        expert = int(index) if index else None
-        prefix += "mlp." if expert is None else "mlp.experts.{}."
-        group = view.tp if expert is None else view.groups.expt_tp
-        if mlp["layer"] == "2":
-            yield _piece(prefix + "down_proj.weight", value, group, dim=1, expert=expert)
-        else:
-            for half, part in zip(("gate", "up"), value.chunk(2)):
-                yield _piece(f"{prefix}{half}_proj.weight", part, group, expert=expert)
-    else:
+        key, expert, group = "mlp.experts." + match["parameter"], int(index), view.groups.expt_tp
+    if not (held := tensors.get(key)):
         raise ValueError(f"the parameter {prefix + name!r} has no Hugging Face name")
+    if key.startswith("self_attention.linear_qkv.") and len(held) == 3:
+        yield from _qkv_pieces(prefix, name, value, view, held)
+        return
+
+    for number, (stored, part) in enumerate(zip(held, value.chunk(len(held)) if len(held) > 1 else [value])):
+        part, dim = stored.arrange(part) if stored.arrange else part, stored.dim or 0
+        shape = tuple(part.shape)
+        if part.ndim > value.ndim:
+            shape = (*shape[:dim], shape[dim] * shape[dim + 1], *shape[dim + 2 :])
+        own_name, stack = prefix + stored.name, None
+        if expert is not None and "{}" not in own_name:
+            own_name, stack = own_name + "[{}]", Stack(own_name, 0, 1, always=True)
+        elif expert is not None and stored.stack:
+            stack = Stack(prefix + stored.stack, number, len(held), always=False)
+        yield Piece(own_name, part, shape, None if stored.dim is None else group, dim, None, expert, stack)
+
+
+def _qkv_pieces(
+    prefix: str, name: str, value: Tensor, view: ModelView, held: Sequence[StoredTensor]
+) -> Iterator[Piece]:
+    """Megatron stores each key-value head next to its queries, and cuts these blocks' rows evenly."""
+    config, tp = view.config, group_size(view.tp)
+    blocks = config.num_query_groups
+    sizes = [heads * config.kv_channels for heads in (config.num_attention_heads // blocks, 1, 1)]
+    _check_rows(prefix + name, value, sum(sizes) * blocks, view)
+    if blocks % tp == 0:
+        for stored, part in zip(held, value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):
+            yield Piece(prefix + stored.name, part, (part.shape[0] * part.shape[1], *part.shape[2:]), view.tp)
+        return
+
+    # With more ranks than blocks, a rank holds a part of one, and may have no rows of some of the three.
+    cuts = [divmod(rank * len(value), sum(sizes)) for rank in range(tp + 1)]
+    edges = [
+        tuple(block * size + min(max(row - first, 0), size) for block, row in cuts)
+        for size, first in zip(sizes, itertools.accumulate([0, *sizes]))
+    ]
+    rank = group_rank(view.tp)
+    for stored, own_edges, part in zip(held, edges, value.split([own[rank + 1] - own[rank] for own in edges])):
+        yield Piece(prefix + stored.name, part, tuple(part.shape), view.tp, edges=own_edges)

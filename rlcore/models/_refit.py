@@ -23,7 +23,7 @@ from .._megatron import (
 from ._assembly import shard_of
 from ._buckets import Shape
 from ._checkpoint import EMBEDDING, LM_HEAD
-from ._listing import check_same_model, is_tied, list_parts, list_pieces, stacked_experts
+from ._listing import check_same_model, is_tied, list_parts, list_pieces, list_wholes
 from ._naming import Piece
 from ._sync import WeightStream
 
@@ -115,7 +115,7 @@ class _Places:
         self.written = False
         self._view, self._tied = view, is_tied(view)
         parts = list_parts(view, pieces)
-        stacks = stacked_experts(parts)
+        stacks = [whole for whole in list_wholes(parts, stack_experts=True) if whole.parts[0].piece.stack]
         own_shapes = {whole.name: whole.shape for whole in [*parts, *stacks]}  # type: ignore[attr-defined]
         own_stacks = {stack.name: [part.name for part in stack.parts] for stack in stacks}
         self._shapes: dict[str, Shape] = {}
@@ -184,11 +184,8 @@ class _Places:
             wholes = [matrix for expert in tensor for matrix in expert.chunk(len(members) // len(tensor))]
         for member, whole in zip(members, wholes):
             for piece in self._pieces.get(member, ()):
-                shard, target = shard_of(whole, piece, group_rank(piece.group)), piece.view
-                if piece.unpadded is not None:
-                    target[len(shard) :] = 0
-                    target = target[: len(shard)]
+                shard = shard_of(whole, piece, group_rank(piece.group))
                 if not is_second_copy:
-                    target.copy_(shard.reshape(target.shape))
-                elif not target.equal(shard.to(target)):
+                    piece.fill(shard)
+                elif not piece.view[: len(shard)].equal(shard.to(piece.view)):
                     raise ValueError(f"the model ties {LM_HEAD} to {EMBEDDING}, but the two tensors differ")

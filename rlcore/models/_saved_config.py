@@ -8,12 +8,19 @@ from typing import Any
 import torch
 
 from .._megatron import ModelView
-from ._architecture import FAMILIES, Architecture, head_takes_bias, read_architecture
+from ._architecture import Architecture, head_takes_bias, read_architecture
 from ._layers import Norm
 from ._unportable import CHANGE_THE_FUNCTION, settings_in_use
+from .families import FAMILIES
 
 # `load_pretrained` chooses these, but they bear only on training, precision or speed.
-_FREE_SETTINGS = ("hidden_dropout", "moe_aux_loss_coeff", "moe_router_dtype", "moe_token_dispatcher_type")
+_FREE_SETTINGS = (
+    "hidden_dropout",
+    "moe_aux_loss_coeff",
+    "moe_router_bias_update_rate",
+    "moe_router_dtype",
+    "moe_token_dispatcher_type",
+)
 
 
 def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
@@ -38,20 +45,22 @@ def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
 
     architecture = read_architecture(saved)
     if lost := _lost_settings(config, architecture):
-        family = FAMILIES[saved["model_type"]]
+        family = architecture.family.class_name
         raise ValueError(
             f"transformers' {family} has no counterpart of {', '.join(lost)}, so it would be another model"
         )
     _check_modules(view, architecture)
-    return saved
+    return architecture.family.saved_config(saved)
 
 
 def _lost_settings(config: Any, architecture: Architecture) -> list[str]:
-    lost = settings_in_use(config, CHANGE_THE_FUNCTION)
+    lost = settings_in_use(config, [name for name in CHANGE_THE_FUNCTION if name not in architecture.settings])
     for name, wanted in architecture.settings.items():
         value = getattr(config, name)
         if name == "moe_layer_freq" and isinstance(value, int):
             value = [int(layer % value == 0) for layer in range(config.num_layers)]
+        if isinstance(value, list) and isinstance(wanted, list):  # an entry for each layer, of which fewer may be left
+            value = value[: config.num_layers]
         if name not in _FREE_SETTINGS and value != wanted:
             lost.append(f"{name}={getattr(value, '__name__', value)!r}")
     balancing = config.moe_router_load_balancing_type
@@ -68,7 +77,7 @@ def _check_modules(view: ModelView, architecture: Architecture) -> None:
     for module in view.modules():
         frequencies = getattr(module, "inv_freq", None)
         for name, changed in (
-            ("layernorm_epsilon", isinstance(module, Norm) and module.eps != config.layernorm_epsilon),
+            ("layernorm_epsilon", type(module) is Norm and module.eps != config.layernorm_epsilon),
             ("moe_router_topk", getattr(module, "topk", config.moe_router_topk) != config.moe_router_topk),
             ("seq_len_interpolation_factor", getattr(module, "seq_len_interpolation_factor", None) is not None),
             ("num_layers", hasattr(module, "num_layers_per_pipeline_rank") and _lacks_layers(module)),
@@ -83,7 +92,8 @@ def _lacks_layers(block: Any) -> bool:
 
 
 def describe_lm_head(config: dict[str, Any], *, tied: bool) -> dict[str, Any]:
-    return config | {"architectures": [FAMILIES[config["model_type"]] + "ForCausalLM"], "tie_word_embeddings": tied}
+    family = FAMILIES[config["model_type"]].class_name
+    return config | {"architectures": [family + "ForCausalLM"], "tie_word_embeddings": tied}
 
 
 def drops_bias(config: dict[str, Any], bias: torch.Tensor) -> bool:
@@ -93,7 +103,11 @@ def drops_bias(config: dict[str, Any], bias: torch.Tensor) -> bool:
 
 def describe_value_head(config: dict[str, Any], *, has_bias: bool) -> dict[str, Any]:
     """A sequence classifier stays one if it can. Every other value model is a token classifier."""
-    family = FAMILIES[config["model_type"]]
+    import transformers
+
+    family = FAMILIES[config["model_type"]].class_name
+    if not hasattr(transformers, family + "ForTokenClassification"):
+        warnings.warn(f"transformers has no {family}ForTokenClassification, so only rlcore can load this", stacklevel=1)
     config = {name: value for name, value in config.items() if name != "num_labels"}
     if len(config.get("id2label") or ()) != 1:
         config |= {"id2label": {"0": "value"}, "label2id": {"value": 0}, "problem_type": None}

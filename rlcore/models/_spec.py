@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._megatron import CausalAttention, define_router_gemm, quiet_fallbacks, uses_transformer_engine
+from ._family import Family
 from ._layers import Norm
 
 
@@ -28,4 +29,14 @@ def layer_spec(config: Any, vp_stage: int | None = None) -> Any:
             attention.core_attention = CausalAttention
             if config.qk_layernorm:
                 attention.q_layernorm = attention.k_layernorm = Norm
+    return block
+
+
+def family_spec(family: Family, config: Any, vp_stage: int | None) -> Any:
+    block = layer_spec(config, vp_stage)
+    for layer in {id(layer): layer.submodules for layer in block.layer_specs}.values():  # layers share their specs
+        # Transformer Engine's attention takes windows and sinks only with some kernels, and not with its usual CP.
+        if config.window_size or config.softmax_type != "vanilla":
+            layer.self_attention.submodules.core_attention = CausalAttention
+        family.edit_layer(layer, config)
     return block

@@ -1,4 +1,4 @@
-"""Megatron's settings that Llama and Qwen have no counterpart for."""
+"""Megatron's settings that a family has no counterpart for, unless it sets them itself."""
 
 from __future__ import annotations
 

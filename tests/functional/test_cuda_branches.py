@@ -49,7 +49,7 @@ class CudnnWatch(TorchDispatchMode):
 
 
 def test_attention_off_the_cpu_keeps_cudnn_out():
-    config = types.SimpleNamespace(softmax_type="vanilla", attention_dropout=0.0)
+    config = types.SimpleNamespace(softmax_type="vanilla", window_size=None, attention_dropout=0.0)
     attention = CausalAttention(config, pg_collection=types.SimpleNamespace(cp=None))
     query, key = torch.empty(6, 1, 4, 8, device="meta"), torch.empty(6, 1, 2, 8, device="meta")
     with CudnnWatch() as watch:

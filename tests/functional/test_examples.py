@@ -290,6 +290,13 @@ def test_the_manuals_code(tmp_path, page):
     assert "'loss':" in torchrun(tmp_path / "page.py")
 
 
+@pytest.mark.slow
+def test_the_manuals_family(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/families.md").read_text(), re.DOTALL)
+    (tmp_path / "page.py").write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *blocks]))
+    assert "the same as transformers" in torchrun(tmp_path / "page.py")
+
+
 LINES = ["", '{"prompt": "é\u2028", "answer": 1.50}', "  ", '{"prompt": "b", "answer": "x", "note": 1}', ""]
 BAD_LINES = {
     "cut_short": '{"prompt": "c"',

@@ -424,7 +424,7 @@ def an_unknown_attention_layer_is_refused(run):
 
 @arguments.add
 def a_sliding_window_is_refused(run):
-    with mock.patch.object(run.model[0].config, "window_size", (4, 0)):
+    with mock.patch.object(run.model[0].config, "window_size", (4, 4)):
         assert_engine_refused(run.model, "window_size")
 
 

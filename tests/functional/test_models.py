@@ -120,16 +120,17 @@ def test_saving_again_leaves_no_stale_file(saved):
 
 
 loading = Checks()
-SLIDING_WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "layer_types": None}
-YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 # name: the change to config.json, and what the error says
 BAD_CONFIGS = {
     "architecture": ({"model_type": "gpt2"}, "architecture 'gpt2'"),
-    "sliding_window": (SLIDING_WINDOW, "sliding-window"),
-    "rope_type": ({"rope_parameters": YARN}, "rope_type='yarn'"),
+    "rope_type": ({"rope_parameters": DYNAMIC}, "rope_type='dynamic'"),
     "activation": ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
     "quantization": ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-    "too_few_heads": ({"num_key_value_heads": 1}, "1 key-value heads are not divisible by tp = 2"),
+    "odd_heads": (
+        {"num_attention_heads": 6, "num_key_value_heads": 3},
+        "3 key-value heads are not divisible by tp = 2",
+    ),
     "other_shapes": ({"intermediate_size": 50}, "config.json implies"),
     "more_layers": ({"num_hidden_layers": 5, "layer_types": None}, "no tensor 'model.layers.4"),
 }

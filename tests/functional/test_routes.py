@@ -172,7 +172,7 @@ def biased_groups(logits):
 @one_rank.each(["softmax_first", "sigmoid", "bias_and_groups"])
 def other_routers(s, kind):
     folder, settings, router = {
-        "softmax_first": (s.unnormalized, {}, r.softmax_router),
+        "softmax_first": (s.unnormalized, {}, None),
         "sigmoid": (s.folder, SIGMOID, lambda logits: (logits.sigmoid(), logits)),
         "bias_and_groups": (s.folder, SIGMOID | GROUPS, biased_groups),
     }[kind]

@@ -161,7 +161,7 @@ def stages_may_recompute_differently(run):
 @checks.add
 def a_refusal_while_one_stage_is_built_raises_on_both(run):
     """Only the first stage has a layer here."""
-    layout = {"pipeline_model_parallel_layout": "Etttt|L", "window_size": (4, 0)}
+    layout = {"pipeline_model_parallel_layout": "Etttt|L", "window_size": (4, 4)}
     same_error(ValueError, "rank 0: .*window_size", lambda: rlcore.load_pretrained(run.sources["qwen3_moe"], **layout))
 
 
@@ -211,7 +211,7 @@ UNEXPORTABLE = {
     "rotary_interleaved": {"rotary_interleaved": True},
     "expert_bias": {"num_moe_experts": 4, **UNSAVABLE["moe_router_enable_expert_bias"]},
     "shared_experts": {"num_moe_experts": 4, "moe_shared_expert_intermediate_size": 8},
-    "linear_proj.bias": {"add_bias_linear": True},
+    "router.bias": {"num_moe_experts": 4, "add_bias_linear": True},
     "input_layernorm.bias": {"normalization": "LayerNorm"},
     "position_embeddings": {"position_embedding_type": "learned_absolute"},
 }

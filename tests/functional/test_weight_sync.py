@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -169,7 +168,7 @@ def a_checkpoint_mends_a_half_loaded_model(run):
 def an_adapter_is_merged_on_export_and_refuses_a_load(run):
     def with_adapter(view):
         for piece in _naming.local_pieces(view):
-            yield replace(piece, adapter=lambda shape=piece.shape: torch.ones(shape))
+            yield piece._replace(adapter=lambda shape=piece.shape: torch.ones(shape))
 
     with mock.patch.object(_listing, "local_pieces", with_adapter):
         assert_holds(run.model, {name: x + 1 for name, x in run.stored.items()})

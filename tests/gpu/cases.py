@@ -62,8 +62,8 @@ def save_checkpoint(source, folder):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).requires_grad_(False)
-    if model.config.model_type == "qwen3_moe":
-        _route_by_token(model.model, model.config.num_experts)
+    if experts := getattr(model.config, "num_local_experts", 0):
+        _route_by_token(model.model, experts)
     model.save_pretrained(folder)
 
 
@@ -77,13 +77,16 @@ def _route_by_token(decoder, experts):
     draws = torch.rand(len(embeddings), experts, generator=torch.Generator().manual_seed(0))
     embeddings[:, :experts] = draws.argsort() / experts - 0.4
     for layer in decoder.layers:
-        layer.self_attn.o_proj.weight[:experts] = 0
         layer.post_attention_layernorm.weight[:experts] = 1
-        if hasattr(layer.mlp, "experts"):
-            layer.mlp.experts.down_proj[:, :experts] = 0
-            layer.mlp.gate.weight.copy_(torch.eye(*layer.mlp.gate.weight.shape).roll(layer.self_attn.layer_idx, 0))
-        else:
-            layer.mlp.down_proj.weight[:experts] = 0
+        for name, weight in layer.named_parameters():
+            if name == "mlp.experts.down_proj" and decoder.config.model_type != "gpt_oss":
+                weight[:, :experts] = 0
+            elif name.startswith("mlp.experts.down_proj"):
+                weight[..., :experts] = 0
+            elif "o_proj" in name or "down_proj" in name:
+                weight[:experts] = 0
+            elif name in ("mlp.gate.weight", "mlp.router.weight"):
+                weight.copy_(torch.eye(*weight.shape).roll(layer.self_attn.layer_idx, 0))
 
 
 def own_batch(batch=BATCH):

@@ -112,7 +112,8 @@ def rmsnorm_bwd(grad, x, inverse_rms, weight, sm_margin, zero_centered_gamma):
 
 def fused_rope_forward(x, angles, start_positions, layout, interleaved, cu_seqlens, cp_size, cp_rank):
     assert start_positions is None and not interleaved and cp_size == 1
-    assert angles.dtype == torch.float32 and angles.shape[1:] == (1, 1, x.shape[-1])
+    assert angles.dtype == torch.float32 and angles.shape[1:3] == (1, 1)
+    x, unrotated = x.split([angles.shape[3], x.shape[-1] - angles.shape[3]], -1)
     if layout.name == "NVTE_THD":
         positions = torch.cat([torch.arange(length) for length in _lengths(cu_seqlens, len(x))])
         angles = angles[positions, 0]
@@ -120,7 +121,8 @@ def fused_rope_forward(x, angles, start_positions, layout, interleaved, cu_seqle
         assert layout.name == "NVTE_SBHD"
         angles = angles[torch.arange(len(x))]
     first, second = x.chunk(2, -1)
-    return (x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()).to(x.dtype)
+    rotated = x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
+    return torch.cat([rotated.to(x.dtype), unrotated], -1)
 
 
 def fused_rope_backward(grad, angles, *options):

@@ -74,7 +74,10 @@ for tokens, (dtype, per_token, options) in itertools.product((32, 1, 7), cases):
     _triton.add_sparse_product(hidden.float(), entries, weight)
     _triton.add_sparse_product(weight, entries, hidden)
 
-    for heads, key_heads, size in ((32, 8, 128), (9, 3, 64), (8, 1, 256)):
+    # Heads, key heads, the sizes of a key and a value, and sinks. The last two are gpt-oss and DeepSeek-V3.
+    shapes = [(32, 8, 128, 128, 0), (9, 3, 64, 64, 0), (8, 1, 256, 256, 0), (64, 8, 64, 64, 1), (16, 16, 192, 128, 0)]
+    for heads, key_heads, size, value_size, has_sinks in shapes:
         query = torch.zeros(tokens, heads, size, dtype=dtype)
-        cache = torch.zeros(16, key_heads, 2 * size, dtype=dtype)
-        decode_pages(torch.zeros(tokens, tokens, dtype=torch.int64), targets[:, 0].clone(), query, cache, None)
+        cache = torch.zeros(16, key_heads, size + value_size, dtype=dtype)
+        table, sinks = torch.zeros(tokens, tokens, dtype=torch.int64), query.new_zeros(heads) if has_sinks else None
+        decode_pages(table, targets[:, 0].clone(), None, query, cache, 0.1, sinks)

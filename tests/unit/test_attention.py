@@ -30,11 +30,14 @@ def visible(layout):
     return mask
 
 
-def dense(query, key, value, mask, scale):
+def dense(query, key, value, mask, scale, window=None, sinks=None):
     """[tokens, heads, d]"""
+    if window is not None:
+        mask = mask & (mask.flip(1).cumsum(1).flip(1) <= window)
     key, value = (x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~mask, -torch.inf).softmax(2), value)
+    exps = (torch.einsum("qhd,khd->hqk", query.double(), key) * scale).exp() * mask
+    total = exps.sum(2, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", exps / total, value)
 
 
 def inputs(places, value_size=8, dtype=torch.float64, device="cpu"):
@@ -43,14 +46,16 @@ def inputs(places, value_size=8, dtype=torch.float64, device="cpu"):
     return [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
 
 
-def compare_with_dense(batch, cp, tolerance=1e-10, work=Work.shared, device="cpu", **options):
+def compare_with_dense(batch, cp, tolerance=1e-10, work=Work.shared, device="cpu", window=None, sinks=False, **options):
     for rank in range(cp):
         layout = layout_of(batch, cp, rank, device, work)
         runs = layout.runs()
         own, real = runs.cp_places[rank], torch.from_numpy(~layout.padding[0])
         query, key, value = tensors = inputs(runs.pack_length, device=device, **options)
-        wanted = dense(query[:, 0], key[:, 0], value[:, 0], visible(layout).to(device), 0.3)[own][real]
-        got = attend(query[own], key, value, runs, scale=0.3)[real, 0].double()
+        extra = {"window": window, "sinks": query.new_tensor([-1, 0, 0.5, 2], requires_grad=True) if sinks else None}
+        tensors += [extra["sinks"]] * sinks
+        wanted = dense(query[:, 0], key[:, 0], value[:, 0], visible(layout).to(device), 0.3, **extra)[own][real]
+        got = attend(query[own], key, value, runs, scale=0.3, **extra)[real, 0].double()
         assert_close(got, wanted, atol=tolerance, rtol=tolerance)
         upstream = torch.randn(got.shape, generator=torch.Generator().manual_seed(1)).to(got)
         gradients = [torch.autograd.grad(output, tensors, upstream) for output in (got, wanted)]
@@ -68,6 +73,26 @@ def test_long_segments_with_a_short_prefix():
     compare_with_dense(trees.groups(1, 2, 3, 530), cp=2)
 
 
+@pytest.mark.parametrize(("window", "sinks"), [(1, False), (4, False), (None, True), (1, True), (7, True)])
+def test_windows_and_sinks(window, sinks):
+    for seed, cp in itertools.product(range(3), (1, 2)):
+        compare_with_dense(trees.random_tree(seed), cp, window=window, sinks=sinks, value_size=[8, 4, 12][seed])
+
+
+@pytest.mark.parametrize("window", [9, 300])
+def test_a_window_over_several_blocks_of_queries(window):
+    compare_with_dense(trees.groups(1, 2, 30, 620), cp=1, window=window, sinks=window == 9)
+
+
+@pytest.mark.parametrize("window", [None, 16])
+def test_windows_sinks_and_narrow_values_make_no_quadratic_tensor(window):
+    runs = layout_of(trees.groups(1, 1, 1, 2048)).runs()
+    with Watch() as watch:
+        tensors = inputs(runs.pack_length, value_size=4, dtype=torch.float32)
+        attend(*tensors, runs, window=window, sinks=torch.zeros(4, requires_grad=True)).sum().backward()
+    assert watch.largest() <= 3 * tensors[0].numel()
+
+
 class PlainVarlen:
     """What torch documents `varlen_attn` to compute, with FlashAttention's demands on its arguments."""
 
@@ -76,7 +101,9 @@ class PlainVarlen:
 
     def __call__(self, query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa):
         self.calls += 1
-        assert window_size == (-1, 0) and enable_gqa == (query.shape[1] != key.shape[1])
+        assert (
+            window_size[1] == 0 and query.shape[2] == value.shape[2] and enable_gqa == (query.shape[1] != key.shape[1])
+        )
         for x in (query, key, value):
             assert x.ndim == 3 and x.stride(2) == 1 and x.dtype == torch.bfloat16
         for edges, longest, x in ((cu_seq_q, max_q, query), (cu_seq_k, max_k, key)):
@@ -85,7 +112,8 @@ class PlainVarlen:
         outputs = []
         for (a, b), (c, d) in zip(itertools.pairwise(cu_seq_q), itertools.pairwise(cu_seq_k), strict=True):
             lower_right = torch.ones(b - a, d - c, dtype=torch.bool).tril((d - c) - (b - a))
-            outputs.append(dense(query[a:b], key[c:d], value[c:d], lower_right, scale))
+            window = None if window_size[0] < 0 else window_size[0] + 1
+            outputs.append(dense(query[a:b], key[c:d], value[c:d], lower_right, scale, window))
         return torch.cat(outputs).to(query.dtype)
 
 
@@ -104,10 +132,17 @@ def test_one_varlen_call_serves_all_runs(varlen, cp, work):
     assert varlen.calls == 4 * cp
 
 
+@pytest.mark.parametrize("options", [{"window": 3}, {"sinks": True}, {"value_size": 4}], ids=str)
+def test_varlen_also_serves(varlen, options):
+    compare_with_dense(trees.random_tree(0, 30), 2, 0.02, dtype=torch.bfloat16, **options)
+    assert varlen.calls == 2
+
+
 def test_varlen_is_left_out_where_flash_attention_cannot_serve(varlen):
     runs = layout_of(trees.random_tree(0)).runs()
     attend(*inputs(runs.pack_length, dtype=torch.float32), runs)
-    attend(*inputs(runs.pack_length, value_size=16, dtype=torch.bfloat16), runs)
+    attend(*inputs(runs.pack_length, value_size=256, dtype=torch.bfloat16), runs)
+    attend(*inputs(runs.pack_length, dtype=torch.bfloat16), runs, window=3, sinks=torch.zeros(4))
     attend(*inputs(runs.pack_length, dtype=torch.bfloat16), runs, dropout=0.1)
     assert varlen.calls == 0
 
@@ -121,19 +156,22 @@ def test_torchs_own_varlen_takes_the_arguments_on_meta_tensors():
     assert [name for name in watch.ops if "varlen" in name] == ["_varlen_attn.default", "_varlen_attn_backward.default"]
 
 
-def test_sdpa_off_the_cpu_takes_the_arguments_on_meta_tensors():
+@pytest.mark.parametrize("options", [{}, {"window": 3, "sinks": torch.zeros(4, device="meta")}], ids=["plain", "sinks"])
+def test_sdpa_off_the_cpu_takes_the_arguments_on_meta_tensors(options):
     runs = layout_of(trees.random_tree(0), device="meta").runs()
     tensors = inputs(runs.pack_length, dtype=torch.float32, device="meta")
-    gradients = torch.autograd.grad(attend(*tensors, runs).sum(), tensors)
+    gradients = torch.autograd.grad(attend(*tensors, runs, **options).sum(), tensors)
     assert [x.shape for x in gradients] == [x.shape for x in tensors]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
 @pytest.mark.parametrize("cp", [1, 2])
-def test_on_a_gpu(cp, dtype, tolerance):
+@pytest.mark.parametrize(("window", "sinks"), [(None, False), (37, False), (None, True), (37, True)])
+def test_on_a_gpu(cp, dtype, tolerance, window, sinks):
     for seed in range(6):
-        compare_with_dense(trees.random_tree(seed, 20, 300), cp, tolerance, dtype=dtype, device="cuda")
+        options = {"window": window, "sinks": sinks, "value_size": [8, 4][seed % 2], "dtype": dtype}
+        compare_with_dense(trees.random_tree(seed, 20, 300), cp, tolerance, device="cuda", **options)
 
 
 def test_memory_is_linear_in_a_pack_of_many_branches():

@@ -8,7 +8,8 @@ import pytest
 
 from rlcore._megatron import import_megatron
 from rlcore.models import _unportable
-from rlcore.models._architecture import FAMILIES, read_architecture
+from rlcore.models._architecture import read_architecture
+from rlcore.models.families import FAMILIES
 
 # rlcore does with these what transformers does.
 HONOURED = """
@@ -16,11 +17,13 @@ HONOURED = """
     rms_norm_eps tie_word_embeddings rope_parameters max_position_embeddings attention_dropout dtype architectures
     num_experts num_local_experts num_experts_per_tok moe_intermediate_size norm_topk_prob decoder_sparse_step
     mlp_only_layers output_router_logits router_aux_loss_coef num_labels id2label token_classification_bias
-    transformers_weights
+    transformers_weights attention_bias mlp_bias use_sliding_window max_window_layers use_qk_norm swiglu_limit
+    n_routed_experts n_shared_experts routed_scaling_factor first_k_dense_replace n_group num_mtp_layers
+    q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave
 """
 # Some values are refused below, or warned of.
 RESTRICTED = """
-    hidden_act attention_bias mlp_bias use_sliding_window sliding_window max_window_layers layer_types is_causal
+    hidden_act sliding_window layer_types is_causal topk_group swiglu_alpha
     per_layer_config attention_chunk_size classifier_dropout
 """
 # They leave the logits alone. `pad_token_id` changes one gradient, as docs/models.md says.
@@ -37,7 +40,7 @@ def test_each_field_that_transformers_declares_or_reads_is_classified(family):
     import transformers
     from transformers import masking_utils, modeling_layers
 
-    model = getattr(transformers, FAMILIES[family] + "ForCausalLM")
+    model = getattr(transformers, FAMILIES[family].class_name + "ForCausalLM")
     readers = [
         inspect.getmodule(model),
         masking_utils.create_causal_mask,
@@ -59,15 +62,19 @@ REFUSED = [
     ("llama", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
     ("qwen2", TWO_LAYERS | {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
     ("qwen3", TWO_LAYERS | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-    ("qwen3", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
-    ("qwen3_moe", {"use_sliding_window": True}, "use_sliding_window"),
+    ("llama", TWO_LAYERS | {"layer_types": ["sliding_attention"] * 2, "sliding_window": 4}, "layer_types"),
+    ("mistral", {"sliding_window": 0}, "sliding_window=0"),
     ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     ("llama", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
     ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
     ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "rope_parameters by layer type"),
     ("qwen3_moe", {"hidden_act": "relu"}, "hidden_act"),
-    ("qwen3", {"attention_bias": True}, "attention_bias"),
-    ("llama", {"mlp_bias": True}, "mlp_bias"),
+    ("glm4_moe", {"norm_topk_prob": False}, "norm_topk_prob=False"),
+    ("glm4_moe", {"num_experts_per_tok": 1}, "norm_topk_prob=True"),
+    ("deepseek_v3", {"topk_group": 2}, "topk_group"),
+    ("deepseek_v3", {"num_key_value_heads": 8}, "num_key_value_heads"),
+    ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+    ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
     ("llama", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
 ]
 

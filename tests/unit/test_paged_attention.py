@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from rlcore._attention import PAGE, PagedRuns, Span, _decode, attend_paged
+from tests.unit.test_attention import dense
 from tests.watch import Watch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter
@@ -27,26 +28,27 @@ def make_spans(draw):
     return spans
 
 
-def check_pass(seed, dtype, device, size=12, tolerance=1e-5):
+def check_pass(seed, dtype, device, size=12, tolerance=1e-5, window=None, sinks=False, narrower=0):
     torch.manual_seed(seed)
     spans = make_spans(random.Random(seed))
     tokens = sum(span.stop - span.start for span in spans)
     query, key, value = (torch.randn(tokens + 2, 1, heads, size).to(device, dtype) for heads in (6, 2, 2))
-    cache = torch.full((400 * PAGE, 2, 2 * size), math.nan, dtype=dtype, device=device)
+    value = value[..., narrower:]
+    cache = torch.full((400 * PAGE, 2, 2 * size - narrower), math.nan, dtype=dtype, device=device)
     for span in spans:
-        cache[span.slots()[: span.start]] = torch.randn(span.start, 2, 2 * size).to(cache)
+        cache[span.slots()[: span.start]] = torch.randn(span.start, *cache.shape[1:]).to(cache)
     scale = random.Random(seed).choice([None, 0.2])
-    output = attend_paged(query, key, value, cache, PagedRuns(spans, {}, query.device), scale)
+    sinks = torch.arange(6).to(query) if sinks else None
+    output = attend_paged(query, key, value, cache, PagedRuns(spans, {}, query.device), scale, window, sinks)
 
     first = 0
     for span in spans:
         count = span.stop - span.start
         own = slice(first, first + count)
         assert torch.equal(cache[span.slots(span.start)], torch.cat([key, value], 3)[own, 0])
-        keys, values = cache[span.slots()].double().repeat_interleave(3, 1).chunk(2, 2)
-        scores = torch.einsum("qhd,khd->hqk", query[own, 0].double(), keys) * (scale or size**-0.5)
-        later = torch.ones(count, span.stop, dtype=torch.bool, device=device).triu(span.start + 1)
-        wanted = torch.einsum("hqk,khd->qhd", scores.masked_fill(later, -math.inf).softmax(2), values)
+        keys, values = cache[span.slots()].split(size, 2)
+        earlier = torch.ones(count, span.stop, dtype=torch.bool, device=device).tril(span.start)
+        wanted = dense(query[own, 0], keys, values, earlier, scale or size**-0.5, window, sinks)
         assert_close(output[own, 0].double(), wanted, atol=tolerance, rtol=0)
         first += count
     assert not output[first:].any()
@@ -68,13 +70,30 @@ def test_the_triton_kernel_in_the_interpreter(dtype, tolerance):
         check_pass(0, dtype, "cpu", tolerance=tolerance)
 
 
+UNUSUAL = [{"window": 350}, {"window": 21, "sinks": True}, {"sinks": True}, {"narrower": 4}]
+
+
+@pytest.mark.parametrize("options", UNUSUAL, ids=str)
+def test_gathered_keys_with(options):
+    for seed in range(3):
+        check_pass(seed, torch.float32, "cpu", **options)
+
+
+def test_the_triton_kernel_with_a_window_sinks_and_narrower_values():
+    if torch.cuda.is_available():
+        pytest.skip("the interpreter is off where there is a GPU")
+    with mock.patch.object(_decode, "_has_kernel", lambda _: True):
+        check_pass(0, torch.float32, "cpu", window=70, sinks=True, narrower=4)
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, *UNUSUAL], ids=str)
 @pytest.mark.parametrize("kernel", [True, False])
 @pytest.mark.parametrize("size", [16, 80, 128, 256])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
-def test_on_a_gpu(dtype, tolerance, size, kernel):
+def test_on_a_gpu(dtype, tolerance, size, kernel, options):
     with contextlib.nullcontext() if kernel else mock.patch.object(_decode, "_has_kernel", lambda _: False):
-        check_pass(0, dtype, "cuda", size, tolerance)
+        check_pass(0, dtype, "cuda", size, tolerance, **options)
 
 
 def test_a_pass_needs_no_host_sync():

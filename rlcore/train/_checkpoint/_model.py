@@ -30,6 +30,7 @@ _SETTINGS = [
     "softmax_scale",
     "softmax_type",
     "window_size",
+    "window_attn_skip_freq",
     "attn_logit_softcapping",
 ]
 _MOE_SETTINGS = [

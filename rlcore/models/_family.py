@@ -1,0 +1,159 @@
+"""What rlcore has to know of a model family. The files in `families/` say how each differs from a plain Llama."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._megatron import set_bias
+
+
+class StoredTensor(NamedTuple):
+    """A tensor of a checkpoint's layer. Names leave out `model.layers.N.`.
+
+    An expert's `name` has {} for its number, and `stack` names the tensor in which transformers holds all experts.
+    Without {}, `name` is that of the stack, and files hold nothing else.
+
+    `arrange` returns a view of Megatron's parameter with the checkpoint's order of elements. If it has one axis more,
+    then `dim` and the next count as one.
+    """
+
+    name: str
+    dim: int | None = None  # along which tensor parallelism cuts it, if at all
+    stack: str | None = None
+    arrange: Callable[[Tensor], Tensor] | None = None
+
+
+# By the name of a parameter or buffer in Megatron's layer, without an expert's number. `linear_qkv` may hold three
+# tensors, and another parameter several of equal size, one after another.
+TensorNames = Mapping[str, Sequence[StoredTensor]]
+
+
+def mlp_tensors(megatron: str, stored: str) -> TensorNames:
+    return {
+        f"{megatron}.linear_fc1.weight": [StoredTensor(f"{stored}.{half}_proj.weight", 0) for half in ("gate", "up")],
+        f"{megatron}.linear_fc1.bias": [StoredTensor(f"{stored}.{half}_proj.bias", 0) for half in ("gate", "up")],
+        f"{megatron}.linear_fc2.weight": [StoredTensor(f"{stored}.down_proj.weight", 1)],
+        f"{megatron}.linear_fc2.bias": [StoredTensor(f"{stored}.down_proj.bias")],
+    }
+
+
+_USUAL_TENSORS: TensorNames = {
+    # Transformer Engine fuses each norm with the layer after it.
+    "input_layernorm.weight": [StoredTensor("input_layernorm.weight")],
+    "self_attention.linear_qkv.layer_norm_weight": [StoredTensor("input_layernorm.weight")],
+    "pre_mlp_layernorm.weight": [StoredTensor("post_attention_layernorm.weight")],
+    "mlp.linear_fc1.layer_norm_weight": [StoredTensor("post_attention_layernorm.weight")],
+    "self_attention.linear_qkv.weight": [StoredTensor(f"self_attn.{letter}_proj.weight", 0) for letter in "qkv"],
+    "self_attention.linear_qkv.bias": [StoredTensor(f"self_attn.{letter}_proj.bias", 0) for letter in "qkv"],
+    "self_attention.q_layernorm.weight": [StoredTensor("self_attn.q_norm.weight")],
+    "self_attention.k_layernorm.weight": [StoredTensor("self_attn.k_norm.weight")],
+    "self_attention.linear_proj.weight": [StoredTensor("self_attn.o_proj.weight", 1)],
+    "self_attention.linear_proj.bias": [StoredTensor("self_attn.o_proj.bias")],
+    **mlp_tensors("mlp", "mlp"),
+    "mlp.router.weight": [StoredTensor("mlp.gate.weight")],
+    "mlp.experts.linear_fc1.weight": [
+        StoredTensor("mlp.experts.{}.gate_proj.weight", 0, stack="mlp.experts.gate_up_proj"),
+        StoredTensor("mlp.experts.{}.up_proj.weight", 0, stack="mlp.experts.gate_up_proj"),
+    ],
+    "mlp.experts.linear_fc2.weight": [
+        StoredTensor("mlp.experts.{}.down_proj.weight", 1, stack="mlp.experts.down_proj")
+    ],
+}
+
+
+class Family:
+    """How a family of transformers' models maps to Megatron's `GPTModel`. Subclass it for `register_family`.
+
+    As it is, it describes a Llama without biases. `config` is transformers' config, with its defaults filled in.
+    """
+
+    model_type: ClassVar[str]  # as in config.json
+    class_name: ClassVar[str]  # how transformers' classes begin, such as "Llama"
+    tensors: ClassVar[TensorNames] = _USUAL_TENSORS
+    partial_rotary: ClassVar[bool] = False  # whether transformers heeds `partial_rotary_factor` in this family
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @property
+    def head_size(self) -> int:
+        """Of a query."""
+        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+
+    @property
+    def output_bias(self) -> bool:
+        """Whether the attention's output projection has one."""
+        return False
+
+    def settings(self) -> dict[str, Any]:
+        """Fields of Megatron's `TransformerConfig`. Raise a ValueError if they would not give transformers' model."""
+        config = self.config
+        refuse({f"hidden_act={config.hidden_act!r}": config.hidden_act not in ("silu", "swish")})
+        return {
+            "num_layers": config.num_hidden_layers,
+            "hidden_size": config.hidden_size,
+            "ffn_hidden_size": config.intermediate_size,
+            "num_attention_heads": config.num_attention_heads,
+            "num_query_groups": config.num_key_value_heads,
+            "kv_channels": self.head_size,
+            "normalization": "RMSNorm",
+            "layernorm_epsilon": config.rms_norm_eps,
+            "gated_linear_unit": True,
+            "activation_func": torch.nn.functional.silu,
+            "add_bias_linear": False,
+            "add_qkv_bias": False,
+            "qk_layernorm": False,
+            "hidden_dropout": 0.0,
+            "attention_dropout": config.attention_dropout or 0.0,
+        }
+
+    def edit_layer(self, layer: Any, megatron_config: Any) -> None:
+        """Changes Megatron's `TransformerLayerSubmodules` in place, before any layer is built from them."""
+        attention, all_biases = layer.self_attention.submodules, megatron_config.add_bias_linear
+        if all_biases and not megatron_config.add_qkv_bias:
+            attention.linear_qkv = set_bias(attention.linear_qkv, False)
+        if all_biases != self.output_bias:
+            attention.linear_proj = set_bias(attention.linear_proj, self.output_bias)
+
+    def why_left_out(self, name: str) -> str | None:
+        """A note for the user, if this tensor of a checkpoint is not loaded on purpose."""
+        return None
+
+    def saved_config(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """What `save_pretrained` writes to config.json, given the fields that it would write."""
+        return fields
+
+
+def refuse(unsupported: Mapping[str, Any]) -> None:
+    for name, present in unsupported.items():
+        if present:
+            raise ValueError(f"{name} is not supported")
+
+
+def window_settings(window: int | None, layer_types: Sequence[str] | None = None) -> dict[str, Any]:
+    """Without `layer_types`, all layers slide if there is a window."""
+    slides = None if layer_types is None else [int(kind == "sliding_attention") for kind in layer_types]
+    if window is None or not any(slides or [True]):
+        return {}
+    refuse({f"sliding_window={window}": window < 1})
+    return {"window_size": (window - 1, 0), "window_attn_skip_freq": slides}  # Megatron counts the earlier keys
+
+
+def expert_settings(config: Any, *, experts: int, columns: int, is_sparse: Callable[[int], bool]) -> dict[str, Any]:
+    """What all families with experts share."""
+    # As in transformers, the auxiliary loss is off unless the config asks for the router's logits.
+    coefficient = getattr(config, "router_aux_loss_coef", 0.0) if config.output_router_logits else 0.0
+    return {
+        "num_moe_experts": experts,
+        "moe_ffn_hidden_size": columns,
+        "moe_router_topk": config.num_experts_per_tok,
+        "moe_router_pre_softmax": False,
+        "moe_layer_freq": [int(is_sparse(layer)) for layer in range(config.num_hidden_layers)],
+        "moe_aux_loss_coeff": coefficient,
+        "moe_router_dtype": "fp32",
+        "moe_token_dispatcher_type": "alltoall",
+    }

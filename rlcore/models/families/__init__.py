@@ -1,0 +1,34 @@
+"""The families that `load_pretrained` knows, one in each file."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from .._family import Family
+from .deepseek_v3 import DeepseekV3
+from .glm4_moe import Glm4Moe
+from .gpt_oss import GptOss
+from .llama import Llama
+from .mistral import Mistral
+from .qwen2 import Qwen2
+from .qwen3 import Qwen3
+from .qwen3_moe import Qwen3Moe
+
+__all__: list[str] = []
+
+_F = TypeVar("_F", bound=type[Family])
+
+FAMILIES: dict[str, type[Family]] = {
+    family.model_type: family for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Glm4Moe, DeepseekV3, GptOss)
+}
+
+
+def register_family(family: _F) -> _F:
+    """Lets `load_pretrained` read a subclass's `model_type`, in place of any earlier family. Also a class decorator."""
+    if not (isinstance(family, type) and issubclass(family, Family)):
+        raise TypeError(f"family must be a subclass of rlcore.Family, not {family!r}")
+    for name in ("model_type", "class_name"):
+        if not isinstance(getattr(family, name, None), str):
+            raise TypeError(f"{family.__name__} must set {name} to a string")
+    FAMILIES[family.model_type] = family
+    return family
