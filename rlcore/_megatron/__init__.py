@@ -12,6 +12,7 @@ from ._building import (
     scale_rotated_columns,
     set_bias,
     set_rotary_frequencies,
+    skip_collectives_of_whole_experts,
 )
 from ._core_attention import CausalAttention, rotate_at_positions, runs_params, take_over_attention
 from ._cpu import in_cpu_mode, on_cuda, run_megatron_on_cpu

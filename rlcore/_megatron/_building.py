@@ -35,13 +35,27 @@ def mark_sharded_parameters(model: Any) -> None:
 
 @patch
 def reduce_experts_over_tp(model: Any) -> None:
-    """Without expert parallelism, DDP does not sum the gradients of experts that each TP rank holds whole."""
+    """Without expert parallelism, DDP does not sum the gradients of experts that each TP rank holds whole.
+
+    With or without it, the bias of such an expert's second layer is marked for one more sum, over TP.
+    """
     config = model.config
     if config.expert_tensor_parallel_size == config.tensor_model_parallel_size:
         return
     for name, parameter in model.named_parameters():
         if ".experts." in name:
             parameter.allreduce = False  # reduce over the experts' own data-parallel group, which here spans TP
+            parameter.sequence_parallel = False
+
+
+@patch
+def skip_collectives_of_whole_experts(model: Any) -> None:
+    """Without expert parallelism, an expert's output is a view from a sum over one rank. Adding its bias then fails."""
+    from megatron.core.tensor_parallel import RowParallelLinear
+
+    for module in model.modules() if model.config.expert_tensor_parallel_size == 1 else ():
+        if isinstance(module, RowParallelLinear) and module.is_expert:
+            module.explicit_expert_comm = True
 
 
 @patch

@@ -57,7 +57,7 @@ def fused_linears(view: ModelView) -> Iterator[FusedLinear]:
     queries = head * config.num_attention_heads // config.num_query_groups
     for layer in (layer for core in view.cores for layer in core.decoder.layers):
         attention, mlp = getattr(layer, "self_attention", None), getattr(layer, "mlp", None)
-        if not (is_self_attention(attention) and hasattr(attention.linear_qkv, "weight")):
+        if not (is_self_attention(attention) and hasattr(getattr(attention, "linear_qkv", None), "weight")):
             raise ValueError(f"LoRA does not support the attention layer {type(attention).__name__}")
         prefix = f"model.layers.{layer.layer_number - 1}.self_attn."
         rows = {"q_proj": queries, "k_proj": head, "v_proj": head}

@@ -51,10 +51,16 @@ def _check_expert_training(view: ModelView, packed: bool) -> None:
         raise ValueError("training an MoE model with tensor parallelism needs sequence_parallel=True")
     if config.expert_tensor_parallel_size != group_size(view.tp):
         named = (item for core in view.cores for item in core.named_parameters())
-        if any(".experts." in name and p.requires_grad and getattr(p, "allreduce", True) for name, p in named):
+        experts = [parameter for name, parameter in named if ".experts." in name and parameter.requires_grad]
+        if any(getattr(parameter, "allreduce", True) for parameter in experts):
             raise ValueError(
                 "with expert_tensor_parallel_size unlike the TP size and no expert parallelism, Megatron does not sum "
                 "expert gradients over TP; set allreduce=False on the experts' parameters before wrapping the model"
+            )
+        if group_size(view.tp) > 1 and any(getattr(parameter, "sequence_parallel", False) for parameter in experts):
+            raise ValueError(
+                "Megatron would sum the gradients of the experts' biases over TP once too often; "
+                "set sequence_parallel=False on the experts' parameters"
             )
 
 

@@ -222,4 +222,5 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
     _megatron.mark_sharded_parameters(model)
     _megatron.mark_grouped_experts(model)
     _megatron.reduce_experts_over_tp(model)
+    _megatron.skip_collectives_of_whole_experts(model)
     return model

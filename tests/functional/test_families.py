@@ -160,7 +160,7 @@ ALL = list(t.MODELS)
 UNUSUAL = ["glm4_moe", "deepseek_v3", "gpt_oss"]
 # name: ranks, layout, Megatron settings, DDP settings, checks
 QUICK = {
-    "one": (1, {}, {}, {}, checks_of(["mistral", "qwen3-yarn", "llama-mlp-bias"], prefixes_are_shared_by_default)),
+    "one": (1, {}, {}, {}, checks_of(["mistral", "qwen3-yarn", "gpt_oss"], prefixes_are_shared_by_default)),
     "tp2-ep2": (2, {"tp": 2, "ep": 2}, SP, {}, checks_of([*UNUSUAL, "qwen3-one-key-head"])),
 }
 WIDE = {

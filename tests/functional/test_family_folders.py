@@ -19,6 +19,7 @@ from tests import folders as f
 from tests import tiny as t
 from tests.checks import Checks
 from tests.functional.test_families import stored_in
+from tests.ranks import run_ranks, same_error
 
 checks = Checks()
 PHI3 = {"num_key_value_heads": 1, "pad_token_id": None}
@@ -75,9 +76,12 @@ def a_mistral_with_layer_types_slides_only_in_those_layers(run):
     f.assert_close(f.scores_in_rlcore(rlcore.load_pretrained(folder)), f.scores_in_transformers(folder)[0])
 
 
-@checks.each(["window_size", "softmax_scale", "glu_linear_offset", "moe_router_pre_softmax"])
+OVERRIDES = {"window_size": (1, 0), "softmax_scale": 1.0, "glu_linear_offset": 2.0, "moe_router_pre_softmax": True}
+
+
+@checks.each(OVERRIDES)
 def an_override_of_a_familys_own_setting_is_not_saved(run, name):
-    model = rlcore.load_pretrained(run.folders["gpt_oss"], **{name: (1, 0) if name == "window_size" else True})
+    model = rlcore.load_pretrained(run.folders["gpt_oss"], **{name: OVERRIDES[name]})
     with pytest.raises(ValueError, match=f"GptOss has no counterpart of {name}="):
         rlcore.save_pretrained(model, run.new_path())
 
@@ -163,3 +167,15 @@ def test_family_folders(outcomes, check):
 def test_only_a_named_subclass_can_be_registered(family, words):
     with pytest.raises(TypeError, match=words):
         rlcore.register_family(family)
+
+
+def train_with_megatrons_marks(folder):
+    rlcore.init_distributed(tp=2)
+    model = rlcore.wrap_ddp(rlcore.load_pretrained(folder))
+    model[0].module.decoder.layers[0].mlp.experts.local_experts[0].linear_fc2.bias.sequence_parallel = True
+    loss = rlcore.LossPostProcessor(rlcore.NLLLoss())
+    same_error(ValueError, "once too often", lambda: rlcore.megatron_forward_backward(model, f.BATCH, loss))
+
+
+def test_an_experts_bias_that_would_be_summed_twice_is_refused(tiny):
+    run_ranks(2, train_with_megatrons_marks, tiny("gpt_oss"))

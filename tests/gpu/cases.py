@@ -76,6 +76,11 @@ def _route_by_token(decoder, experts):
     embeddings = decoder.embed_tokens.weight
     draws = torch.rand(len(embeddings), experts, generator=torch.Generator().manual_seed(0))
     embeddings[:, :experts] = draws.argsort() / experts - 0.4
+    if getattr(decoder.config, "n_group", 1) > 1:  # two groups' sums could tie, so the best expert has to decide
+        embeddings[:, :experts] += draws.argsort() == experts - 1
+    for name, bias in decoder.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias *= 0.02
     for layer in decoder.layers:
         layer.post_attention_layernorm.weight[:experts] = 1
         for name, weight in layer.named_parameters():

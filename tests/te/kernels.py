@@ -82,10 +82,15 @@ def te_general_grouped_gemm(
     a, transpose_a, b, transpose_b, out, out_dtype, splits, biases, bias_dtype, single_output, gelu_inputs,
     is_backward, workspaces, workspace_size, accumulate, split_accumulator, sm_count,
 ):  # fmt: skip
-    assert not any(x.numel() for x in (*biases, *gelu_inputs))
+    assert not any(x.numel() for x in gelu_inputs)
     outputs = out[0].split(list(splits)) if single_output else out
-    for one_a, one_b, output in zip(a, b, outputs, strict=True):
-        _store(_product(one_a, transpose_a, one_b, transpose_b), output, accumulate)
+    for one_a, one_b, output, bias in zip(a, b, outputs, biases, strict=True):
+        result = _product(one_a, transpose_a, one_b, transpose_b)
+        if bias.numel() and is_backward:
+            bias.copy_(one_b.float().sum(0))
+        elif bias.numel():
+            result = result + bias
+        _store(result, output, accumulate)
     return biases
 
 
