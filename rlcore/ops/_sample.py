@@ -15,7 +15,13 @@ from ._types import Sampling, VocabShard
 
 
 def sample_tokens(
-    logits: Tensor, uniforms: Tensor | None, shard: VocabShard, sampling: Sampling | None, backend: str | None = None
+    logits: Tensor,
+    uniforms: Tensor | None,
+    shard: VocabShard,
+    sampling: Sampling | None,
+    backend: str | None = None,
+    *,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Ids and float32 logprobs for logits [rows, V/tp].
 
@@ -23,7 +29,9 @@ def sample_tokens(
     distribution in id order, so a uniform draws the same token however the ids are sharded. Only
     per-row numbers cross the group.
     """
-    options = make_options(logits.shape[1], logits.device, shard=shard, sampling=sampling, backend=backend)
+    options = make_options(
+        logits.shape[1], logits.device, shard=shard, sampling=sampling, softcap=softcap, backend=backend
+    )
     tiles = GivenLogits(logits, None, options)
     reading = read_logits(tiles, options, k=1 if uniforms is None else 0)
     if uniforms is not None:

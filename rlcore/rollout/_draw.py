@@ -33,14 +33,19 @@ class NotFiniteError(RuntimeError):
 
 
 def draw_tokens(
-    view: ModelView, logits: Tensor | None, shard: VocabShard | None, draws: Sequence[Draw], record_kept: bool
+    view: ModelView,
+    logits: Tensor | None,
+    shard: VocabShard | None,
+    draws: Sequence[Draw],
+    record_kept: bool,
+    softcap: float | None,
 ) -> list[Drawn]:
     """Only the last stage has `logits`, [draws, V/tp]."""
     # A row holds a token, its logprob and its kept ids. All are exact in float64.
     if logits is None or shard is None:
         table = torch.empty(len(draws), 2, dtype=torch.float64, device=view.device)
     else:
-        table = _draw_table(logits, shard, draws, record_kept)
+        table = _draw_table(logits, shard, draws, record_kept, softcap)
     for group in (view.pp, view.cp):  # over CP too, so that rounding can never split its ranks
         if group_size(group) > 1:
             source = dist.get_global_rank(group, group_size(group) - 1)
@@ -57,7 +62,9 @@ def draw_tokens(
     return list(map(Drawn, rows[:, 0].astype(np.int64).tolist(), rows[:, 1].tolist(), kept))
 
 
-def _draw_table(logits: Tensor, shard: VocabShard, draws: Sequence[Draw], record_kept: bool) -> Tensor:
+def _draw_table(
+    logits: Tensor, shard: VocabShard, draws: Sequence[Draw], record_kept: bool, softcap: float | None
+) -> Tensor:
     rows_by_sampling: dict[Sampling | None, list[int]] = {}
     for row, draw in enumerate(draws):
         rows_by_sampling.setdefault(draw.sampling, []).append(row)
@@ -68,9 +75,9 @@ def _draw_table(logits: Tensor, shard: VocabShard, draws: Sequence[Draw], record
         uniforms = None
         if draws[0].uniform is not None:
             uniforms = torch.tensor([draws[row].uniform for row in rows], dtype=torch.float64, device=logits.device)
-        columns = [column[:, None] for column in sample_tokens(own, uniforms, shard, sampling)]
+        columns = [column[:, None] for column in sample_tokens(own, uniforms, shard, sampling, softcap=softcap)]
         if record_kept:
-            columns.append(_kept_ids(own, shard, sampling))
+            columns.append(_kept_ids(own, shard, sampling, softcap))
         parts.append(torch.cat([column.double() for column in columns], 1))
     if len(parts) == 1:
         return parts[0]
@@ -80,12 +87,12 @@ def _draw_table(logits: Tensor, shard: VocabShard, draws: Sequence[Draw], record
     return table
 
 
-def _kept_ids(logits: Tensor, shard: VocabShard, sampling: Sampling | None) -> Tensor:
+def _kept_ids(logits: Tensor, shard: VocabShard, sampling: Sampling | None, softcap: float | None) -> Tensor:
     """[rows, n], padded with -1. Ties can make a set larger than top_k, so this looks on until every set has ended."""
     assert sampling is not None and sampling.top_k is not None and shard.vocab_size is not None
     count = 2 * sampling.top_k + 8
     while True:
-        top = token_topk(logits, min(count, shard.vocab_size), shard=shard, sampling=sampling)
+        top = token_topk(logits, min(count, shard.vocab_size), shard=shard, sampling=sampling, softcap=softcap)
         is_kept = top.logprobs.isfinite()
         if count >= shard.vocab_size or not is_kept[:, -1].any():
             return top.indices.where(is_kept, -1)

@@ -36,7 +36,7 @@ class MegatronGeneration:
 
     `greedy` takes the likeliest token, and reports its logprob under `sampling`. `stop_token_ids` may be or include
     "eos", the checkpoint's end tokens. `max_length` ends a sequence, prompt included. `record` names "kept_ids" or
-    "routed_experts", for each `Rollout` to carry.
+    "routed_experts", for each `Rollout` to carry. `softcap` caps the logits before `sampling`, as in the trainer.
 
     At most `max_batch` sequences run at once, within `cache_bytes` on each rank: by default half of the free memory.
     With `reuse_prefixes`, requests find the pages of earlier prompts and completions, until the weights change.
@@ -63,6 +63,7 @@ class MegatronGeneration:
         reuse_prefixes: bool = False,
         max_length: int | None = None,
         record: Iterable[str] = (),
+        softcap: float | None = None,
     ) -> None:
         view = self._view = view_or_raise(model, vocab_size=vocab_size, all_replicas=False)
         run_or_raise(lambda: None, view.replica)  # meets a rank that has no model
@@ -81,6 +82,7 @@ class MegatronGeneration:
                 reuse_prefixes=reuse_prefixes,
                 max_length=max_length,
                 record=record,
+                softcap=softcap,
             )
             return Intent(self._settings.outline())
 

@@ -37,6 +37,7 @@ class ModelRunner:
 
     def __init__(self, settings: Settings) -> None:
         self._view = view = settings.view
+        self._softcap = settings.softcap
         self._record_kept = "kept_ids" in settings.record
         self.cache = KVCache(view)
         self.routes = RouteLog(view, settings.route_shape) if settings.records_routes else None
@@ -97,7 +98,7 @@ class ModelRunner:
             ends = itertools.accumulate(len(work.tokens) for work in step.work)
             places = [end - 1 for end, work in zip(ends, step.work) for _ in work.drawing]
             logits, shard = _logits_at(output, torch.tensor(places, device=device)), output.shard
-        return draw_tokens(view, logits, shard, draws, self._record_kept)
+        return draw_tokens(view, logits, shard, draws, self._record_kept, self._softcap)
 
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         assert self._runs is not None

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._attention import PAGE
-from .._checks import check_choice, check_int, check_type
+from .._checks import check_choice, check_int, check_positive, check_type
 from .._megatron import ModelView, check_decodable, check_steerable, moe_layer_numbers
 from ..ops import Sampling
+from ..train import check_softcap
 from ._plain import to_plain
 from ._requests import Request, Rules
 
@@ -46,6 +47,7 @@ class Settings:
     reuse_prefixes: bool
     max_length: int | None
     record: Any
+    softcap: float | None
 
     def __post_init__(self) -> None:
         check_type("sampling", self.sampling, Sampling, optional=True)
@@ -56,6 +58,9 @@ class Settings:
         check_int("cache_bytes", self.cache_bytes, optional=True)
         check_int("max_length", self.max_length, 2, optional=True)
         self.greedy, self.reuse_prefixes = bool(self.greedy), bool(self.reuse_prefixes)
+        check_positive("softcap", self.softcap, optional=True)
+        self.softcap = None if self.softcap is None else float(self.softcap)
+        check_softcap(self.view, self.softcap)
         check_decodable(self.view)
         self.stop_token_ids = self._read_stop_ids(self.stop_token_ids)
 

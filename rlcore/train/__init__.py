@@ -1,4 +1,4 @@
-"""Forward and backward passes over Megatron's schedules."""
+"""Forward and backward passes over Megatron's schedules. Names outside `__all__` are for rlcore's own use."""
 
 from ._checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from ._forward import model_forward
@@ -13,6 +13,7 @@ from ._processors import (
     ValuesPostProcessor,
 )
 from ._schedule import megatron_forward_backward
+from ._softcap import check_softcap as check_softcap
 from ._totals import count_totals
 
 __all__ = [

@@ -143,6 +143,7 @@ def _report(view: ModelView, arguments: Arguments, checked: CheckedInput) -> _Ra
         "totals": arguments.totals,
         "broadcast_results": bool(arguments.broadcast_results),
         "vocab_size": view.vocab_size,
+        "softcap": traits.softcap,
     }
     if checked.training:
         step_settings |= trainable_settings(view)

@@ -11,6 +11,7 @@ from .._megatron import ModelView, run_chunk
 from ..batching import Microbatch
 from ._output import ModelOutput
 from ._processors import PostProcessor
+from ._softcap import check_softcap
 from ._traits import read_processor
 
 
@@ -31,7 +32,10 @@ def model_forward(
     if len(view.chunks) != 1:
         raise ValueError(f"model_forward runs one chunk, not {len(view.chunks)}; pass the one that the schedule gave")
     view.check_resident(training=False)
-    fused_head = post_processor is not None and read_processor(post_processor).fused_head
+    traits = None if post_processor is None else read_processor(post_processor)
+    if traits is not None and traits.needs_value_head is False:
+        check_softcap(view, traits.softcap)
+    fused_head = traits is not None and traits.fused_head
     output = run_microbatch(view, view.chunks[0], microbatch, fused_head, model_kwargs)
     if isinstance(output, Tensor):
         return output

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_int, check_type
+from .._checks import check_choice, check_int, check_positive, check_type
 from ..batching import Microbatch
 from ..losses import LossFn, Metrics, Scores, Totals
 from ..ops import Sampling, TokenScores
@@ -33,6 +33,7 @@ class _LanguageHead:
     fused_head: bool = True
     cache_bytes: int = 2 << 30
     logits_dtype: torch.dtype | None = None
+    softcap: float | None = None  # an old pickle lacks it, and reads this default
 
     _needs_value_head: ClassVar[bool] = False
 
@@ -41,9 +42,15 @@ class _LanguageHead:
         check_int("chunk_size", self.chunk_size, optional=True)
         check_int("cache_bytes", self.cache_bytes, 0)
         check_choice("logits_dtype", self.logits_dtype, (None, torch.float32))
+        check_positive("softcap", self.softcap, optional=True)
+
+    @property
+    def _softcap(self) -> float | None:
+        """Under a private name for the traits, since a user's own class may use `softcap` for something else."""
+        return self.softcap
 
     def _options(self, microbatch: Microbatch) -> dict[str, Any]:
-        names = ("sampling", "chunk_size", "cache_bytes", "logits_dtype")
+        names = ("sampling", "softcap", "chunk_size", "cache_bytes", "logits_dtype")
         return {"mask": microbatch.mask} | {name: getattr(self, name) for name in names}
 
 

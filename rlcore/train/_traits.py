@@ -36,6 +36,7 @@ class ProcessorTraits(LossTraits):
     needs_value_head: bool | None  # None: either head will do
     logits_dtype: torch.dtype | None
     sampling: Sampling | None
+    softcap: float | None
     k: int | None
 
 
@@ -66,6 +67,7 @@ def read_processor(processor: Any) -> ProcessorTraits:
         needs_value_head=getattr(processor, "_needs_value_head", None),
         logits_dtype=getattr(processor, "logits_dtype", None),
         sampling=_if_instance(getattr(processor, "sampling", None), Sampling),
+        softcap=getattr(processor, "_softcap", None),
         k=_if_instance(getattr(processor, "k", None), int),
     )
 

@@ -35,6 +35,7 @@ from ..losses import Totals
 from ._output import NEEDS_FUSED_HEAD
 from ._processors import TopkLogitsPostProcessor
 from ._savings import Savings, allowed_savings
+from ._softcap import check_softcap
 from ._traits import ProcessorTraits, read_processor
 
 
@@ -127,6 +128,8 @@ def _check_head(view: ModelView, processor: Any, traits: ProcessorTraits) -> Non
     if traits.needs_value_head not in (None, view.has_value_head):
         kind = "with" if view.has_value_head else "without"
         raise ValueError(f"{traits.name} does not fit a model {kind} a value head")
+    if traits.needs_value_head is False:
+        check_softcap(view, traits.softcap)
     wider = traits.logits_dtype not in (None, view.config.params_dtype)
     if wider and not (traits.fused_head and can_defer_head(view.chunks[-1])):
         raise ValueError(NEEDS_FUSED_HEAD)
