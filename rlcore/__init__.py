@@ -11,9 +11,10 @@ _EXPORTS = {
         broadcast_tensors_from_last_stage scatter_rollouts""",
     "batching": "Microbatch balance_rows distinct_tokens pad_kept_ids",
     "losses": """ClippedPolicyLoss ClippedValueLoss DPOLoss DPPOLoss DistillationLoss Max Min NLLLoss ReinforceLoss
-        SAPOLoss SamplerCorrection Scores Totals gae group_advantages whiten""",
+        SAPOLoss SamplerCorrection Scores Totals BradleyTerryLoss gae group_advantages whiten""",
     "train": """LogprobsPostProcessor LossPostProcessor ModelOutput PostProcessor TopkLogitsPostProcessor
         ValueLossPostProcessor ValuesPostProcessor count_totals megatron_forward_backward model_forward
+        SequenceLossPostProcessor SequenceScorePostProcessor
         Checkpoint load_checkpoint make_optimizer optimizer_step save_checkpoint""",
     "rollout": """Generation MegatronGeneration ReplayBuffer Rollout RolloutCollector check_colocated memory_report
         offload_after_refit offload_before_refit prepare_for_lp_inference prepare_for_training rollouts_to_batch""",

@@ -96,7 +96,7 @@ def warn_of_foreign_masks(rows: Rows, declared: Collection[str]) -> None:
     """A loss of the user's may read such a field by itself, so this is no error."""
     if getattr(rows.fields.get("attention_mask"), "ndim", 2) > 2 and "attention_mask" not in declared:
         warn_once("'attention_mask' is ignored, since it is neither a tokenizer's [B, S] nor named in model_fields")
-    if "token_mask" in rows.fields:
+    if "token_mask" in rows.fields or rows.per_sequence:
         return
     present = [name for name in _FOREIGN_MASKS if name in rows.fields and name not in declared]
     if names := [name for name in present if getattr(rows.fields[name], "ndim", 2) > 1]:

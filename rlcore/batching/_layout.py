@@ -22,7 +22,7 @@ from ._work import Work
 class _ScoredTokens(NamedTuple):
     member: np.ndarray
     column: np.ndarray
-    place: np.ndarray  # of the position that predicts the token
+    place: np.ndarray  # of the position that scores the token
 
 
 class MicrobatchLayout:
@@ -135,16 +135,19 @@ class MicrobatchLayout:
         return sequences, torch.as_tensor(self._mask[which, : shape[1]], device=self.device)
 
     def write(self, flat: dict[str, Tensor], results: dict[str, Tensor]) -> None:
-        """Stores the members' scored tokens in `results`, whose tensors are [B, S, ...] on the batch's device."""
-        shape, device = self.rows.mask.shape, self.rows.mask.device
+        """Stores the members' scores in `results`, on the batch's device: [B, S, ...], or per sequence [B, ...]."""
+        device = self.rows.mask.device
         row = self.members[self._scored.member]
-        index = np.stack([row, self._scored.column + self.rows.left_padding[row]])
-        rows, callers_columns = torch.as_tensor(index, device=device)
+        callers_column = self._scored.column + self.rows.left_padding[row]
+        index = tuple(
+            torch.as_tensor(np.stack([row] if self.rows.per_sequence else [row, callers_column]), device=device)
+        )
+        shape = self.rows.mask.shape[: len(index)]
         place = torch.as_tensor(self._scored.place, device=self.device)
         for name, value in flat.items():
             if name not in results:
                 results[name] = torch.zeros(*shape, *value.shape[1:], dtype=value.dtype, device=device)
-            results[name][rows, callers_columns] = value.detach()[place].to(device)
+            results[name][index] = value.detach()[place].to(device)
 
     def by_token(self, flat: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The caller's row and column of each token computed as an input, and its entry, on the batch's device."""
@@ -165,7 +168,7 @@ class MicrobatchLayout:
         paths = self._placement.paths
         path_starts = np.cumsum([0, *map(len, paths)])
         places = np.concatenate([np.zeros(0, np.int64), *paths])
-        return _ScoredTokens(member, column, places[path_starts[member] + column - 1])
+        return _ScoredTokens(member, column, places[path_starts[member] + column - self.rows.shift])
 
     def _local(self, value: Tensor, row: np.ndarray, shift: int = 0, fill: int = 0) -> Tensor:
         """From [B, S, ...] to this rank's [b, s, ...], `shift` tokens ahead, with `fill` past each sequence's end."""

@@ -16,34 +16,44 @@ from ._routes import RouteField, join_routes, read_routes
 from ._rows import Batch, Rows, as_integers, as_tensor, check_integers, has_token_axis, refuse
 
 
-def read_batch(batch: Batch | Sequence[Batch], support: str | None = None, routes: RouteField | None = None) -> Rows:
-    """`support` names the field of kept sets, if there is one."""
+def read_batch(
+    batch: Batch | Sequence[Batch],
+    support: str | None = None,
+    routes: RouteField | None = None,
+    *,
+    per_sequence: bool = False,
+) -> Rows:
+    """`support` names the field of kept sets, if there is one. `Rows` describes `per_sequence`."""
     if isinstance(batch, Mapping):
-        return _read_mapping(batch, support, routes)
-    parts = read_parts(batch, support, routes)
+        return _read_mapping(batch, support, routes, per_sequence)
+    parts = read_parts(batch, support, routes, per_sequence=per_sequence)
     if support is not None:
         _level_kept_sets(parts, support)
-    return _concatenate(parts, routes) if parts else _read_mapping({"input_ids": []}, support, routes)
+    return _concatenate(parts, routes) if parts else _read_mapping({"input_ids": []}, support, routes, per_sequence)
 
 
 def read_parts(
-    batch: Batch | Sequence[Batch], support: str | None = None, routes: RouteField | None = None
+    batch: Batch | Sequence[Batch],
+    support: str | None = None,
+    routes: RouteField | None = None,
+    *,
+    per_sequence: bool = False,
 ) -> list[Rows]:
     """Each ready-cut microbatch on its own."""
     if isinstance(batch, Mapping):
-        return [_read_mapping(batch, support, routes)]
+        return [_read_mapping(batch, support, routes, per_sequence)]
     if not isinstance(batch, list | tuple) or not all(isinstance(part, Mapping) for part in batch):
         raise TypeError(f"batch must be a mapping of fields or a list of them, not {type(batch).__name__}")
     parts = []
     for index, part in enumerate(batch):
         try:
-            parts.append(_read_mapping(part, support, routes))
+            parts.append(_read_mapping(part, support, routes, per_sequence))
         except (TypeError, ValueError) as error:
             raise type(error)(f"microbatch {index}: {error}") from None
     return parts
 
 
-def _read_mapping(batch: Batch, support: str | None, routes: RouteField | None) -> Rows:
+def _read_mapping(batch: Batch, support: str | None, routes: RouteField | None, per_sequence: bool) -> Rows:
     fields = _read_fields(batch)
     ids = fields["input_ids"]
     count, width = ids.shape
@@ -66,19 +76,22 @@ def _read_mapping(batch: Batch, support: str | None, routes: RouteField | None) 
             refuse("input_lengths", lengths, lengths != attended, reason)
         lengths = attended
 
-    # 2. Find the scored ones. Nothing predicts the first.
+    # 2. Find the scored ones. Nothing predicts the first, though it may stand for a sequence.
     columns = torch.arange(width, device=ids.device)
-    mask = (columns > starts[:, None]) & (columns < (starts + lengths)[:, None])
+    firsts, ends = starts if per_sequence else starts + 1, starts + lengths
+    mask = (columns >= firsts[:, None]) & (columns < ends[:, None])
     if "token_mask" in fields:
         mask &= _read_mask(fields, "token_mask", [count, width])
     if "sample_mask" in fields:
         mask &= _read_mask(fields, "sample_mask", [count])[:, None]
+    if per_sequence:
+        mask = mask.any(1, keepdim=True) & (columns == ends[:, None] - 1)
 
     # 3. Move any left padding to the right.
     left_padding, own_lengths = torch.stack([starts, lengths]).cpu().numpy()
     replayed = None
     if routes is not None and routes.name in fields and count:
-        replayed = read_routes(routes, batch[routes.name], left_padding, own_lengths, width)
+        replayed = read_routes(routes, batch[routes.name], left_padding, own_lengths, width, with_last=per_sequence)
     if left_padding.any():
         index = (columns + starts[:, None]) % width
         mask = _take_columns(mask, index)
@@ -86,7 +99,7 @@ def _read_mapping(batch: Batch, support: str | None, routes: RouteField | None) 
             may_be_short = replayed is not None and routes is not None and name == routes.name
             if has_token_axis(value, width) or not may_be_short:
                 fields[name] = _move_left(name, value, index, left_padding)
-    return Rows(fields, own_lengths, mask, left_padding, routes=replayed)
+    return Rows(fields, own_lengths, mask, left_padding, routes=replayed, per_sequence=per_sequence)
 
 
 def _read_fields(batch: Batch) -> dict[str, Any]:
@@ -240,4 +253,5 @@ def _concatenate(parts: list[Rows], routes: RouteField | None) -> Rows:
         left_padding=np.concatenate([part.left_padding for part in parts]),
         cuts=cuts,
         routes=replayed,
+        per_sequence=parts[0].per_sequence,
     )

@@ -27,10 +27,13 @@ class RouteField(NamedTuple):
     k: int
 
 
-def read_routes(field: RouteField, value: Any, starts: np.ndarray, lengths: np.ndarray, width: int) -> Tensor | None:
+def read_routes(
+    field: RouteField, value: Any, starts: np.ndarray, lengths: np.ndarray, width: int, *, with_last: bool
+) -> Tensor | None:
     """[B, S, MoE layers, k] with rows from column 0, and each token's experts in rising order.
 
-    Padding and a row's last token, which predicts nothing, get -1. `starts` are the rows' first columns in the batch.
+    Padding gets -1. So does a row's last token, which predicts nothing, unless `with_last` and it has an entry.
+    `starts` are the rows' first columns in the batch.
     Returns None if `value` holds no routes. Waits for the device once.
     """
     in_columns = isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype != object)
@@ -55,7 +58,7 @@ def read_routes(field: RouteField, value: Any, starts: np.ndarray, lengths: np.n
             continue
         array = _check_shape(field, row, array)
         first = _first_entry(field, row, len(array), start, length, width, in_columns)
-        ids = given[row] = array[first : first + max(0, length - 1)].to(device)
+        ids = given[row] = array[first : first + (length if with_last else max(0, length - 1))].to(device)
         if not ids.dtype.is_signed or ids.element_size() == 1:
             ids = ids.to(ROUTE_DTYPE if ids.element_size() == 1 else torch.int64)
         if ids.shape[1] != len(moe_layers):  # what dense layers hold does not matter

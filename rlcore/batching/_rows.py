@@ -24,10 +24,16 @@ class Rows:
     left_padding: np.ndarray  # the caller's column of each row's first token
     cuts: list[int] | None = None  # the sizes of the caller's own microbatches
     routes: Tensor | None = None  # to replay: [B, S, MoE layers, k], each token's experts in order, or -1
+    per_sequence: bool = False  # a row has one score, the output at its last token, which `mask` marks
 
     @property
     def width(self) -> int:
         return self.mask.shape[1]
+
+    @property
+    def shift(self) -> int:
+        """How far a scored token lies after the position whose output scores it."""
+        return 0 if self.per_sequence else 1
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -2,6 +2,7 @@
 
 Position j of a row reads tokens 0 to j and predicts token j + 1. Two rows share it only if they agree on all of these,
 the target included. A branch then costs one repeated token, and every position has exactly one target.
+Where whole sequences are scored, there are no targets, and a branch costs nothing.
 """
 
 from __future__ import annotations
@@ -39,8 +40,8 @@ class Work:
 
     @staticmethod
     def trimmed(rows: Rows) -> Work:
-        """Only as far as the position that predicts a row's last scored token."""
-        return Work(np.maximum(rows.scored_lengths() - 1, 0))
+        """Only as far as the position that scores a row's last scored token."""
+        return Work(np.maximum(rows.scored_lengths() - rows.shift, 0))
 
     @staticmethod
     def shared(rows: Rows, model_fields: Collection[str] = (), target_fields: Collection[str] = ()) -> Work:
@@ -56,11 +57,13 @@ class Work:
         tokens = rows.fields["input_ids"].cpu().numpy()
         if model_fields:
             tokens = tokens + _token_checksums(rows, model_fields)
+        if rows.per_sequence:  # entry j + 1 of a key completes position j
+            tokens = np.pad(tokens, ((0, 0), (1, 0)))
         if rows.routes is not None:
-            # A route is keyed with its position's target, so a row's last token needs none.
-            tokens = tokens + np.pad(route_checksums(rows.routes)[:, :-1], ((0, 0), (1, 0)))
+            # A route is keyed with the entry that completes its position, so a last target needs none.
+            tokens = tokens + np.pad(route_checksums(rows.routes), ((0, 0), (1, 0)))[:, : tokens.shape[1]]
         work = keyed_by(tokens, np.int64 if model_fields or rows.routes is not None else np.int32)
-        if not target_fields:
+        if not target_fields or rows.per_sequence:
             return work
         # A target field enters a key only where it conflicts, so a turn that one row masks can still be shared.
         targets = _token_checksums(rows, target_fields)

@@ -4,10 +4,11 @@ from ._advantages import gae, group_advantages, whiten
 from ._contract import LossFn, Max, Metrics, Min, MissingScoresError, Scores, Totals
 from ._correction import SamplerCorrection
 from ._policy import ClippedPolicyLoss, DPPOLoss, ReinforceLoss, SAPOLoss
-from ._supervised import DistillationLoss, DPOLoss, NLLLoss
+from ._supervised import BradleyTerryLoss, DistillationLoss, DPOLoss, NLLLoss
 from ._value import ClippedValueLoss
 
 __all__ = [
+    "BradleyTerryLoss",
     "ClippedPolicyLoss",
     "ClippedValueLoss",
     "DPOLoss",

@@ -39,6 +39,8 @@ class Scores:
     # The field of kept sets that the scores are over. With one, `untruncated_logprobs` is None unless the loss
     # declares `untruncated = True` or the post-processor is given it.
     support: str | None = None
+    # [b], from a sequence classifier. `mask` then marks the last token of each scored row.
+    sequence_scores: Tensor = None  # type: ignore[assignment]
 
 
 class MissingScoresError(ValueError):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from .._checks import check_choice, check_int, check_positive
-from ._contract import Metrics, Scores, Totals, masked, reachable
+from ._contract import Metrics, MissingScoresError, Scores, Totals, masked, reachable
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,47 @@ class DPOLoss:
             sft_losses = -per_row(logprobs, self.sft_length_average)[0::2]
             metrics["sft_loss"] = sft_losses.detach().sum() / pairs
             losses = losses + self.sft_coef * sft_losses
+        return (losses * whole).sum() / pairs, metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class BradleyTerryLoss:
+    """A reward model's loss: the pair mean of -log sigmoid(chosen score - rejected score - margin).
+
+    Each chosen row is followed by its rejected row. As in `DPOLoss`, mask pairs whole.
+
+    `margin` is a number, or the name of a [B] field that is read at the chosen rows. `center_coef` adds that much of
+    (chosen score + rejected score) squared, which keeps the scores around 0.
+    """
+
+    margin: float | str = 0.0
+    center_coef: float = 0.0
+
+    rows_per_group: ClassVar[int] = 2
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.margin, str):
+            check_positive("margin", self.margin, or_zero=True)
+        check_positive("center_coef", self.center_coef, or_zero=True)
+
+    @property
+    def required_fields(self) -> Mapping[str, str]:
+        return {self.margin: "B"} if isinstance(self.margin, str) else {}
+
+    def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+        if scores.sequence_scores is None:
+            raise MissingScoresError("BradleyTerryLoss needs one score per row, from a SequenceLossPostProcessor")
+        whole = scores.mask.bool().any(1).view(-1, 2).all(1, keepdim=True)
+        chosen, rejected = masked(scores.sequence_scores.reshape(-1, 2), whole).split(1, dim=1)
+        margin = masked(batch[self.margin][0::2], whole) if isinstance(self.margin, str) else self.margin
+        lead = chosen - rejected
+        losses = -logsigmoid(lead - margin) + self.center_coef * (chosen + rejected).square()
+        pairs = totals.sequences / 2
+        metrics: Metrics = {
+            "accuracy": (lead > 0).sum() / pairs,
+            "reward_margin": lead.detach().sum() / pairs,
+            "reward_mean": (chosen + rejected).detach().sum() / totals.sequences,
+        }
         return (losses * whole).sum() / pairs, metrics
 
 

@@ -40,7 +40,8 @@ class ForwardStep:
         microbatch = layout.microbatch(step.traits.target_fields)
         model_kwargs = {name: layout.model_field(name) for name in step.arguments.model_fields}
         if auxiliary is not None:
-            weight = auxiliary.weigh(layout, unwrap(chunk), layout.scored_count / step.totals.tokens)
+            total = step.totals.sequences if step.traits.per_sequence else step.totals.tokens
+            weight = auxiliary.weigh(layout, unwrap(chunk), layout.scored_count / total)
             auxiliary.switch_to(weight)
             if weight.padding_mask is not None:
                 model_kwargs.setdefault("padding_mask", weight.padding_mask)

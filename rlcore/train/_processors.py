@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._checks import check_choice, check_int, check_positive, check_type
 from ..batching import Microbatch
-from ..losses import LossFn, Metrics, Scores, Totals
+from ..losses import BradleyTerryLoss, LossFn, Metrics, Scores, Totals
 from ..ops import Sampling, TokenScores
 from ._output import ModelOutput
 from ._traits import read_loss
@@ -201,16 +201,20 @@ class LossPostProcessor(_Loss, _TokenScorer):
         return lacking if mask is None else lacking & (mask != 0)[..., None]
 
 
+def _values(output: ModelOutput, microbatch: Microbatch) -> Tensor:
+    if output.logits.shape[-1] != 1:
+        raise ValueError("values need a model with a value head, as from load_pretrained(head='value')")
+    values = output.logits[..., 0].float()
+    return values if microbatch.mask is None else values.masked_fill(microbatch.mask == 0, 0)
+
+
 class ValuesPostProcessor:
     """Gives "values", each the value before its token, from a model with a value head."""
 
     _needs_value_head: ClassVar[bool] = True
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
-        if output.logits.shape[-1] != 1:
-            raise ValueError("values need a model with a value head, as from load_pretrained(head='value')")
-        values = output.logits[..., 0].float()
-        return {"values": values if microbatch.mask is None else values.masked_fill(microbatch.mask == 0, 0)}
+        return {"values": _values(output, microbatch)}
 
 
 @dataclass
@@ -221,3 +225,33 @@ class ValueLossPostProcessor(_Loss, ValuesPostProcessor):
 
     def __post_init__(self) -> None:
         self._check_loss()
+
+
+class SequenceScorePostProcessor:
+    """Gives "sequence_scores" [B]: the value head's output at each row's last token, as a sequence classifier does.
+
+    A row scores 0 if it is empty, if `sample_mask` drops it, or if `token_mask` selects none of its tokens.
+    """
+
+    _needs_value_head: ClassVar[bool] = True
+    _per_sequence: ClassVar[bool] = True
+
+    def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
+        return {"sequence_scores": _values(output, microbatch)}
+
+
+@dataclass
+class SequenceLossPostProcessor(_Loss, SequenceScorePostProcessor):
+    """Trains a sequence classifier on `loss_fn(scores, batch, totals)`, which reads `scores.sequence_scores` [b]."""
+
+    loss_fn: LossFn
+
+    def __post_init__(self) -> None:
+        self._check_loss()
+        kind = type(self.loss_fn)
+        if kind.__module__.startswith("rlcore.losses.") and kind is not BradleyTerryLoss:
+            raise TypeError(f"{kind.__name__} needs a score for each token, and a sequence classifier has one per row")
+
+    def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+        scores = Scores(outputs["mask"], sequence_scores=outputs["sequence_scores"].sum(1))  # 0 but at the last token
+        return self.loss_fn(scores, batch, totals)

@@ -51,8 +51,9 @@ def megatron_forward_backward(
     `routes` names a field [B, S, layers, k] of the experts that each token must go to, where -1 routes as usual. By
     default, "routed_experts" is replayed if the batch has it. `record_routes` adds that field to a scoring result.
 
-    Scoring returns tensors [B, S, ...] in which entry t is about token t; with `broadcast_results=False`, only on the
-    last stage. A loss returns "loss" and its metrics as floats, and adds the gradient of that loss to `main_grad`.
+    Scoring returns tensors [B, S, ...] in which entry t is about token t, or a sequence classifier's [B]; with
+    `broadcast_results=False`, only on the last stage.
+    A loss returns "loss" and its metrics as floats, and adds the gradient of that loss to `main_grad`.
     To accumulate over calls, pass them the same `totals`, and `sync_grads=False` to all but the last.
 
     Every rank of the model must call it. Bad input on any raises on all, before the schedule starts.

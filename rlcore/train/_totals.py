@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._distributed import Group, gather_or_raise, megatron_group, run_or_raise
 from ..batching import Batch, Rows, read_parts
 from ..losses import Totals
+from ._processors import PostProcessor
+from ._traits import read_processor
 
 
 class Counts(NamedTuple):
@@ -17,8 +20,12 @@ class Counts(NamedTuple):
     sequences: int
 
 
-def count_totals(batches: Batch | Iterable[Batch], *, group: Group = None) -> Totals:
+def count_totals(
+    batches: Batch | Iterable[Batch], *, group: Group = None, post_processor: PostProcessor | None = None
+) -> Totals:
     """What these batches score on all data-parallel ranks together. Pass it to each call that makes up one step.
+
+    With a `post_processor` that scores whole sequences, a row of one token counts too, and each as one token.
 
     A collective over `group`, by default Megatron's data-parallel group. A bad batch raises on the whole model.
     """
@@ -30,7 +37,9 @@ def count_totals(batches: Batch | Iterable[Batch], *, group: Group = None) -> To
 
     def count() -> list[Counts]:
         parts = [batches] if hasattr(batches, "keys") else batches
-        return [count_rows(rows) for part in parts for rows in read_parts(part)]  # type: ignore[arg-type]
+        per_sequence = post_processor is not None and read_processor(post_processor).per_sequence
+        read = (read_parts(part, per_sequence=per_sequence) for part in parts)  # type: ignore[arg-type]
+        return list(map(count_rows, itertools.chain.from_iterable(read)))
 
     by_replica = gather_or_raise(lambda: run_or_raise(count, replica), [group])
     return sum_counts(counts for parts in by_replica for counts in parts)

@@ -34,6 +34,7 @@ class ProcessorTraits(LossTraits):
     target_fields: Collection[str]
     support: str | None  # the field of kept sets, which is one of `target_fields`
     needs_value_head: bool | None  # None: either head will do
+    per_sequence: bool  # its outputs are read at each row's last token
     logits_dtype: torch.dtype | None
     sampling: Sampling | None
     softcap: float | None
@@ -65,6 +66,7 @@ def read_processor(processor: Any) -> ProcessorTraits:
         target_fields=target_fields if support is None else (*target_fields, support),
         support=support,
         needs_value_head=getattr(processor, "_needs_value_head", None),
+        per_sequence=getattr(processor, "_per_sequence", False),
         logits_dtype=getattr(processor, "logits_dtype", None),
         sampling=_if_instance(getattr(processor, "sampling", None), Sampling),
         softcap=getattr(processor, "_softcap", None),

@@ -100,7 +100,7 @@ def check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
         check_reducible(view, arguments.sync_grads, holds_reduced)
 
     _check_recording(view, arguments.record_routes, training)
-    rows = read_batch(arguments.batch, traits.support, _route_field(view, arguments))
+    rows = read_batch(arguments.batch, traits.support, _route_field(view, arguments), per_sequence=traits.per_sequence)
     _check_replay(view, rows, arguments)
     if traits.support is not None:
         check_kept_sets(rows, traits.support, view.vocab_size)
