@@ -1,4 +1,4 @@
-"""Forward and backward passes over Megatron's schedules."""
+"""Forward and backward passes over Megatron's schedules. Names outside `__all__` are for rlcore's own use."""
 
 from ._checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from ._forward import model_forward
@@ -8,11 +8,14 @@ from ._processors import (
     LogprobsPostProcessor,
     LossPostProcessor,
     PostProcessor,
+    SequenceLossPostProcessor,
+    SequenceScorePostProcessor,
     TopkLogitsPostProcessor,
     ValueLossPostProcessor,
     ValuesPostProcessor,
 )
 from ._schedule import megatron_forward_backward
+from ._softcap import check_softcap as check_softcap
 from ._totals import count_totals
 
 __all__ = [
@@ -21,6 +24,8 @@ __all__ = [
     "LossPostProcessor",
     "ModelOutput",
     "PostProcessor",
+    "SequenceLossPostProcessor",
+    "SequenceScorePostProcessor",
     "TopkLogitsPostProcessor",
     "ValueLossPostProcessor",
     "ValuesPostProcessor",
