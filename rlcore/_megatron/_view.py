@@ -33,6 +33,19 @@ def chunks_of(model: Any) -> list[Any]:
     return chunks
 
 
+def _bridge_vocab_size(chunk: Any) -> int | None:
+    """The size before Megatron-Bridge padded it, if it did.
+
+    Its providers are the model's `config`. Its builders leave a `model_config` on the outermost wrapper of theirs.
+    """
+    for layer in wrappers(chunk):
+        for name in ("model_config", "config"):
+            config: Any = getattr(layer, name, None)
+            if getattr(config, "should_pad_vocab", False):
+                return config.vocab_size
+    return None
+
+
 class ModelView:
     """`chunks` are this rank's virtual-pipeline stages as the caller wrapped them, and `cores` the bare models."""
 
@@ -63,7 +76,7 @@ class ModelView:
         padded = getattr(core, "vocab_size", None)
         size = self._vocab_size
         if size is None:
-            size = getattr(core, "unpadded_vocab_size", padded)
+            size = getattr(core, "unpadded_vocab_size", None) or _bridge_vocab_size(self.chunks[0]) or padded
         if size is None:
             raise ValueError("the model has no vocab_size; pass vocab_size=")
         check_int("vocab_size", size)
