@@ -8,7 +8,7 @@ HIDE_GPU = $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | wc -l)),CUDA_VISI
 TORCHRUN = $(HIDE_GPU) $(BIN)/python -m torch.distributed.run --nproc-per-node 2 \
 	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: install demo demo-score test test-slow test-mpi test-te test-gpu lint bench
+.PHONY: install demo demo-score test test-slow test-mpi test-te test-bridge test-gpu lint bench
 
 install: $(VENV)/.installed
 
@@ -48,10 +48,24 @@ $(TE)/.installed: constraints.txt | $(VENV)/.installed
 	$(PIP) --target $(TE) --no-deps onnxscript onnx onnx_ir ml_dtypes protobuf
 	touch $@
 
-test-te test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS = 1
+test-te test-bridge test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS = 1
 
 test-te: install $(TE)/.installed
 	CUDA_VISIBLE_DEVICES= RLCORE_TEST_TE=$(abspath $(TE)) $(PYTEST) -m te -o testpaths=tests/gpu $(ARGS)
+
+# Megatron-Bridge needs Python 3.12. Of its many dependencies, only those for importing and saving are installed.
+# It wants an older transformers and PEFT than the other suites, so its folder goes first on the path.
+BRIDGE = $(VENV)/bridge
+$(BRIDGE)/.installed: constraints.txt | $(VENV)/.installed
+	rm -rf $(BRIDGE)
+	$(PIP) --target $(BRIDGE) --no-deps --no-compile megatron-bridge diffusers omegaconf nvidia-modelopt pulp scipy \
+		datasets dill multiprocess pandas pyarrow xxhash requests certifi charset-normalizer urllib3
+	$(BIN)/python -m pip install --quiet --target $(BRIDGE) --no-deps --no-compile transformers==5.23.0 peft==0.21.0
+	touch $@
+
+test-bridge: install $(TE)/.installed $(BRIDGE)/.installed
+	CUDA_VISIBLE_DEVICES= RLCORE_TEST_TE=$(abspath $(TE)) RLCORE_TEST_BRIDGE=1 PYTHONPATH=$(abspath $(BRIDGE)) \
+		$(PYTEST) -m bridge tests/functional/test_bridge.py $(ARGS)
 
 # Transformer Engine's float32 products, such as a router's, would otherwise round their inputs to TF32.
 test-gpu: install

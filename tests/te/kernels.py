@@ -158,6 +158,19 @@ def _attention(query, key, value, scale, cu_seqlens, max_length):
     return torch.cat([_attend(*sequence, scale) for sequence in sequences])[:, 0]
 
 
+def convert_thd_to_bshd(packed, cu_seqlens, batch_size, max_length):
+    """For the unfused attention, which float32 models get."""
+    padded = packed.new_zeros(batch_size, max_length, *packed.shape[1:])
+    padded[torch.arange(max_length) < cu_seqlens.diff()[:, None]] = packed[: cu_seqlens[-1]]
+    return padded
+
+
+def convert_bshd_to_thd(padded, cu_seqlens, tokens):
+    packed = padded.new_zeros(tokens, *padded.shape[2:])
+    packed[: cu_seqlens[-1]] = padded[torch.arange(padded.shape[1]) < cu_seqlens.diff()[:, None]]
+    return packed
+
+
 def fused_attn_fwd(
     max_length_q, max_length_kv, is_training, scale, dropout, zero_fill, layout, output_layout, scale_layout,
     bias_type, mask_type, softmax_type, window, bottom_right, cu_seqlens_q, cu_seqlens_kv, query, key, value, *_,

@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from tests.te import kernels, permutation
+from tests.te import apex, kernels, permutation
 
 CPU = torch.device("cpu")
 H100 = types.SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=132, total_memory=80 << 30)
@@ -34,12 +34,18 @@ def install():
 @functools.cache
 def _install_once():
     assert "megatron.core" not in sys.modules, "Megatron has already looked for Transformer Engine"
+    with_bridge = "RLCORE_TEST_BRIDGE" in os.environ
+    if with_bridge:  # its defaults need this kernel
+        sys.modules["fused_weight_gradient_mlp_cuda"] = apex
     _import_transformer_engine()
     _run_transformer_engine_on_cpu()
     _take_the_cuda_branch()
     with warnings.catch_warnings(action="ignore"):
         for name in _LATE_IMPORTS:
             importlib.import_module(name)
+        if with_bridge:
+            importlib.import_module("megatron.bridge")
+            torch.nn.Module.cuda = lambda module, device=None: module  # it moves each model that it has built
 
 
 class _Placeholder(type):
@@ -98,6 +104,7 @@ def _import_transformer_engine():
 
 def _run_transformer_engine_on_cpu():
     """As rlcore's CPU mode does for Megatron, shows its modules a `torch` in which "cuda" means the CPU."""
+    from transformer_engine.pytorch.attention.dot_product_attention import utils
     from transformer_engine.pytorch.cpp_extensions import gemm
 
     from rlcore._megatron import _cpu
@@ -113,6 +120,8 @@ def _run_transformer_engine_on_cpu():
     torch.Tensor.is_cuda = property(lambda tensor: _caller().startswith("transformer_engine."))
     torch.cuda.is_current_stream_capturing = lambda: False
     gemm.get_cublas_workspace = lambda device, overlap, grouped: [torch.empty(0)] if grouped else torch.empty(0)
+    # It ends in `.to(device="cuda")`, which the proxy cannot see.
+    utils.get_padding_mask = mock.patch.object(torch.Tensor, "to", lambda mask, device: mask)(utils.get_padding_mask)
 
 
 def _take_the_cuda_branch():
