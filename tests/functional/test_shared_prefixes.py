@@ -59,7 +59,7 @@ def test_random_trees(tiny, name, backend):
 def tokens_seen(model):
     """The tokens of each pass through this rank's first layer."""
     seen = []
-    layer = next(module for module in model[0].modules() if hasattr(module, "linear_qkv")).linear_qkv
+    layer = next(module for module in model[0].modules() if hasattr(module, "linear_qkv"))
     with layer.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2].numel())):
         yield seen
 

@@ -66,7 +66,14 @@ for tokens, (dtype, per_token, options) in itertools.product((32, 1, 7), cases):
     loss.backward()
 
     uniforms = torch.zeros(tokens, dtype=torch.float64)
-    sample_tokens(logits.detach(), uniforms, rlcore.VocabShard(), options.get("sampling"), "triton", softcap=options.get("softcap"))
+    sample_tokens(
+        logits.detach(),
+        uniforms,
+        rlcore.VocabShard(),
+        options.get("sampling"),
+        "triton",
+        softcap=options.get("softcap"),
+    )
 
     hidden, weight = (torch.zeros(n, 2048, dtype=dtype) for n in (tokens, 64))
     _triton.sampled_product(hidden, weight, targets)
