@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -80,13 +81,17 @@ def attend(
 def _add_sink_key(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: float) -> list[Tensor]:
     """Makes the sink one more key, after the pack's, so that any kernel computes it and its gradient.
 
-    Heads gain a column, in which a query holds its head's sink. Only the new key has anything there.
+    Heads gain columns in which a query holds its head's sink. Only the new key has anything there: 1 / scale, as the
+    sum of two numbers, since one would be rounded in 16 bits.
     """
     size = query.shape[3]
-    extra = _COLUMN_STEP - size % _COLUMN_STEP
-    columns = pad(sinks.to(query.dtype)[:, None], (0, extra - 1)).expand(*query.shape[:3], extra)
+    extra = 2 + -(size + 2) % _COLUMN_STEP
+    columns = sinks.to(query.dtype)[:, None].expand(*query.shape[:3], extra)
     key = pad(key, (0, extra, 0, 0, 0, 0, 0, 1))
-    key[-1, :, :, size] = 1 / scale
+    mantissa, exponent = math.frexp(1 / scale)
+    leading_bits = math.ldexp(round(mantissa * 128) / 128, exponent)
+    key[-1, :, :, size] = leading_bits
+    key[-1, :, :, size + 1] = 1 / scale - leading_bits
     return [torch.cat([query, columns], 3), key, pad(value, (0, 0, 0, 0, 0, 0, 0, 1))]
 
 

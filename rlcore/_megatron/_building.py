@@ -70,6 +70,7 @@ def scale_rotated_columns(core_attention: Any, width: int, factor: float) -> Non
 
     Scaling the queries twice gives the same scores.
     """
+    core_attention.checkpoint_settings = {"YaRN's attention factor": round(factor, 6)}
     core_attention.register_forward_pre_hook(functools.partial(_scale_queries, width, factor**2))
 
 

@@ -34,8 +34,10 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
             f"the architecture {model_type!r} is not supported, only {', '.join(FAMILIES)}; "
             "rlcore.register_family adds others"
         )
-    from transformers import AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig
 
+    if model_type not in CONFIG_MAPPING:
+        raise ValueError(f"transformers has no config class for {model_type!r}; add one with AutoConfig.register")
     _check_stored(stored)
     # This fills in each family's defaults and renames old keys, in place.
     config: Any = AutoConfig.for_model(**copy.deepcopy(stored))
@@ -69,10 +71,11 @@ def _check_stored(stored: dict[str, Any]) -> None:
     """Fields that change how the others are read."""
     per_layer = (stored.get("per_layer_config") or {}).values()
     rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+    if stored.get("quantization_config"):
+        raise ValueError("quantization_config is not supported; dequantize the model with transformers, and save it")
     refuse(
         {
             "configuration_files": stored.get("configuration_files"),
-            "quantization_config": stored.get("quantization_config"),
             "per_layer_config": any(value != stored.get(name) for layer in per_layer for name, value in layer.items()),
             "rope_parameters by layer type": isinstance(rope, dict) and "full_attention" in rope,
         }

@@ -123,6 +123,9 @@ def _choose_settings(architecture: Architecture, dtype: torch.dtype, overrides: 
     for name in ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"):
         if overrides.get(name, settings[name]) != settings[name]:
             raise ValueError(f"{name}={overrides[name]}, but the process groups were set up for {settings[name]}")
+    for name, value in architecture.settings.items():
+        if isinstance(value, list) and "num_layers" in overrides:  # it has an entry for each layer
+            settings[name] = value[: overrides["num_layers"]]
     settings |= _megatron.fusion_settings(settings | overrides) | overrides
     settings["sequence_parallel"] = settings["sequence_parallel"] and tp > 1
     check_divisible(settings)

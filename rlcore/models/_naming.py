@@ -150,6 +150,9 @@ def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView, tensor
         yield from _qkv_pieces(prefix, name, value, view, held)
         return
 
+    fuses_several = ".linear_qkv." in key or (".linear_fc1." in key and view.config.gated_linear_unit)
+    if fuses_several and len(held) == 1 and held[0].dim is not None and not held[0].arrange and group_size(group) > 1:
+        raise ValueError(f"{prefix + held[0].name!r} fuses several projections, so tp would cut it in the wrong places")
     for number, (stored, part) in enumerate(zip(held, value.chunk(len(held)) if len(held) > 1 else [value])):
         part, dim = stored.arrange(part) if stored.arrange else part, stored.dim or 0
         shape = tuple(part.shape)

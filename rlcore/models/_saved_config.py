@@ -59,8 +59,6 @@ def _lost_settings(config: Any, architecture: Architecture) -> list[str]:
         value = getattr(config, name)
         if name == "moe_layer_freq" and isinstance(value, int):
             value = [int(layer % value == 0) for layer in range(config.num_layers)]
-        if isinstance(value, list) and isinstance(wanted, list):  # an entry for each layer, of which fewer may be left
-            value = value[: config.num_layers]
         if name not in _FREE_SETTINGS and value != wanted:
             lost.append(f"{name}={getattr(value, '__name__', value)!r}")
     balancing = config.moe_router_load_balancing_type

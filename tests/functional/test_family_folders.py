@@ -86,6 +86,30 @@ def an_override_of_a_familys_own_setting_is_not_saved(run, name):
         rlcore.save_pretrained(model, run.new_path())
 
 
+@checks.each(["gpt_oss", "glm4_moe"])
+def fewer_layers_load_and_are_saved(run, name):
+    model = rlcore.load_pretrained(run.folders[name], num_layers=3)
+    rlcore.save_pretrained(model, saved := run.new_path())
+    assert f.read_config(saved)["num_hidden_layers"] == 3
+    f.assert_close(f.scores_in_rlcore(model), f.scores_in_transformers(saved)[0])
+
+
+@checks.add
+def a_checkpoint_under_another_yarn_factor_is_refused(run):
+    rlcore.save_checkpoint(checkpoints := run.new_path(), 1, rlcore.load_pretrained(run.folders["glm4_moe"]))
+    rope = f.read_config(run.folders["glm4_moe"])["rope_parameters"] | {"attention_factor": 2.0}
+    other = rlcore.load_pretrained(f.edited_copy(run.folders["glm4_moe"], run.new_path(), {"rope_parameters": rope}))
+    with pytest.raises(ValueError, match="YaRN's attention factor"):
+        rlcore.load_checkpoint(checkpoints, other)
+
+
+@checks.add
+def a_registered_family_needs_a_config_class(run):
+    folder = f.edited_copy(run.folders["mistral"], run.new_path(), {"model_type": "unheard_of"})
+    with mock.patch.dict(FAMILIES, unheard_of=Phi3), pytest.raises(ValueError, match=r"AutoConfig\.register"):
+        rlcore.load_pretrained(folder)
+
+
 @checks.add
 def a_value_model_that_transformers_has_no_class_for_is_saved_with_a_warning(run):
     model = rlcore.load_pretrained(run.folders["glm4_moe"], head="value")
@@ -169,13 +193,16 @@ def test_only_a_named_subclass_can_be_registered(family, words):
         rlcore.register_family(family)
 
 
-def train_with_megatrons_marks(folder):
+def refusals_under_tp(folder, fused):
     rlcore.init_distributed(tp=2)
+    rlcore.register_family(Phi3)
+    same_error(ValueError, "qkv_proj.weight' fuses several", lambda: rlcore.load_pretrained(fused))
+
     model = rlcore.wrap_ddp(rlcore.load_pretrained(folder))
     model[0].module.decoder.layers[0].mlp.experts.local_experts[0].linear_fc2.bias.sequence_parallel = True
     loss = rlcore.LossPostProcessor(rlcore.NLLLoss())
     same_error(ValueError, "once too often", lambda: rlcore.megatron_forward_backward(model, f.BATCH, loss))
 
 
-def test_an_experts_bias_that_would_be_summed_twice_is_refused(tiny):
-    run_ranks(2, train_with_megatrons_marks, tiny("gpt_oss"))
+def test_tp_refuses_a_fused_tensor_and_an_experts_bias_that_would_be_summed_twice(tiny):
+    run_ranks(2, refusals_under_tp, tiny("gpt_oss"), tiny("phi3", **PHI3))

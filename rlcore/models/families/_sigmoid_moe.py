@@ -61,7 +61,8 @@ class SigmoidMoe(Family):
         return None
 
     def saved_config(self, fields: dict[str, Any]) -> dict[str, Any]:
-        if fields.get(_PREDICTION_LAYERS):
+        fields = dict(fields)
+        if fields.pop("num_mtp_layers", 0) or fields.get(_PREDICTION_LAYERS):  # transformers reads both names
             warnings.warn(
                 f"the saved model has no multi-token prediction layer, and its config says {_PREDICTION_LAYERS}=0; "
                 "the original checkpoint has that layer, untrained by this run",
