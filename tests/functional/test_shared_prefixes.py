@@ -208,6 +208,19 @@ def true_takes_over_megatrons_attention_for_the_call(run):
     assert not any("forward" in vars(module) for module in model[0].modules())
 
 
+@one_rank.each(["learnable", "off-by-one"])
+def megatrons_own_windows_and_sinks_are_taken_over_and_decoded(run, sinks):
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+
+    settings = {"softmax_type": sinks, "window_size": (3, 0), "window_attn_skip_freq": 2}
+    model = build(get_gpt_layer_local_spec(), positions="rope", **settings)
+    assert_same_with_and_without(model, trees.random_tree(6), EXAMPLE, max_tokens=30)
+    rollouts = rlcore.MegatronGeneration(model, max_new_tokens=6, stop_token_ids=[]).generate([list(range(7))])
+    batch = rlcore.rollouts_to_batch(rollouts)
+    scores = megatron_forward_backward(model, batch, LogprobsPostProcessor())
+    t.assert_matches(scores, {"logprobs": batch["sampler_logprobs"]})
+
+
 def assert_not_shared(model, tokens, reason, processor=EXAMPLE, batch=GROUPS, **options):
     assert count(model, batch, processor, **options) == [tokens]
     same_error(ValueError, reason, lambda: count(model, batch, processor, share_prefixes=True, **options))
