@@ -93,8 +93,7 @@ def decode_pages(
             BLOCK=min(64, max(_SMALLEST_PRODUCT, block)),
             num_warps=8 if cache.dtype == torch.float32 else 4,  # without tensor cores, 4 would spill
             num_stages=2,
-            # Left to itself, the assembler spills a few registers to fit more programs. In float32, a bound makes it.
-            maxnreg=None if cache.dtype == torch.float32 else 168,
+            maxnreg=168,  # left to itself, the assembler spills a few registers to fit more programs
             enable_fp_fusion=True,
         )
     return output
