@@ -25,16 +25,13 @@ class CausalAttention(nn.Module):
     Under context parallelism, keys and values are gathered, and each rank attends for its own tokens.
     """
 
-    _window: int | None = None
-
     def __init__(
         self, config: Any, *, layer_number: int = 1, softmax_scale: float | None = None, pg_collection: Any, **_: Any
     ) -> None:
         super().__init__()
         check_attention_settings(config)
         self.config, self._scale, self._cp_group = config, softmax_scale, pg_collection.cp
-        if config.window_size:
-            self._window = window_of(config, layer_number)
+        self._window = window_of(config, layer_number)
         if config.softmax_type == "vanilla":
             return
         self._tp_group = pg_collection.tp
@@ -46,12 +43,17 @@ class CausalAttention(nn.Module):
             self.register_buffer("softmax_offset", zeros, persistent=False)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
-        from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+        from megatron.core.transformer import utils
 
         if not (state := self.state_dict(keep_vars=True)):
             return {}
-        groups = {"tp_group": self._tp_group, "dp_cp_group": metadata["dp_cp_group"]}
-        return make_sharded_tensors_for_checkpoint(state, prefix, {"softmax_offset": 0}, sharded_offsets, **groups)
+        groups = {
+            "tp_group": self._tp_group,
+            "dp_cp_group": utils.ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
+        }
+        return utils.make_sharded_tensors_for_checkpoint(
+            state, prefix, {"softmax_offset": 0}, sharded_offsets, **groups
+        )
 
     def forward(
         self,

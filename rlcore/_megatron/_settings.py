@@ -80,10 +80,12 @@ def check_attention_settings(config: Any) -> None:
 
 def window_of(config: Any, layer_number: int) -> int | None:
     """How many keys a query of this layer sees, its own included, if not all."""
+    if not config.window_size or config.window_size[0] < 0:
+        return None
     from megatron.core.transformer.utils import is_layer_window_attention
 
     slides = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
-    return config.window_size[0] + 1 if slides and config.window_size[0] >= 0 else None
+    return config.window_size[0] + 1 if slides else None
 
 
 def check_model_fields(view: ModelView, dimensions: Mapping[str, int | None], *, needs_logits: bool) -> None:

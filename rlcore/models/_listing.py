@@ -94,16 +94,15 @@ def list_parts(view: ModelView, pieces: list[Piece]) -> list[Part]:
 def list_wholes(parts: list[Part], stack_experts: bool) -> list[Whole]:
     """Experts are stacked as transformers holds them, or else separate wherever checkpoints have them so."""
     wholes = []
-    stacks: dict[str, list[tuple[tuple[int | None, ...], Part]]] = defaultdict(list)
+    stacks: dict[tuple[str, int], dict[tuple[int | None, ...], Part]] = defaultdict(dict)
     for part in parts:
         stack = part.piece.stack
         if stack is not None and (stack_experts or stack.always):
-            stacks[stack.name].append(((part.ep_rank, part.piece.expert, stack.part), part))
+            stacks[stack.name, stack.parts][part.ep_rank, part.piece.expert, stack.part] = part
         else:
             wholes.append(Whole(part.name, part.shape, [part]))
-    for name, placed in stacks.items():
-        members = [part for _, part in sorted(placed, key=lambda pair: pair[0])]
-        per_expert = 1 + max(part or 0 for (*_, part), _ in placed)
+    for (name, per_expert), by_place in stacks.items():
+        members = [by_place[place] for place in sorted(by_place)]
         rows, *others = members[0].shape
         wholes.append(Whole(name, (len(members) // per_expert, per_expert * rows, *others), members))
     return wholes
