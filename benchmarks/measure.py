@@ -82,8 +82,9 @@ def compare(
     That cancels a machine's drift between rounds. Memory is the first round's.
     """
     on_host = on_host or device().type == "cpu"
-    for contender in contenders.values() if warm else ():
-        contender.reset()
+    if warm:
+        for contender in contenders.values():
+            contender.reset()
         contender.run()
     runs: dict[str, list[tuple[float, int, int]]] = {name: [] for name in contenders}
     for turn in range(rounds):

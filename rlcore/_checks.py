@@ -45,3 +45,9 @@ def warn_once(message: str) -> None:
 def is_dtensor(value: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and there is no DTensor without it
     return module is not None and isinstance(value, module.DTensor)
+
+
+def subclasses(kind: type) -> list[Any]:
+    """At any depth."""
+    direct: list[Any] = type.__subclasses__(kind)
+    return [each for child in direct for each in (child, *subclasses(child))]

@@ -26,7 +26,7 @@ _MOST_KEYS = 1 << 16  # gathered at once
 Decode = Callable[[Tensor, Tensor, float, Tensor | None], Tensor]
 
 
-class _Family(NamedTuple):
+class _Siblings(NamedTuple):
     rows: np.ndarray
     shared_pages: int  # the first pages, which all have in common
 
@@ -65,23 +65,23 @@ def plan_decode(
 
     counts, rows = np.asarray(lengths), np.arange(len(pages))
     starts = np.maximum(counts - (window or counts), 0)
-    families = _find_families(table, counts, rows[starts == 0], 0) if share and device.type == "cpu" else []
-    for family in families:
-        starts[family.rows] = family.shared_pages * PAGE
-    alone = np.setdiff1d(rows, np.concatenate([rows[:0], *(family.rows for family in families)]))
+    siblings = _find_siblings(table, counts, rows[starts == 0], 0) if share and device.type == "cpu" else []
+    for group in siblings:
+        starts[group.rows] = group.shared_pages * PAGE
+    alone = np.setdiff1d(rows, np.concatenate([rows[:0], *(group.rows for group in siblings)]))
     blocks = [
-        _make_block(table, starts[similar], counts[similar], similar, family.shared_pages, device)
-        for family in (*families, _Family(alone, 0))
-        for similar in _similar_lengths(family.rows, counts - starts)
+        _make_block(table, starts[similar], counts[similar], similar, group.shared_pages, device)
+        for group in (*siblings, _Siblings(alone, 0))
+        for similar in _similar_lengths(group.rows, counts - starts)
     ]
     return functools.partial(_decode_blocks, blocks)
 
 
-def _saving(families: list[_Family]) -> int:
-    return sum((len(rows) - 1) * shared * PAGE - _KEYS_PER_CALL for rows, shared in families)
+def _saving(siblings: list[_Siblings]) -> int:
+    return sum((len(rows) - 1) * shared * PAGE - _KEYS_PER_CALL for rows, shared in siblings)
 
 
-def _find_families(table: np.ndarray, lengths: np.ndarray, rows: np.ndarray, depth: int) -> list[_Family]:
+def _find_siblings(table: np.ndarray, lengths: np.ndarray, rows: np.ndarray, depth: int) -> list[_Siblings]:
     """Sequences that gain by reading their common pages once. `rows` have their first `depth` in common."""
     if len(rows) < 2:
         return []
@@ -93,8 +93,8 @@ def _find_families(table: np.ndarray, lengths: np.ndarray, rows: np.ndarray, dep
     for row in rows[before_query > depth].tolist():
         by_next_page.setdefault(table[row, depth], []).append(row)
     branches = (np.array(branch) for branch in by_next_page.values() if len(branch) > 1)
-    apart = [family for branch in branches for family in _find_families(table, lengths, branch, depth + 1)]
-    return max(apart, [_Family(rows, depth)], key=_saving)
+    apart = [group for branch in branches for group in _find_siblings(table, lengths, branch, depth + 1)]
+    return max(apart, [_Siblings(rows, depth)], key=_saving)
 
 
 def _similar_lengths(rows: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:

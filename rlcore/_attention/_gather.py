@@ -16,7 +16,7 @@ def gathered(tensors: Sequence[Tensor], index: Tensor | None) -> Iterator[Sequen
     if index is None:
         yield tensors
         return
-    copies = [_Gather.apply(tensor, index) for tensor in tensors]
+    copies = [_GatherKeys.apply(tensor, index) for tensor in tensors]
     if not torch.is_grad_enabled():
         yield copies
         return
@@ -54,7 +54,7 @@ class _Recipe:
         return load
 
 
-class _Gather(torch.autograd.Function):
+class _GatherKeys(torch.autograd.Function):
     """`index_select`, but the many gradients of a shared key are summed in float32 at least."""
 
     @staticmethod

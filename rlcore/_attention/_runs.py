@@ -33,8 +33,8 @@ class RunGroup(NamedTuple):
 
     query_lengths: list[int]
     key_lengths: list[int]
-    query_edges: Tensor  # int32, cumulative
-    key_edges: Tensor
+    cu_seqlens_q: Tensor  # int32, cumulative
+    cu_seqlens_k: Tensor
     key_index: Tensor | None  # None if the pack's keys already lie run by run
 
 
@@ -104,13 +104,13 @@ class RunList:
     def _group(self, runs: list[Run]) -> RunGroup:
         device = self._device
         query_lengths, key_lengths = [run.queries for run in runs], [len(run.keys) for run in runs]
-        edges = np.cumsum([[0, *query_lengths], [0, *key_lengths]], axis=1)
-        query_edges, key_edges = torch.as_tensor(edges, dtype=torch.int32, device=device)
+        cu_seqlens = np.cumsum([[0, *query_lengths], [0, *key_lengths]], axis=1)
+        cu_seqlens_q, cu_seqlens_k = torch.as_tensor(cu_seqlens, dtype=torch.int32, device=device)
         in_place = sum(query_lengths) == sum(key_lengths) == self.pack_length
         index = None
         if not in_place:
             index = torch.as_tensor(np.concatenate([run.keys for run in runs], dtype=np.int32), device=device)
-        return RunGroup(query_lengths, key_lengths, query_edges, key_edges, index)
+        return RunGroup(query_lengths, key_lengths, cu_seqlens_q, cu_seqlens_k, index)
 
 
 class Runs(RunList):

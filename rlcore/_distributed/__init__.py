@@ -1,7 +1,17 @@
-"""Groups, collectives, errors that all ranks raise, and the context-parallel layout. Private to rlcore."""
+"""Groups, collectives, one way to compare ranks, and the context-parallel layout. Private to rlcore."""
 
-from ._agreement import Settings, check_equal, find_difference
-from ._collectives import Group, all_gather, all_reduce_sum, as_bytes, group_rank, group_size, own_device, wire_device
+from ._agreement import RankPair, Settings, collectively, raise_on_all
+from ._buckets import Bucket, Shape, default_bucket_bytes
+from ._collectives import all_gather, all_reduce_max, all_reduce_sum, gather_objects
 from ._context import gather_sequences, ragged_zigzag_positions, zigzag_positions
-from ._errors import gather_objects, gather_or_raise, own_rank, run_or_raise, same_on_all_ranks
-from ._groups import differ_from_megatrons, megatron_group, or_pipeline, or_world
+from ._devices import enter_cpu_mode, in_cpu_mode, own_device, wire_device
+from ._groups import (
+    Group,
+    differ_from_megatrons,
+    group_rank,
+    group_size,
+    megatron_group,
+    or_pipeline,
+    or_world,
+    own_rank,
+)

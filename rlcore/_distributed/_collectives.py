@@ -1,7 +1,8 @@
-"""The few collectives that rlcore is built on. Here a group of None is a group of one."""
+"""The few collectives that rlcore is built on."""
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,38 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Group = Any  # a ProcessGroup, which some builds of torch do not define
-
-
-def group_size(group: Group) -> int:
-    return 1 if group is None else group.size()
-
-
-def group_rank(group: Group) -> int:
-    return 0 if group is None else group.rank()
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """A flat uint8 view, of a copy unless `tensor` is contiguous. Every back end moves bytes; not so every dtype."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
-
-
-def wire_device(group: Group, device: torch.device | None = None) -> torch.device:
-    """Where data from `device` (the CPU if None) must be for `group` to carry it."""
-    served = {pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")}
-    if dist.get_backend(group) == "gloo":  # it has no point-to-point calls for CUDA tensors
-        served = {"cpu"}
-    if device is not None and device.type in served:
-        return device
-    return own_device("cpu" if "cpu" in served else min(served))
-
-
-def own_device(device_type: str) -> torch.device:
-    """This rank's device of a type."""
-    if device_type == "cpu":
-        return torch.device("cpu")
-    return torch.device(device_type, torch.get_device_module(device_type).current_device())
+from .._memory import as_bytes
+from ._devices import wire_device
+from ._groups import Group, group_size
 
 
 def all_gather(tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
@@ -66,3 +38,30 @@ def all_reduce_sum(tensor: Tensor, group: Group) -> Tensor:
     if group_size(group) > 1:
         dist.all_reduce(tensor, group=group)
     return tensor
+
+
+def gather_objects(value: Any, groups: Sequence[Group]) -> list[Any]:
+    """Every rank's value, over the product of orthogonal groups, with the last group outermost."""
+    values = [value]
+    for group in groups:
+        if group_size(group) == 1:
+            continue
+        data = torch.frombuffer(bytearray(pickle.dumps(values)), dtype=torch.uint8)
+        data = data.to(wire_device(group))
+        (sizes,) = all_gather([data.new_full((), len(data), dtype=torch.int64)], group)
+        padded = torch.nn.functional.pad(data, (0, int(sizes.max()) - len(data)))
+        (pickles,) = all_gather([padded], group)
+        # Pickle stops at its own end mark, so the padding does no harm.
+        values = [item for part in pickles.cpu().numpy() for item in pickle.loads(part)]
+    return values
+
+
+def all_reduce_max(numbers: Sequence[int], groups: Sequence[Group]) -> list[int]:
+    """Of a few integers on the host, over the product of orthogonal groups."""
+    reduced = None
+    for group in groups:
+        if group_size(group) > 1:
+            device = wire_device(group)
+            reduced = torch.tensor(numbers, dtype=torch.int64, device=device) if reduced is None else reduced.to(device)
+            dist.all_reduce(reduced, dist.ReduceOp.MAX, group)
+    return list(numbers) if reduced is None else reduced.tolist()

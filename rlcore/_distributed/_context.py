@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._collectives import Group, all_gather, all_reduce_sum, group_rank, group_size
+from ._collectives import all_gather, all_reduce_sum
+from ._groups import Group, group_rank, group_size
 
 
 def zigzag_positions(lengths: Sequence[int] | np.ndarray, size: int) -> np.ndarray:
@@ -41,10 +42,10 @@ def gather_sequences(
     Backward keeps this rank's slice of the gradient: right when all ranks go on to compute the same thing. With
     `sum_grads`, it first sums over the ranks.
     """
-    return tensors if group_size(group) == 1 else _Gather.apply(positions, group, dim, sum_grads, *tensors)
+    return tensors if group_size(group) == 1 else _GatherSequences.apply(positions, group, dim, sum_grads, *tensors)
 
 
-class _Gather(torch.autograd.Function):
+class _GatherSequences(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, positions: Tensor, group: Group, dim: int, sum_grads: bool, *tensors: Tensor) -> Any:
         ctx.own_positions = positions[group_rank(group)]

@@ -1,11 +1,24 @@
-"""Default process groups."""
+"""Process groups. Inside rlcore, None is a group of one; a caller's None goes through `or_world` or `or_pipeline`."""
 
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 import torch.distributed as dist
 
-from ._collectives import Group
+Group = Any  # a ProcessGroup, which some builds of torch do not define
+
+
+def group_size(group: Group) -> int:
+    return 1 if group is None else group.size()
+
+
+def group_rank(group: Group) -> int:
+    return 0 if group is None else group.rank()
+
+
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def or_world(group: Group) -> Group:

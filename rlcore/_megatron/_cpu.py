@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._building import define_router_gemm
-from ._quiet import ignore_warnings_about_megatron, import_megatron
+from .._distributed import enter_cpu_mode, in_cpu_mode
+from ._importing import define_router_gemm, ignore_warnings_about_megatron, import_megatron
 from ._versions import patch
 
 _CPU = torch.device("cpu")
@@ -149,10 +149,6 @@ def _cuda_type_name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
-def in_cpu_mode() -> bool:
-    return any(isinstance(finder, _AdaptLaterImports) for finder in sys.meta_path)
-
-
 def on_cuda() -> bool:
     """Whether Megatron runs on GPUs in this process."""
     return not in_cpu_mode() and torch.distributed.get_backend() != "gloo" and torch.cuda.is_available()
@@ -176,6 +172,7 @@ def run_megatron_on_cpu() -> None:
         if name.startswith("megatron.") and module is not None:
             _adapt(module, proxy)
     sys.meta_path.insert(0, _AdaptLaterImports(proxy))
+    enter_cpu_mode()
     _replace_for_megatron("cuda", "megatron.", lambda tensor, *_, **__: tensor)
     _replace_for_megatron("record_stream", "megatron.", _nothing)
     _replace_for_megatron("type", "megatron.core.optimizer", _cuda_type_name)

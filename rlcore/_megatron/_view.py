@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from .._checks import check_int
-from .._distributed import group_size, megatron_group, run_or_raise
-from .._storage import is_offloaded
-from ._half_loaded import check_loaded_whole
+from .._distributed import collectively, group_size, megatron_group
+from .._memory import is_offloaded
+from ._record import record_of
 from ._versions import installed_version
+from ._weight_state import WeightState
 
 
 def wrappers(chunk: Any) -> list[Any]:
@@ -67,6 +69,8 @@ class ModelView:
         self.replica = [self.tp, self.cp, self.pp]  # the ranks that share a batch
         self.all_ranks = [*self.replica, self.dp]
         self.device = next(core.parameters()).device
+        self.record = record_of(core)  # the first chunk's, which speaks for the model
+        self.weights = WeightState(self.cores)
         self._vocab_size = vocab_size
 
     @property
@@ -103,14 +107,26 @@ class ModelView:
         for chunk in self.chunks:
             yield from chunk.modules()
 
+    def parameters(self) -> Iterator[Any]:
+        for core in self.cores:
+            yield from core.parameters()
+
+    def layers(self) -> list[Any]:
+        """This rank's decoder layers, or none if the model keeps them in another place than `GPTModel` does."""
+        return [layer for core in self.cores for layer in getattr(getattr(core, "decoder", None), "layers", ())]
+
+    def adapters(self) -> list[Any]:
+        """This rank's."""
+        return [adapter for core in self.cores for adapter in record_of(core).adapters]
+
     def has_module(self, class_name: str) -> bool:
         return any(type(module).__name__ == class_name for module in self.modules())
 
     def check_resident(self, *, training: bool, loading: bool = False) -> None:
         """That the weights are fit for use. A call that is `loading` all of them may find them half loaded."""
         if not loading:
-            check_loaded_whole(self.cores[0])
-        for parameter in (parameter for core in self.cores for parameter in core.parameters()):
+            self.weights.check_whole()
+        for parameter in self.parameters():
             gradient = getattr(parameter, "main_grad", parameter.grad) if training else None
             if is_offloaded(parameter) or (gradient is not None and is_offloaded(gradient)):
                 call = "prepare_for_training(model, optimizer)" if training else "prepare_for_lp_inference(model)"
@@ -120,10 +136,10 @@ class ModelView:
 def view_or_raise(
     model: Any, pg_collection: Any = None, vocab_size: int | None = None, *, all_replicas: bool = True
 ) -> ModelView:
-    """For a call whose first collective is a `gather_or_raise` over the replica, or over all ranks of the model."""
-    try:
+    """For a call that begins `collectively`, over the replica or over all ranks of the model."""
+    with contextlib.suppress(TypeError):
         return ModelView(model, pg_collection, vocab_size)
-    except TypeError:
-        # With no model to name its groups, meet the other ranks on Megatron's own.
-        kinds = ["tensor_model", "context", "pipeline_model", *["data"] * all_replicas]
-        return run_or_raise(lambda: ModelView(model), list(map(megatron_group, kinds)))
+    # With no model to name its groups, this rank takes its error to the others on Megatron's own.
+    kinds = ["tensor_model", "context", "pipeline_model"] + (["data"] if all_replicas else [])
+    with collectively(list(map(megatron_group, kinds))):
+        return ModelView(model)

@@ -2,13 +2,13 @@
 
 from ._balance import balance_rows, distinct_tokens
 from ._fields import check_fields, check_ids, check_kept_sets, check_positions, find_non_finite, warn_of_foreign_masks
-from ._fingerprint import Fingerprint, fingerprint, first_difference
+from ._fingerprint import fingerprint, same_batch
 from ._layout import MicrobatchLayout
 from ._microbatch import Microbatch
 from ._padding import pad_kept_ids
 from ._plan import Alignment, Planner, similar_lengths
 from ._reading import read_batch, read_parts
-from ._routes import ROUTE_DTYPE, RouteField
+from ._route_field import ROUTE_DTYPE, RouteField
 from ._rows import Batch, Rows
 from ._work import Work
 

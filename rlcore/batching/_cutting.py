@@ -17,7 +17,7 @@ _NEGLIGIBLE = 0.01  # a prefix that costs no more than this share of its subtree
 
 
 @dataclass
-class Piece:
+class TreePiece:
     size: int  # its computed tokens, or a bound on them
     groups: list[int]
 
@@ -33,7 +33,7 @@ class Pieces(NamedTuple):
 
 class _Branch(NamedTuple):
     depth: int
-    pieces: list[Piece]
+    pieces: list[TreePiece]
 
 
 class GroupTree:
@@ -44,7 +44,7 @@ class GroupTree:
         self.rows_per_group = rows_per_group
         lengths = work.lengths.reshape(-1, rows_per_group)
         first_rows = np.arange(len(lengths)) * rows_per_group
-        if work.keys is None:
+        if work.forest is None:
             self.sizes: list[int] = round_up(lengths, row_multiple).sum(1).tolist()
         elif rows_per_group == 1:
             self.sizes = work.lengths.tolist()
@@ -67,10 +67,10 @@ class GroupTree:
         if not any(self.shared):
             return Pieces(0, [self.sizes[group] for group in self.order], [[group] for group in self.order])
         common = min(self.shared[1:])
-        finished: list[Piece] = []
+        finished: list[TreePiece] = []
         path = [_Branch(common, finished)]  # from the root to the current group
         for group, next_shared in zip(self.order, [*self.shared[1:], common]):
-            pieces = [Piece(self.sizes[group], [group])]
+            pieces = [TreePiece(self.sizes[group], [group])]
             while path[-1].depth > next_shared:  # this group is the branch's last
                 branch = path.pop()
                 pieces = _pack(branch.pieces + pieces, branch.depth, capacity)
@@ -89,7 +89,7 @@ class GroupTree:
         new_tokens = [self.sizes[group] - shared for group, shared in zip(self.order, self.shared)]
         before = [0, *itertools.accumulate(new_tokens)]
 
-        def edges(budget: int) -> list[int]:
+        def bounds(budget: int) -> list[int]:
             found = [0]
             for _ in range(parts):
                 start = found[-1]
@@ -99,11 +99,11 @@ class GroupTree:
 
         longest = max(self.sizes, default=0)
         budgets = range(longest, max(longest, before[-1]) + 1)
-        busiest = budgets[bisect.bisect_left(budgets, True, key=lambda budget: edges(budget)[-1] == count)]
-        return busiest, [self.order[start:end] for start, end in itertools.pairwise(edges(busiest))]
+        busiest = budgets[bisect.bisect_left(budgets, True, key=lambda budget: bounds(budget)[-1] == count)]
+        return busiest, [self.order[start:end] for start, end in itertools.pairwise(bounds(busiest))]
 
 
-def _pack(pieces: list[Piece], depth: int, capacity: int) -> list[Piece]:
+def _pack(pieces: list[TreePiece], depth: int, capacity: int) -> list[TreePiece]:
     """Joins pieces that have `depth` tokens in common. The lightest results come first."""
     own_tokens = sum(piece.size - depth for piece in pieces)
     if depth + own_tokens <= capacity:
@@ -117,13 +117,13 @@ def _pack(pieces: list[Piece], depth: int, capacity: int) -> list[Piece]:
     return sorted(pieces, key=lambda piece: piece.size)
 
 
-def _absorb_prefixes(pieces: list[Piece], depth: int) -> list[Piece]:
+def _absorb_prefixes(pieces: list[TreePiece], depth: int) -> list[TreePiece]:
     """A piece that ends at `depth` is free beside any other, and so should never be alone."""
     longer = [piece for piece in pieces if piece.size > depth]
     return [_join([*(piece for piece in pieces if piece.size == depth), *longer[:1]], depth), *longer[1:]]
 
 
-def _join(pieces: list[Piece], depth: int) -> Piece:
+def _join(pieces: list[TreePiece], depth: int) -> TreePiece:
     """Into the one with the most groups, so that a deep tree does not copy them at every level."""
     joined = max(pieces, key=lambda piece: len(piece.groups))
     for piece in pieces:

@@ -23,7 +23,9 @@ _FOREIGN_MASKS = (
 
 def check_fields(rows: Rows, required: Collection[str]) -> None:
     """`required` holds names, or maps each to its allowed shapes: any of "B", "BS" and "BSK", as in "B|BS"."""
-    for name in required if len(rows) else ():
+    if not len(rows):
+        return
+    for name in required:
         if name not in rows.fields:
             raise ValueError(f"the batch has no field {name!r}, only {list(rows.fields)}")
         if isinstance(required, Mapping) and required[name]:

@@ -40,7 +40,7 @@ class MicrobatchLayout:
         device: torch.device,
     ) -> None:
         self.rows, self.members, self.packed, self.cp_group, self.device = rows, members, packed, cp_group, device
-        self._is_tree = work.keys is not None
+        self._is_tree = work.forest is not None
         if self._is_tree:
             self._placement = placement = place_tree(work, members, alignment)
         else:
@@ -187,6 +187,6 @@ class MicrobatchLayout:
         from megatron.core.packed_seq_params import PackedSeqParams
 
         spans = self._placement.stretches
-        edges = torch.as_tensor(np.append(0, np.cumsum(spans)), dtype=torch.int32, device=self.device)
+        cu_seqlens = torch.as_tensor(np.append(0, np.cumsum(spans)), dtype=torch.int32, device=self.device)
         longest = int(spans.max())
-        return PackedSeqParams("thd", edges, edges, edges, edges, longest, longest)
+        return PackedSeqParams("thd", cu_seqlens, cu_seqlens, cu_seqlens, cu_seqlens, longest, longest)

@@ -48,8 +48,8 @@ class Planner:
         self._given: list[np.ndarray] | None = None
         if cuts is not None or max_tokens is None:
             step = micro_batch_size or rows_per_group
-            edges = range(step, rows, step) if cuts is None else np.cumsum(cuts)
-            self._given = [members for members in np.split(np.arange(rows), edges) if len(members)]
+            bounds = range(step, rows, step) if cuts is None else np.cumsum(cuts)
+            self._given = [members for members in np.split(np.arange(rows), bounds) if len(members)]
             self.fewest = len(self._given)
         if max_tokens is None:
             return
@@ -96,7 +96,7 @@ class Planner:
         return pieces
 
     def _pack_length(self, members: np.ndarray) -> int:
-        if self._work.keys is None:
+        if self._work.forest is None:
             return int(round_up(self._work.lengths[members], self._alignment.sequence).sum())
         return self._work.count(members.tolist())
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .._checks import warn_once
-from ._routes import RouteField, join_routes, read_routes
+from ._route_field import RouteField, join_routes, read_routes
 from ._rows import Batch, Rows, as_integers, as_tensor, check_integers, has_token_axis, refuse
 
 

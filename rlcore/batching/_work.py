@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ._fingerprint import route_checksums, row_checksums
+from .._hashing import row_checksums
+from ._route_field import route_checksums
 from ._rows import Rows
 
 
@@ -26,12 +27,31 @@ class Tree(NamedTuple):
     shared: list[int]  # the positions that each has in common with the one before, and so with any earlier one
 
 
+class _Forest:
+    """The prefix trees of a whole batch. They are built once, and any subset of rows reads its own from them."""
+
+    def __init__(self, keys: np.ndarray, lengths: np.ndarray) -> None:
+        """Entry j + 1 of a row of `keys` completes its position j."""
+        # Sorting the rows as bytes brings those with a common prefix together.
+        texts = [row[: length + 1].tobytes() for row, length in zip(keys, lengths.tolist())]
+        order = sorted(np.flatnonzero(lengths).tolist(), key=texts.__getitem__)
+        pairs = itertools.pairwise(keys[row, : lengths[row] + 1] for row in order)
+        self._shared_with_next = np.array([max(0, _common_length(*pair) - 1) for pair in pairs], np.int64)
+        self._order = np.array(order, np.int64)
+        self._index_of_row = np.zeros(len(lengths), np.int64)
+        self._index_of_row[self._order] = np.arange(len(order))
+
+    def tree(self, rows: list[int]) -> Tree:
+        """Two rows have in common the least that any neighbours between them have."""
+        indices = np.sort(self._index_of_row[rows])
+        shared = np.minimum.reduceat(self._shared_with_next[: indices[-1]], indices[:-1])
+        return Tree(self._order[indices].tolist(), [0, *shared.tolist()])
+
+
 @dataclass(frozen=True)
 class Work:
     lengths: np.ndarray  # how many of each row's positions are computed, from its first on
-    # For sharing, each row's tokens as bytes. Sorting those brings rows with a common prefix together.
-    keys: list[bytes] | None = None
-    key_type: type[np.integer] = np.int32
+    forest: _Forest | None = None  # if rows share their common prefixes
 
     @staticmethod
     def whole(rows: Rows) -> Work:
@@ -48,11 +68,7 @@ class Work:
         """Trimmed, and with common prefixes once. Positions that differ in a field or a route are not the same."""
         lengths = Work.trimmed(rows).lengths
         if not len(rows):
-            return Work(lengths, [])
-
-        def keyed_by(tokens: np.ndarray, key_type: type[np.integer]) -> Work:
-            keys = [row[: length + 1].astype(key_type).tobytes() for row, length in zip(tokens, lengths.tolist())]
-            return Work(lengths, keys, key_type)
+            return Work(lengths, _Forest(np.zeros((0, 1), np.int64), lengths))
 
         tokens = rows.fields["input_ids"].cpu().numpy()
         if model_fields:
@@ -62,22 +78,20 @@ class Work:
         if rows.routes is not None:
             # A route is keyed with the entry that completes its position, so a last target needs none.
             tokens = tokens + np.pad(route_checksums(rows.routes), ((0, 0), (1, 0)))[:, : tokens.shape[1]]
-        work = keyed_by(tokens, np.int64 if model_fields or rows.routes is not None else np.int32)
+        work = Work(lengths, _Forest(tokens, lengths))
         if not target_fields or rows.per_sequence:
             return work
         # A target field enters a key only where it conflicts, so a turn that one row masks can still be shared.
         targets = _token_checksums(rows, target_fields)
         conflicts = _find_conflicts(work, targets, rows.host_mask)
-        return keyed_by(tokens + targets * conflicts, np.int64) if conflicts.any() else work
+        return Work(lengths, _Forest(tokens + targets * conflicts, lengths)) if conflicts.any() else work
 
     def tree(self, members: Iterable[int]) -> Tree:
-        """Without keys, the rows stay in their order and share nothing."""
+        """Without a forest, the rows stay in their order and share nothing."""
         rows = [row for row in members if self.lengths[row]]
-        if self.keys is None or not rows:
+        if self.forest is None or len(rows) < 2:
             return Tree(rows, [0] * len(rows))
-        rows.sort(key=self.keys.__getitem__)
-        tokens = (np.frombuffer(self.keys[row], self.key_type) for row in rows)
-        return Tree(rows, [0, *(max(0, _common_length(*pair) - 1) for pair in itertools.pairwise(tokens))])
+        return self.forest.tree(rows)
 
     def count(self, members: Iterable[int]) -> int:
         """The positions that these rows take together."""

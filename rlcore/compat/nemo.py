@@ -135,15 +135,15 @@ def from_parallel_logits_to_logprobs_packed_sequences(
     A pre-rolled target is already shifted and CP-sharded. A row is zero from its padded length minus one.
     """
     logits, size = vocab_parallel_logits, group_size(cp_group)
-    edges = np.array(cu_seqlens_padded.tolist())
-    total, lengths = int(edges[-1]), np.diff(edges)
+    cu_seqlens = np.array(cu_seqlens_padded.tolist())
+    total, lengths = int(cu_seqlens[-1]), np.diff(cu_seqlens)
     expected = total // size if target_is_pre_rolled else total
     if logits.shape[1] * size < total or target.shape[-1] < expected:
         shapes = f"logits {list(logits.shape)} or target {list(target.shape)}"
         raise ValueError(f"cu_seqlens_padded ends at {total}, past {shapes}")
     layout = zigzag_positions(lengths, size)
-    index = edges[:-1, None] + np.arange(unpacked_seqlen - 1)
-    wanted = index < edges[1:, None] - 1
+    index = cu_seqlens[:-1, None] + np.arange(unpacked_seqlen - 1)
+    wanted = index < cu_seqlens[1:, None] - 1
     positions, picks, kept, mask = (
         torch.as_tensor(array, device=logits.device)
         for array in (layout, index * wanted, wanted, np.isin(layout[group_rank(cp_group)], index[wanted]))

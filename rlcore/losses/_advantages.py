@@ -6,6 +6,7 @@ Any other value that is not finite is an error, which costs one wait for the dev
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_int
-from .._distributed import Group, all_reduce_sum, group_size, run_or_raise, wire_device
+from .._distributed import Group, all_reduce_sum, collectively, group_size, wire_device
 
 Numbers = Tensor | np.ndarray | Sequence[Any]
 
@@ -134,13 +135,10 @@ def whiten(values: Numbers, mask: Numbers | None = None, *, group: Group = None,
 
     With a group it is a collective, and bad input on one rank raises the same error on all.
     """
-
-    def read() -> tuple[_Masked, float]:
-        own = _read("values", values, mask)
-        _check_finite(values=own.values)
-        return own, float(eps)
-
-    (values, live, dtype), eps = read() if group_size(group) == 1 else run_or_raise(read, [group])
+    with collectively([group]) if group_size(group) > 1 else contextlib.nullcontext():
+        values, live, dtype = _read("values", values, mask)
+        _check_finite(values=values)
+        eps = float(eps)
 
     def total(*parts: Tensor) -> Tensor:
         sums = torch.stack([part.sum(dtype=torch.float64) for part in parts])

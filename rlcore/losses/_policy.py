@@ -8,7 +8,7 @@ import torch
 
 from .._checks import check_choice, check_positive
 from ._contract import row_mean
-from ._policy_gradient import PolicyGradientLoss, Surrogate, Tokens, bounded_exp
+from ._policy_gradient import PolicyGradientLoss, PolicyTokens, Surrogate, bounded_exp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class ClippedPolicyLoss(PolicyGradientLoss, _ClipOptions):
         if self.dual_clip is not None and (self.cispo or not self.dual_clip > 1):
             raise ValueError(f"dual_clip must be above 1 and does not go with cispo, but is {self.dual_clip}")
 
-    def _surrogate(self, tokens: Tokens) -> Surrogate:
+    def _surrogate(self, tokens: PolicyTokens) -> Surrogate:
         log_ratio, logprobs, advantages = tokens.log_ratio, tokens.logprobs, tokens.advantages
         if self.ratio == "sequence":
             # The sequence's ratio with each token's own gradient: GSPO, also where advantages differ between tokens.
@@ -71,7 +71,7 @@ class SAPOLoss(PolicyGradientLoss):
         check_positive("tau_positive", self.tau_positive)
         check_positive("tau_negative", self.tau_negative)
 
-    def _surrogate(self, tokens: Tokens) -> Surrogate:
+    def _surrogate(self, tokens: PolicyTokens) -> Surrogate:
         ratio = bounded_exp(tokens.log_ratio)
         tau = torch.full_like(ratio, self.tau_negative).masked_fill(tokens.advantages > 0, self.tau_positive)
         return Surrogate(4 / tau * torch.sigmoid(tau * (ratio - 1)) * tokens.advantages, ratio)
@@ -94,7 +94,7 @@ class DPPOLoss(PolicyGradientLoss):
         check_positive("tv_high", self.tv_high, or_zero=True)
         check_positive("ratio_cap", self.ratio_cap, optional=True)
 
-    def _surrogate(self, tokens: Tokens) -> Surrogate:
+    def _surrogate(self, tokens: PolicyTokens) -> Surrogate:
         advantages, ratio = tokens.advantages, bounded_exp(tokens.log_ratio.detach())
         moved = tokens.logprobs.detach().exp() - tokens.old_logprobs.exp()
         dropped = ((advantages > 0) & (moved > self.tv_high)) | ((advantages < 0) & (moved < -self.tv_low))
@@ -113,5 +113,5 @@ class ReinforceLoss(PolicyGradientLoss):
 
     on_policy: bool = field(default=True, init=False)
 
-    def _surrogate(self, tokens: Tokens) -> Surrogate:
+    def _surrogate(self, tokens: PolicyTokens) -> Surrogate:
         return Surrogate(tokens.advantages * tokens.logprobs, ratio=torch.ones_like(tokens.logprobs))

@@ -26,7 +26,7 @@ from ._contract import (
 from ._correction import SamplerCorrection
 
 
-class Tokens(NamedTuple):
+class PolicyTokens(NamedTuple):
     """What a surrogate objective is made of. Each is [b, s], and 0 outside `mask`."""
 
     mask: Tensor
@@ -81,7 +81,7 @@ class PolicyGradientLoss:
     def _check_surrogate(self) -> None:
         """Checks the subclass's own options."""
 
-    def _surrogate(self, tokens: Tokens) -> Surrogate:
+    def _surrogate(self, tokens: PolicyTokens) -> Surrogate:
         raise NotImplementedError
 
     @property
@@ -112,7 +112,7 @@ class PolicyGradientLoss:
     def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
         old = scores.logprobs.detach() if self.on_policy else batch["old_logprobs"]
         mask, metrics = reachable(scores, old, *([batch["reference_logprobs"]] if self.kl_coef else []))
-        tokens = Tokens(mask, masked(scores.logprobs, mask), masked(old, mask), masked(batch["advantages"], mask))
+        tokens = PolicyTokens(mask, masked(scores.logprobs, mask), masked(old, mask), masked(batch["advantages"], mask))
 
         def token_mean(values: Tensor) -> Tensor:
             return masked(values.detach(), mask).sum() / totals.tokens
@@ -162,7 +162,7 @@ class PolicyGradientLoss:
             )
         return None
 
-    def _kl_penalty(self, to_reference: Tensor, tokens: Tokens, weights: Tensor | float) -> Tensor:
+    def _kl_penalty(self, to_reference: Tensor, tokens: PolicyTokens, weights: Tensor | float) -> Tensor:
         penalty = _divergence(to_reference, self.kl_estimator)
         if self.unbiased_kl:
             # The gradient of KL(p || q) is the mean of (log p - log q) grad log p over samples of p. Differentiating

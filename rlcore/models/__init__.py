@@ -1,19 +1,24 @@
-"""Optional start-up help: process groups, Hugging Face weights, and layers that need no Transformer Engine."""
+"""Process groups, pretrained models, their weights under Hugging Face names, and LoRA."""
 
+from typing import TYPE_CHECKING
+
+from .._forwarding import forwarding
 from .._megatron import run_megatron_on_cpu
-from ._adapter_folder import load_adapter, save_adapter
-from ._export import export_weights, save_pretrained
 from ._family import Family, StoredTensor
 from ._launch import init_distributed
-from ._layers import ValueHead
+from ._layers import ValueHead, layer_spec
 from ._load import load_pretrained
-from ._lora import add_lora, without_lora
-from ._refit import load_weights
-from ._spec import layer_spec
-from ._sync import receive_weights, send_weights
-from ._weight_group import weight_group
 from ._wrap import wrap_ddp
 from .families import register_family
+from .hf import save_pretrained
+from .lora import add_lora, load_adapter, save_adapter, without_lora
+from .weights import export_weights, load_weights
+
+# Release 0.2.0 had weight sync here.
+if TYPE_CHECKING:
+    from ..sync import receive_weights, send_weights, weight_group
+else:
+    __getattr__ = forwarding(__name__, dict.fromkeys(["receive_weights", "send_weights", "weight_group"], "sync"))
 
 __all__ = [
     "Family",

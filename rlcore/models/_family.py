@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from .._megatron import set_bias
+from .._megatron.build import set_bias
 
 
 class StoredTensor(NamedTuple):

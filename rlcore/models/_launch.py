@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from .._checks import check_int, check_positive
-from .._distributed import Settings, check_equal, gather_or_raise, or_world
-from .._megatron import ignore_warnings_about_megatron, import_megatron, in_cpu_mode, run_megatron_on_cpu
+from .._distributed import Settings, collectively, in_cpu_mode, or_world
+from .._megatron import ignore_warnings_about_megatron, import_megatron, run_megatron_on_cpu
 
 _TIMEOUT = timedelta(minutes=10)
 
@@ -74,7 +74,8 @@ def init_distributed(
         with contextlib.suppress(TypeError, ValueError):
             limit = _as_timedelta(timeout)
         _join(rank, world, "nccl" if on_cuda else "gloo", limit)
-    check_equal(dict(enumerate(gather_or_raise(check, [or_world(None)]))))
+    with collectively([or_world(None)]) as ranks:
+        ranks.compare(check())
 
     if not on_cuda:
         run_megatron_on_cpu()

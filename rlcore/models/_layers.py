@@ -1,4 +1,4 @@
-"""Norms, a whole linear layer and a value head that are right under sequence parallelism."""
+"""The layers that rlcore builds a decoder from. Its own are right under sequence parallelism."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .._megatron import define_router_gemm, quiet_fallbacks
+from .._megatron.build import uses_transformer_engine
+from .._megatron.step import CausalAttention
 
 
 def _replicated(value: Tensor, config: Any) -> nn.Parameter:
@@ -68,3 +72,26 @@ class ValueHead(nn.Module):
 
             values = gather_from_sequence_parallel_region(values, tensor_parallel_output_grad=False, group=self._group)
         return values, None
+
+
+def layer_spec(config: Any, vp_stage: int | None = None) -> Any:
+    """A `transformer_layer_spec` for `GPTModel` that can pack and do sequence and context parallelism.
+
+    For a 16-bit model on CUDA, it has Transformer Engine's layers if that is installed. Otherwise it has rlcore's
+    attention and norm: Transformer Engine's fused attention takes no float32.
+    """
+    use_te = uses_transformer_engine(config.params_dtype)
+    with quiet_fallbacks():
+        from megatron.core.models.gpt import gpt_layer_specs
+
+        define_router_gemm()
+        block = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_te, config.normalization, vp_stage=vp_stage)
+    if not use_te:
+        block.layer_norm = Norm
+        for layer in block.layer_specs:
+            attention = layer.submodules.self_attention.submodules
+            layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+            attention.core_attention = CausalAttention
+            if config.qk_layernorm:
+                attention.q_layernorm = attention.k_layernorm = Norm
+    return block

@@ -4,48 +4,48 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import numbers
 import os
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .. import _megatron
 from .._checks import check_choice
-from .._distributed import (
-    Settings,
-    check_equal,
-    find_difference,
-    gather_objects,
-    megatron_group,
-    or_world,
-    own_device,
-    own_rank,
-    run_or_raise,
+from .._distributed import collectively, megatron_group, or_world, own_device, own_rank
+from .._megatron import ModelView, Source, on_cuda, quiet_fallbacks, record_of
+from .._megatron.build import (
+    fusion_settings,
+    in_16_bits,
+    mark_grouped_experts,
+    mark_sharded_parameters,
+    reduce_experts_over_tp,
+    scale_rotated_columns,
+    set_rotary_frequencies,
+    skip_collectives_of_whole_experts,
 )
-from .._megatron import ModelView, on_cuda, quiet_fallbacks
-from ._architecture import Architecture, check_divisible, check_routing, read_architecture, warn_of_ignored_fields
-from ._checkpoint import Checkpoint
-from ._layers import ValueHead
-from ._spec import family_spec
-from ._tokenizer import read_tokenizer_files
+from .._megatron.step import CausalAttention
+from ._family import Family
+from ._layers import ValueHead, layer_spec
 from ._unportable import defaults_of
-from ._weights import check_head, copy_weights, stays_tied, warn_of_unused_tensors
+from .hf import (
+    Architecture,
+    ModelFolder,
+    check_divisible,
+    check_head,
+    check_routing,
+    copy_weights,
+    read_architecture,
+    read_tokenizer_files,
+    stays_tied,
+    warn_of_ignored_fields,
+    warn_of_unused_tensors,
+)
 
 # Settings that may differ between pipeline stages, by how their names begin, and between any two ranks.
 _PER_STAGE = ("recompute_", "distribute_saved_activations", "moe_layer_recompute", "cpu_offloading")
 _PER_RANK = ("config_logger_dir", "use_cpu_initialization")
-
-
-class _Request(NamedTuple):
-    """What one rank is about to load."""
-
-    stage: int
-    replica: int
-    model: Settings
-    stage_settings: Settings
-    weights: Settings
 
 
 def load_pretrained(
@@ -65,40 +65,34 @@ def load_pretrained(
         raise RuntimeError("load_pretrained needs Megatron's process groups; call rlcore.init_distributed() first")
     from megatron.core.transformer import TransformerConfig
 
-    def read() -> tuple[Checkpoint, Architecture, Any, _Request]:
+    world = [or_world(None)]
+    with collectively(world) as ranks:
         check_choice("dtype", dtype, (torch.float32, torch.bfloat16, torch.float16, "auto"))
         check_choice("head", head, ("lm", "value"))
-        checkpoint = Checkpoint(name_or_path)
-        architecture = read_architecture(checkpoint.config)
-        warn_of_ignored_fields(checkpoint.config, architecture)
-        chosen = dtype if isinstance(dtype, torch.dtype) else checkpoint.dtype
+        folder = ModelFolder(name_or_path)
+        architecture = read_architecture(folder.config)
+        warn_of_ignored_fields(folder.config, architecture)
+        chosen = dtype if isinstance(dtype, torch.dtype) else folder.dtype
         if architecture.tied and head == "lm":
-            architecture = dataclasses.replace(architecture, tied=stays_tied(checkpoint, chosen))
-        check_head(checkpoint, head, tied=architecture.tied)
+            architecture = dataclasses.replace(architecture, tied=stays_tied(folder, chosen))
+        check_head(folder, head, tied=architecture.tied)
         settings = _choose_settings(architecture, chosen, config_overrides)
         with quiet_fallbacks():
             config = TransformerConfig(**settings)
-        return checkpoint, architecture, config, _describe_request(checkpoint, architecture, head, settings)
+        _compare_requests(ranks, folder, architecture, head, settings)
 
-    def build() -> list[Any]:
+    with collectively(world):
         stages = config.virtual_pipeline_model_parallel_size
+        vp_stages = list(range(stages)) if stages else [None]
         with quiet_fallbacks():
-            chunks = [_build(architecture, config, head, stage) for stage in (range(stages) if stages else [None])]
-        copy_weights(checkpoint, ModelView(chunks), tied=architecture.tied)
-        # For save_pretrained, in which rank 0 writes.
-        tokenizer_files = read_tokenizer_files(checkpoint.folder) if own_rank() == 0 else {}
+            chunks = [_build(architecture, config, head, stage) for stage in vp_stages]
+        tokenizer_files = read_tokenizer_files(folder.path) if own_rank() == 0 else {}
+        source = Source(folder.path, folder.config, architecture.family, folder.eos_token_ids, tokenizer_files)
         for chunk in chunks:
-            chunk.rlcore_source = checkpoint.folder, checkpoint.config
-            chunk.rlcore_tokenizer_files = tokenizer_files
-            chunk.rlcore_eos_token_ids = checkpoint.eos_token_ids
-        return chunks
-
-    world = [or_world(None)]
-    checkpoint, architecture, config, request = run_or_raise(read, world)
-    _check_requests(gather_objects(request, world))
-    chunks = run_or_raise(build, world)
-    warn_of_unused_tensors(checkpoint, architecture.family, ModelView(chunks))
-    return list(map(_megatron.in_16_bits, chunks)) if config.bf16 or config.fp16 else chunks
+            record_of(chunk).source = source
+        copy_weights(folder, ModelView(chunks), tied=architecture.tied)
+    warn_of_unused_tensors(folder, architecture.family, ModelView(chunks))
+    return list(map(in_16_bits, chunks)) if config.bf16 or config.fp16 else chunks
 
 
 def _choose_settings(architecture: Architecture, dtype: torch.dtype, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -126,27 +120,24 @@ def _choose_settings(architecture: Architecture, dtype: torch.dtype, overrides: 
     for name, value in architecture.settings.items():
         if isinstance(value, list) and "num_layers" in overrides:  # it has an entry for each layer
             settings[name] = value[: overrides["num_layers"]]
-    settings |= _megatron.fusion_settings(settings | overrides) | overrides
+    settings |= fusion_settings(settings | overrides) | overrides
     settings["sequence_parallel"] = settings["sequence_parallel"] and tp > 1
     check_divisible(settings)
     check_routing(settings)
     return settings
 
 
-def _describe_request(
-    checkpoint: Checkpoint, architecture: Architecture, head: str, settings: dict[str, Any]
-) -> _Request:
+def _compare_requests(
+    ranks: collectively, folder: ModelFolder, architecture: Architecture, head: str, settings: dict[str, Any]
+) -> None:
     """By content, since paths may differ between nodes, and a default may be spelled out."""
     from megatron.core import parallel_state
     from megatron.core.transformer import TransformerConfig
 
     defaults = defaults_of(TransformerConfig)
-    plain = {
-        name: value
-        for name, value in settings.items()
-        if _is_plain(value) and value != defaults[name] and name not in _PER_RANK
-    }
-    stage_settings = {name: plain.pop(name) for name in list(plain) if name.startswith(_PER_STAGE)}
+    given = {name: value for name, value in settings.items() if _is_plain(value) and value != defaults[name]}
+    config = {name: given.get(name, "the default") for name in given | defaults if name not in _PER_RANK}
+    of_stage = {name: config.pop(name) for name in list(config) if name.startswith(_PER_STAGE)}
     activation = settings["activation_func"]
     model = {
         "dtype": settings["params_dtype"],
@@ -154,15 +145,18 @@ def _describe_request(
         "vocab_size": architecture.vocab_size,
         "tie_word_embeddings": architecture.tied,
         "rope_parameters": architecture.rope_parameters,
-        "activation_func": getattr(activation, "__name__", type(activation).__name__),
     }
-    return _Request(
-        stage=parallel_state.get_pipeline_model_parallel_rank(),
-        replica=parallel_state.get_data_parallel_rank(),
-        model=model | plain,
-        stage_settings=stage_settings,
-        weights={"the checksum of the checkpoint's weights": checkpoint.sample_checksum(settings["params_dtype"])},
-    )
+    model |= config | {"activation_func": getattr(activation, "__name__", type(activation).__name__)}
+    weights = {"the checksum of the checkpoint's weights": folder.sample_checksum(settings["params_dtype"])}
+
+    # Replicas that only score or generate may be meant to hold different models, unless they share experts.
+    replica, stage = parallel_state.get_data_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
+    team = None if settings["expert_model_parallel_size"] > 1 else replica
+    ranks.compare(model, team=team)
+    ranks.compare({"expert_model_parallel_size": model["expert_model_parallel_size"]})
+    ranks.compare(of_stage, team=(team, stage))
+    ranks.compare(weights, team=replica)
+    ranks.compare(model | weights, warn=functools.partial(warnings.warn, stacklevel=3))
 
 
 def _is_plain(value: Any) -> bool:
@@ -172,29 +166,6 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, numbers.Number | str | torch.dtype | enum.Enum)
 
 
-def _with_defaults(settings_by_rank: dict[int, Settings]) -> dict[int, Settings]:
-    defaults = {name: "the default" for settings in settings_by_rank.values() for name in settings}
-    return {rank: defaults | settings for rank, settings in settings_by_rank.items()}
-
-
-def _check_requests(requests: list[_Request]) -> None:
-    """Replicas that only score or generate may be meant to hold different models, unless they share experts."""
-    ranks = list(enumerate(requests))
-    shares_experts = any(request.model.get("expert_model_parallel_size", 1) > 1 for request in requests)
-    settings_by_team: dict[tuple[int, int | None], dict[int, Settings]] = {}
-    for rank, request in ranks:
-        replica = 0 if shares_experts else request.replica
-        settings_by_team.setdefault((replica, None), {})[rank] = request.model
-        settings_by_team.setdefault((replica, request.stage), {})[rank] = request.stage_settings
-    for settings_by_rank in settings_by_team.values():
-        check_equal(_with_defaults(settings_by_rank))
-    for replica in sorted({request.replica for request in requests}):
-        check_equal({rank: request.weights for rank, request in ranks if request.replica == replica})
-    everything = {rank: request.model | request.weights for rank, request in ranks}
-    if difference := find_difference(_with_defaults(everything)):
-        warnings.warn(difference, stacklevel=3)
-
-
 def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | None) -> Any:
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
@@ -202,7 +173,7 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
     tp = config.tensor_model_parallel_size
     model = GPTModel(
         config,
-        family_spec(architecture.family, config, vp_stage),
+        _family_spec(architecture.family, config, vp_stage),
         vocab_size=architecture.vocab_size + -architecture.vocab_size % tp,
         max_sequence_length=architecture.max_length,
         pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
@@ -212,18 +183,28 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
         rotary_base=architecture.rope_parameters["rope_theta"],
         vp_stage=vp_stage,
     )
-    model.rlcore_family = architecture.family
     model.unpadded_vocab_size = architecture.vocab_size
     if head == "value" and model.post_process:
         model.output_layer = ValueHead(config, model.pg_collection.tp)
     device = own_device("cuda" if on_cuda() else "cpu")
     model.to(device)
-    _megatron.set_rotary_frequencies(model, architecture.inverse_frequencies.to(device))
-    for layer in model.decoder.layers if architecture.rotary_scale != 1 else ():
+    set_rotary_frequencies(model, architecture.inverse_frequencies.to(device))
+    if architecture.rotary_scale != 1:
         width = 2 * len(architecture.inverse_frequencies)
-        _megatron.scale_rotated_columns(layer.self_attention.core_attention, width, architecture.rotary_scale)
-    _megatron.mark_sharded_parameters(model)
-    _megatron.mark_grouped_experts(model)
-    _megatron.reduce_experts_over_tp(model)
-    _megatron.skip_collectives_of_whole_experts(model)
+        for layer in model.decoder.layers:
+            scale_rotated_columns(layer.self_attention.core_attention, width, architecture.rotary_scale)
+    mark_sharded_parameters(model)
+    mark_grouped_experts(model)
+    reduce_experts_over_tp(model)
+    skip_collectives_of_whole_experts(model)
     return model
+
+
+def _family_spec(family: Family, config: Any, vp_stage: int | None) -> Any:
+    block = layer_spec(config, vp_stage)
+    for layer in {id(layer): layer.submodules for layer in block.layer_specs}.values():  # layers share their specs
+        # Transformer Engine's attention takes windows and sinks only with some kernels, and not with its usual CP.
+        if config.window_size or config.softmax_type != "vanilla":
+            layer.self_attention.submodules.core_attention = CausalAttention
+        family.edit_layer(layer, config)
+    return block

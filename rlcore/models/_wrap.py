@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from .._checks import check_type
-from .._distributed import check_equal, differ_from_megatrons, gather_or_raise, group_rank, own_rank
-from .._megatron import ModelView, freeze_tied_copies_alike, parameters_by_expert, view_or_raise
+from .._distributed import collectively, differ_from_megatrons, group_rank
+from .._megatron import ModelView, view_or_raise
+from .._megatron.build import parameters_by_expert
+from .._megatron.step import freeze_tied_copies_alike
 
 # Ranks that differ in one of these would make different collectives.
 _SHARED_SETTINGS = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather", "grad_reduce_in_fp32")
@@ -22,15 +24,14 @@ def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
     view = view_or_raise(model)
     ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
 
-    def check() -> tuple[int, dict[str, Any]]:
+    with collectively(view.all_ranks) as ranks:
         check_type("ddp_config", ddp_config, DistributedDataParallelConfig)
         if any(isinstance(chunk, DistributedDataParallel) for chunk in view.chunks):
             raise ValueError("the model is already wrapped in DDP")
         view.check_resident(training=False)
         stage = group_rank(view.pp)
-        return own_rank(), {f"{name} of stage {stage}": getattr(ddp_config, name) for name in _SHARED_SETTINGS}
+        ranks.compare({f"{name} of stage {stage}": getattr(ddp_config, name) for name in _SHARED_SETTINGS})
 
-    check_equal(dict(gather_or_raise(check, view.all_ranks)))
     freeze_tied_copies_alike(view)
     groups = view.groups if _has_own_data_groups(view) else None
     wrapped = []

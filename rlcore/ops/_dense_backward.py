@@ -92,7 +92,7 @@ def _row_groups(head: HeadTiles, rows: Tensor) -> Iterator[_RowGroup]:
         return
     blocks = list(head.row_blocks())
     block_starts = torch.arange(len(blocks) + 1, device=rows.device) * head.height
-    edges = torch.searchsorted(rows, block_starts).tolist()
-    for first, end, block in zip(edges, edges[1:], blocks):
+    bounds = torch.searchsorted(rows, block_starts).tolist()
+    for first, end, block in zip(bounds, bounds[1:], blocks):
         if end > first:
             yield _RowGroup(slice(first, end), forward_block=block)

@@ -113,7 +113,8 @@ class HeadTiles:
     def shrink_cache(self, rows: Tensor) -> None:
         """Keeps only `rows`. From then on, `cached_logits` has only those."""
         smaller = self._new_cache(len(rows))
-        for columns in _blocks(self._cached_columns if len(rows) else 0, self.width):
+        cached_columns = self._cached_columns if len(rows) else 0
+        for columns in _blocks(cached_columns, self.width):
             torch.index_select(self._slot(self.cache, columns), 0, rows, out=self._slot(smaller, columns))
         self.cache = smaller
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checks import check_type
-from .._distributed import Group, gather_or_raise, or_pipeline
+from .._distributed import Group, collectively, or_pipeline
 from ._rollouts import broadcast_items
 
 
@@ -19,7 +19,8 @@ def broadcast_object_across_pp(obj: Any, *, group: Group = None, allow_replicas:
     With `allow_replicas`, several stages may hold it, and all get the first one's.
     """
     group = or_pipeline(group)
-    claims = gather_or_raise(lambda: (obj is not None, bool(allow_replicas)), [group])
+    with collectively([group]) as stages:
+        claims = stages.gather((obj is not None, bool(allow_replicas)))
     ranks = dist.get_process_group_ranks(group)
     owners = [rank for rank, (owns, _) in zip(ranks, claims) if owns]
     if not owners:
@@ -36,7 +37,7 @@ def broadcast_tensors_from_last_stage(
     group = or_pipeline(group)
     last = dist.get_process_group_ranks(group)[-1]
 
-    def check() -> None:
+    with collectively([group]):
         if dist.get_rank() == last:
             if tensors is None:
                 raise ValueError("the last stage passed None instead of its tensors")
@@ -44,7 +45,6 @@ def broadcast_tensors_from_last_stage(
             for name, tensor in tensors.items():
                 check_type(f"tensors[{name!r}]", tensor, Tensor, optional=True)
 
-    gather_or_raise(check, [group])
     items = list(tensors.items()) if dist.get_rank() == last and tensors else []
     return dict(broadcast_items(items, last, group))
 

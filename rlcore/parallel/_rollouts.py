@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .._checks import check_int
-from .._distributed import Group, gather_or_raise, or_world, run_or_raise
+from .._distributed import Group, RankPair, collectively, or_world
 from ._serial import read_items, write_items
 from ._stream import CONTROL_BYTES, Move, Reader, Writer
 
@@ -77,27 +77,27 @@ def _check_list(name: str, value: object) -> None:
 
 def _agree_on_transfer(call: str, check_data: Callable[[], None], src_rank: int, group: Group, max_bytes: int) -> int:
     """Returns the smallest of the ranks' message budgets."""
-    ranks = dist.get_process_group_ranks(group)
-
-    def check() -> tuple[str, int, int]:
+    members = dist.get_process_group_ranks(group)
+    with collectively([group]) as ranks:
         check_int("src_rank", src_rank, 0)
         check_int("max_bytes", max_bytes, CONTROL_BYTES)
-        if src_rank not in ranks:
-            raise ValueError(f"src_rank {src_rank} is not among the group's global ranks {ranks}")
+        if src_rank not in members:
+            raise ValueError(f"src_rank {src_rank} is not among the group's global ranks {members}")
         if dist.get_rank() == src_rank:
             check_data()
-        return call, int(src_rank), int(max_bytes)
+        ranks.compare({"make different calls": call, "disagree on src_rank": int(src_rank)}, rule=_same_transfer)
+        budgets = ranks.gather(int(max_bytes))
+    return min(budgets)
 
-    calls, sources, budgets = zip(*gather_or_raise(check, [group]))
-    if len(set(calls)) > 1:
-        raise ValueError(f"ranks {ranks} make different calls: {list(calls)}")
-    if len(set(sources)) > 1:
-        raise ValueError(f"ranks {ranks} disagree on src_rank: {list(sources)}")
-    return int(min(budgets))
+
+def _same_transfer(pair: RankPair) -> str | None:
+    if pair.first == pair.value:
+        return None
+    return f"ranks {pair.first_rank} and {pair.rank} {pair.name}: {pair.first} and {pair.value}"
 
 
 def _send(links: Sequence[tuple[Sequence[Any], Move]], group: Group, max_bytes: int) -> None:
-    def send() -> None:
+    with collectively([group]):
         failure = None
         for items, move in links:
             stream = Writer(move, group, max_bytes)
@@ -110,11 +110,9 @@ def _send(links: Sequence[tuple[Sequence[Any], Move]], group: Group, max_bytes: 
         if failure is not None:
             raise failure
 
-    gather_or_raise(send, [group])
-
 
 def _receive(move: Move, group: Group, max_bytes: int) -> list[Any]:
-    def receive() -> list[Any]:
+    with collectively([group]):
         stream = Reader(move, group, max_bytes)
         try:
             return read_items(stream)
@@ -124,5 +122,3 @@ def _receive(move: Move, group: Group, max_bytes: int) -> list[Any]:
             raise
         finally:
             stream.close()
-
-    return run_or_raise(receive, [group])

@@ -19,8 +19,7 @@ import torch
 from torch import Tensor
 
 from .._distributed import own_device
-from .._memory import empty_large
-from .._storage import is_offloaded
+from .._memory import empty_large, is_offloaded
 from ._stream import Reader, Writer
 from ._tensor import DEVICE_TYPES, DTYPES, OFFLOADED, is_dense
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._distributed import Group, as_bytes, wire_device
+from .._distributed import Group, wire_device
+from .._memory import as_bytes
 
 CONTROL_BYTES = 8
 _STAGING_BYTES = 4 << 20  # small writes share a message of this size; larger ones travel from where they lie

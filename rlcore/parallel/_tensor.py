@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checks import is_dtensor
-from .._distributed import Group, all_gather, as_bytes, or_world, own_device, wire_device
-from .._storage import is_offloaded
+from .._distributed import Group, all_gather, or_world, own_device, wire_device
+from .._memory import as_bytes, is_offloaded
 
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 DEVICE_TYPES = ("cpu", "cuda", "xpu")

@@ -8,10 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from .._checks import check_int, check_type, warn_once
-from .._distributed import Group, all_reduce_sum, group_size, or_world, run_or_raise, wire_device
+from .._distributed import Group, all_reduce_max, collectively, or_world, raise_on_all
 from .._megatron import ModelView
 from ._plain import from_plain, rollout_from_state, rollout_state, to_plain
 from ._replay import ReplayBuffer
@@ -92,9 +90,9 @@ class RolloutCollector:
                 needs = _Needs(rollouts=self.buffer.ready(version) < self._groups, prompts=self._room() > 0)
             except Exception as error:
                 needs, failure = _Needs(to_raise=True), error
-            needs = _of_anyone(needs, self._ranks)
+            needs = _Needs(*map(bool, all_reduce_max(needs, self._ranks)))  # of any rank
             if needs.to_raise:
-                _raise_on_all(failure, self._ranks)
+                raise_on_all(failure, self._ranks)
             if not needs.rollouts:
                 return [rollout for group in self.buffer.take(self._groups, version) for rollout in group]
             if needs.prompts:
@@ -173,8 +171,11 @@ class RolloutCollector:
     def _top_up(self) -> None:
         """In two rounds, since a rank whose `draw` failed would leave the rest of its replica waiting in `submit`."""
         counts = range(self._drawn, self._drawn + self._room())
-        prompts = run_or_raise(lambda: [_read_prompt(self._draw(count)) for count in counts], self._ranks)
-        run_or_raise(lambda: list(map(self._submit, prompts)), self._ranks)
+        with collectively(self._ranks):
+            prompts = [_read_prompt(self._draw(count)) for count in counts]
+        with collectively(self._ranks):
+            for prompt in prompts:
+                self._submit(prompt)
 
     def _submit(self, prompt: _Prompt) -> None:
         # The protocol's `submit` takes no metadata, so it waits here.
@@ -221,19 +222,3 @@ def _with_metadata(rollout: Rollout, metadata: Any) -> Rollout:
         rollout = copy.copy(rollout)  # `dataclasses.replace` would call a subclass's own `__init__`
         object.__setattr__(rollout, "metadata", copy.deepcopy(metadata))
     return rollout
-
-
-def _of_anyone(needs: _Needs, groups: Sequence[Group]) -> _Needs:
-    counts = torch.tensor(needs, dtype=torch.int64, device="cpu")
-    for group in groups:
-        if group_size(group) > 1:
-            counts = all_reduce_sum(counts.to(wire_device(group)), group)
-    return _Needs(*map(bool, counts.tolist()))
-
-
-def _raise_on_all(failure: Exception | None, groups: Sequence[Group]) -> None:
-    def raise_own() -> None:
-        if failure is not None:
-            raise failure
-
-    run_or_raise(raise_own, groups)

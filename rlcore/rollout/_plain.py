@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._types import OPTIONAL_FIELDS, Rollout, subclasses
+from .._checks import subclasses
+from ._types import OPTIONAL_FIELDS, Rollout
 
 _SCALARS = frozenset((bool, int, float, str, type(None)))
 _FIELDS = frozenset(field.name for field in dataclasses.fields(Rollout)) - {*OPTIONAL_FIELDS}

@@ -71,12 +71,6 @@ def check_colocated(engine: object) -> None:
         raise TypeError(f"{name} is not a Generation: it lacks {', '.join(missing)}")
 
 
-def subclasses(kind: type) -> list[Any]:
-    """At any depth."""
-    direct: list[Any] = type.__subclasses__(kind)
-    return [each for child in direct for each in (child, *subclasses(child))]
-
-
 def check_format(state: Mapping[str, Any], *keys: str, newest: int = STATE_FORMAT) -> None:
     check_type("state", state, Mapping)
     known = range(1, newest + 1)

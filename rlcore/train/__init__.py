@@ -1,9 +1,11 @@
 """Forward and backward passes over Megatron's schedules. Names outside `__all__` are for rlcore's own use."""
 
-from ._checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from typing import TYPE_CHECKING
+
+from .._forwarding import forwarding, keep_module
 from ._forward import model_forward
 from ._optimizer import make_optimizer, optimizer_step
-from ._output import ModelOutput
+from ._output import ModelOutput, check_softcap
 from ._processors import (
     LogprobsPostProcessor,
     LossPostProcessor,
@@ -15,8 +17,16 @@ from ._processors import (
     ValuesPostProcessor,
 )
 from ._schedule import megatron_forward_backward
-from ._softcap import check_softcap as check_softcap
 from ._totals import count_totals
+
+# Release 0.2.0 had checkpoints here.
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+else:
+    __getattr__ = forwarding(
+        __name__, dict.fromkeys(["Checkpoint", "load_checkpoint", "save_checkpoint"], "checkpoint")
+    )
+keep_module("train._checkpoint._load", {"Checkpoint": "checkpoint"})
 
 __all__ = [
     "Checkpoint",

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._megatron import ModelView, run_chunk
+from .._megatron import ModelView
+from .._megatron.step import run_chunk
 from ..batching import Microbatch
-from ._output import ModelOutput
+from ._output import ModelOutput, check_softcap
 from ._processors import PostProcessor
-from ._softcap import check_softcap
 from ._traits import read_processor
 
 

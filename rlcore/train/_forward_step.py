@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._megatron import rotate_at_positions, runs_params, unwrap
+from .._megatron import unwrap
+from .._megatron.step import rotate_at_positions, runs_params
 from ..batching import Microbatch, MicrobatchLayout, similar_lengths
 from ..losses import MissingScoresError
 from ._agreement import Step
@@ -18,29 +19,30 @@ from ._forward import run_microbatch
 from ._moe import AuxiliaryLosses
 from ._outcome import Outcome
 from ._output import ModelOutput
-from ._routes import Routing
+from ._router_replay import Routing
 
 
 class ForwardStep:
     """Runs one microbatch on one chunk, and keeps the last stage's results and outcome."""
 
     def __init__(self, step: Step) -> None:
-        self._step = step
+        self._step, self._call = step, step.call
+        call = step.call
         self.results: dict[str, Tensor] = {}
-        self.outcome = Outcome(step.view, step.non_finite)
-        trains_experts = step.training and step.view.config.num_moe_experts
-        self.auxiliary = AuxiliaryLosses(step.view) if trains_experts else None
-        record = step.arguments.record_routes
-        self.routing = Routing(step.view, step.rows, record=record) if record or step.rows.routes is not None else None
+        self.outcome = Outcome(call.view, call.non_finite)
+        trains_experts = call.training and call.view.config.num_moe_experts
+        self.auxiliary = AuxiliaryLosses(call.view) if trains_experts else None
+        record = call.arguments.record_routes
+        self.routing = Routing(call.view, call.rows, record=record) if record or call.rows.routes is not None else None
 
     def __call__(self, index: int, chunk: Any) -> Tensor:
         """Returns the activations, or on the last stage the loss."""
-        step, auxiliary, routing = self._step, self.auxiliary, self.routing
-        layout = step.layout(index)
-        microbatch = layout.microbatch(step.traits.target_fields)
-        model_kwargs = {name: layout.model_field(name) for name in step.arguments.model_fields}
+        step, call, auxiliary, routing = self._step, self._call, self.auxiliary, self.routing
+        layout = step.layout(index, chunk)
+        microbatch = layout.microbatch(call.traits.target_fields)
+        model_kwargs = {name: layout.model_field(name) for name in call.arguments.model_fields}
         if auxiliary is not None:
-            total = step.totals.sequences if step.traits.per_sequence else step.totals.tokens
+            total = step.totals.sequences if call.traits.per_sequence else step.totals.tokens
             weight = auxiliary.weigh(layout, unwrap(chunk), layout.scored_count / total)
             auxiliary.switch_to(weight)
             if weight.padding_mask is not None:
@@ -50,12 +52,12 @@ class ForwardStep:
             routing.switch_to(routes)
 
         with contextlib.ExitStack() as stack:
-            if step.uses_runs:
+            if call.savings.runs:
                 assert microbatch.position_ids is not None
                 plain = microbatch.packed_seq_params
                 model_kwargs["packed_seq_params"] = runs_params(layout.runs(), layout.longest, plain)
                 stack.enter_context(rotate_at_positions(unwrap(chunk), microbatch.position_ids[0]))
-            output = run_microbatch(step.view, chunk, microbatch, step.traits.fused_head, model_kwargs)
+            output = run_microbatch(call.view, chunk, microbatch, call.traits.fused_head, model_kwargs)
         if routing is not None:
             routing.note_choices(layout)
         if isinstance(output, ModelOutput):
@@ -75,8 +77,8 @@ class ForwardStep:
 
     def _finish(self, layout: MicrobatchLayout, microbatch: Microbatch, output: ModelOutput) -> Tensor:
         """Stores the scores or takes the loss. Returns what Megatron is to differentiate."""
-        step = self._step
-        own_outputs = step.arguments.post_processor.token_outputs(output, microbatch)
+        call = self._call
+        own_outputs = call.arguments.post_processor.token_outputs(output, microbatch)
         outputs = None
         with self._keeping_refusals():
             _check_outputs(own_outputs, microbatch)
@@ -84,28 +86,28 @@ class ForwardStep:
         if outputs is None:  # the earlier stages still wait for a gradient
             return output.logits[:0].sum().float()
 
-        total = torch.zeros((), device=step.view.device)
+        total = torch.zeros((), device=call.view.device)
         # Empty sums tie every output into the graph, so all ranks run the same backward whatever the loss reads.
         for value in outputs.values():
             if value.requires_grad:
                 total = total + value[:0].sum()
-                if step.traits.reads_any_field:
+                if call.traits.reads_any_field:
                     self.outcome.watch(value)
-        if step.traits.loss is None:
+        if call.traits.loss is None:
             layout.write(outputs, self.results)
         elif not layout.is_filler:
-            for which in similar_lengths(step.rows.lengths[layout.members], step.traits.rows_per_group):
+            for which in similar_lengths(call.rows.lengths[layout.members], call.traits.rows_per_group):
                 total = total + self._loss(layout, outputs, which)
         return total
 
     def _loss(self, layout: MicrobatchLayout, outputs: dict[str, Tensor], which: np.ndarray) -> Tensor | float:
-        step, rows = self._step, self._step.rows
-        assert step.traits.loss is not None
+        call, rows = self._call, self._call.rows
+        assert call.traits.loss is not None
         sequences, mask = layout.unpack(outputs, which)
         members, width = layout.members[which], mask.shape[1]
         batch = {name: rows.take(name, members, width, mask.device) for name in rows.fields}
         try:
-            result = step.traits.loss(sequences | {"mask": mask}, batch, step.totals)
+            result = call.traits.loss(sequences | {"mask": mask}, batch, self._step.totals)
         except MissingScoresError as error:
             self.outcome.refusal = self.outcome.refusal or ValueError(str(error))
             return 0.0

@@ -16,8 +16,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _megatron
 from .._distributed import gather_objects, group_rank, group_size
+from .._megatron import ModelView
+from .._megatron.step import (
+    gradient_factor,
+    reshape_expert_bias_mask,
+    routers,
+    set_auxiliary_loss_scale,
+    set_z_loss_coefficient,
+    skip_fillers_in_expert_bias,
+    take_auxiliary_losses,
+    unscale_auxiliary_losses,
+)
 from .._override import override
 from ..batching import MicrobatchLayout
 from ._metrics import MetricLog, reduce_metrics
@@ -32,9 +42,9 @@ class MicrobatchWeight:
 
 
 class AuxiliaryLosses:
-    def __init__(self, view: _megatron.ModelView) -> None:
+    def __init__(self, view: ModelView) -> None:
         self._view = view
-        self._routers = _megatron.routers(view)
+        self._routers = routers(view)
         self._z_coefficient = view.config.moe_z_loss_coeff
         self._shards = group_size(view.tp) * group_size(view.cp)
         self._log = MetricLog()
@@ -44,11 +54,11 @@ class AuxiliaryLosses:
     def active(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             for router in self._routers:
-                _megatron.unscale_auxiliary_losses(router, undo)
-                _megatron.reshape_expert_bias_mask(router, undo)
-                _megatron.skip_fillers_in_expert_bias(router, undo, lambda: self._current.has_tokens)
+                unscale_auxiliary_losses(router, undo)
+                reshape_expert_bias_mask(router, undo)
+                skip_fillers_in_expert_bias(router, undo, lambda: self._current.has_tokens)
                 undo.enter_context(override(router.config, moe_z_loss_coeff=self._z_coefficient))
-            _megatron.take_auxiliary_losses()  # those of earlier passes
+            take_auxiliary_losses()  # those of earlier passes
             yield
             self._collect()
 
@@ -72,11 +82,11 @@ class AuxiliaryLosses:
         """Call it when a microbatch starts its forward, and again when it starts its backward."""
         self._collect()
         self._current = weight
-        scale = weight.share * _megatron.gradient_factor(self._view)
-        _megatron.set_auxiliary_loss_scale(self._view, torch.as_tensor(scale, device=self._view.device))
+        scale = weight.share * gradient_factor(self._view)
+        set_auxiliary_loss_scale(self._view, torch.as_tensor(scale, device=self._view.device))
         if self._z_coefficient:
             for router in self._routers:
-                _megatron.set_z_loss_coefficient(router, self._z_coefficient * weight.z_share)
+                set_z_loss_coefficient(router, self._z_coefficient * weight.z_share)
 
     def metrics(self) -> dict[str, float]:
         """Each loss without its coefficient, as a mean over the MoE layers."""
@@ -88,6 +98,6 @@ class AuxiliaryLosses:
 
     def _collect(self) -> None:
         weight = self._current
-        for name, value in _megatron.take_auxiliary_losses().items():
+        for name, value in take_auxiliary_losses().items():
             part = weight.z_share / self._shards if name == "z_loss" else 1
             self._log.add({name: value * weight.share * part})

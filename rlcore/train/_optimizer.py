@@ -7,16 +7,15 @@ from typing import Any
 import torch
 
 from .._checks import check_positive
-from .._distributed import check_equal, differ_from_megatrons, gather_or_raise, own_rank
-from .._megatron import (
-    ModelView,
+from .._distributed import collectively, differ_from_megatrons
+from .._megatron import ModelView, quiet_fallbacks, view_or_raise
+from .._megatron.step import (
     ddp_setting,
+    is_megatrons_scheduler,
     loss_scalers,
     optimizer_links,
-    quiet_fallbacks,
     step_if_finite,
     torch_optimizers,
-    view_or_raise,
 )
 
 
@@ -29,9 +28,7 @@ def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
     view = view_or_raise(model)
     with quiet_fallbacks():
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-    configs = []
-
-    def check() -> tuple[int, dict[str, Any]]:
+    with collectively(view.all_ranks) as ranks:
         check_positive("lr", lr, or_zero=True)
         if not all(hasattr(chunk, "ddp_config") for chunk in view.chunks):
             raise ValueError("Megatron's optimizer needs a model in DDP; call rlcore.wrap_ddp first")
@@ -42,14 +39,14 @@ def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
         for name, value in from_model.items():
             if optimizer_config.get(name, value) != value:
                 raise ValueError(f"{name}={optimizer_config[name]}, but the model and its DDP have {value}")
-        configs.append(OptimizerConfig(lr=lr, **from_model | optimizer_config))
-        numbers = {name: x for name, x in vars(configs[0]).items() if isinstance(x, int | float | str)}
-        return own_rank(), numbers | {"config_logger_dir": None}
+        config = OptimizerConfig(lr=lr, **from_model | optimizer_config)
+        numbers = {name: x for name, x in vars(config).items() if isinstance(x, int | float | str)}
+        ranks.compare(numbers | {"config_logger_dir": None})
 
-    check_equal(dict(gather_or_raise(check, view.all_ranks)))
     groups = {"pg_collection": view.groups, "use_gloo_process_groups": False} if _has_own_groups(view) else {}
-    optimizer = get_megatron_optimizer(configs[0], view.chunks, **groups)
-    for group in (group for inner in torch_optimizers(optimizer) for group in inner.param_groups):
+    optimizer = get_megatron_optimizer(config, view.chunks, **groups)
+    param_groups = [group for inner in torch_optimizers(optimizer) for group in inner.param_groups]
+    for group in param_groups:
         group["weight_decay"] *= group.get("wd_mult", 1.0)  # only Megatron's scheduler would spare norms and biases
         if group.get("min_lr", 0) is None:  # Megatron's scheduler would take that for its own, and fail after warm-up
             del group["min_lr"]
@@ -72,7 +69,7 @@ def optimizer_step(model: Any, optimizer: Any, scheduler: Any = None) -> dict[st
     """
     view = view_or_raise(model)
 
-    def check() -> None:
+    with collectively(view.all_ranks):
         links = optimizer_links(optimizer)
         view.check_resident(training=True)
         if not all(hasattr(chunk, "zero_grad_buffer") for chunk in view.chunks):
@@ -83,17 +80,12 @@ def optimizer_step(model: Any, optimizer: Any, scheduler: Any = None) -> dict[st
                 "use Megatron's OptimizerParamScheduler"
             )
 
-    gather_or_raise(check, view.all_ranks)
     updated, grad_norm = step_if_finite(optimizer)
-    if updated and scheduler is not None:
-        scheduler.step(*[1] if is_megatrons_scheduler(scheduler) else [])
+    if updated and is_megatrons_scheduler(scheduler):
+        scheduler.step(1)
+    elif updated and scheduler is not None:
+        scheduler.step()
     for chunk in view.chunks:
         chunk.zero_grad_buffer()
     optimizer.zero_grad()
     return {"grad_norm": grad_norm, "updated": updated}
-
-
-def is_megatrons_scheduler(scheduler: Any) -> bool:
-    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-
-    return isinstance(scheduler, OptimizerParamScheduler)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .._checks import warn_once
-from .._distributed import gather_or_raise, own_rank, same_on_all_ranks
+from .._distributed import RankPair, collectively
 from .._megatron import ModelView
-from ._metrics import Entry, MetricLog, reduce_metrics
+from ._metrics import MetricLog, reduce_metrics
 
 
 class LossGradient(NamedTuple):
@@ -20,11 +20,6 @@ class LossGradient(NamedTuple):
 
     projection: float
     norm: float
-
-
-class _RankOutcome(NamedTuple):
-    metrics: list[Entry]
-    gradient: LossGradient
 
 
 class Outcome:
@@ -53,36 +48,38 @@ class Outcome:
     def agree(self) -> dict[str, float]:
         """Returns the metrics of all ranks, or raises what any of them had to refuse."""
         view = self._view
+        with collectively([view.pp, view.dp]) as stages:
+            # Each TP and CP rank takes the whole loss, and differentiates it for its part of the model or the tokens.
+            with collectively([view.tp, view.cp]) as ranks:
+                if self.refusal is not None:
+                    raise self.refusal
+                metrics, gradient = self.metrics.own(view.device), self._gradient()
+                loss = sum(entry.value for entry in metrics if entry.name == "loss")
+                if self._non_finite and not math.isfinite(loss + gradient.norm):
+                    raise ValueError(f"the loss or its gradient is not finite, and {self._non_finite}")
+                ranks.compare({"gradient": gradient}, rule=_same_gradient)
+                # The value may differ and the gradient be right, as with a term of each rank's own weights.
+                ranks.compare({"loss": loss}, rule=_same_loss, warn=warn_once)
+            by_stage = stages.gather(metrics)
+        return reduce_metrics(by_stage)
 
-        def stage_metrics() -> list[Entry]:
-            outcomes = dict(gather_or_raise(lambda: (own_rank(), self._own()), [view.tp, view.cp]))
-            _check_same_loss(outcomes)
-            return outcomes[own_rank()].metrics
-
-        return reduce_metrics(gather_or_raise(stage_metrics, [view.pp, view.dp]))
-
-    def _own(self) -> _RankOutcome:
-        if self.refusal is not None:
-            raise self.refusal
+    def _gradient(self) -> LossGradient:
         projection, squares = torch.stack(self._gradients).sum(0).tolist() if self._gradients else (0.0, 0.0)
-        outcome = _RankOutcome(self.metrics.own(self._view.device), LossGradient(projection, math.sqrt(squares)))
-        if self._non_finite and not math.isfinite(_loss(outcome) + squares):
-            raise ValueError(f"the loss or its gradient is not finite, and {self._non_finite}")
-        return outcome
+        return LossGradient(projection, math.sqrt(squares))
 
 
-def _loss(outcome: _RankOutcome) -> float:
-    return sum(entry.value for entry in outcome.metrics if entry.name == "loss")
+def _same_gradient(pair: RankPair) -> str | None:
+    if np.abs(np.subtract(pair.value, pair.first)).max() > 1e-3 * pair.first.norm:
+        cause = "a loss must not depend on the rank or on its random numbers"
+        return f"{_their_losses(pair)} have different gradients, so the model's are wrong; {cause}"
+    return None
 
 
-def _check_same_loss(outcomes: dict[int, _RankOutcome]) -> None:
-    """Each TP and CP rank takes the whole loss, and differentiates it for its own part of the model or the tokens."""
-    (first_rank, first), *others = outcomes.items()
-    for rank, other in others:
-        ranks = f"ranks {first_rank} and {rank} hold one model replica, but their losses"
-        if np.abs(np.subtract(other.gradient, first.gradient)).max() > 1e-3 * first.gradient.norm:
-            cause = "a loss must not depend on the rank or on its random numbers"
-            raise same_on_all_ranks(ValueError(f"{ranks} have different gradients, so the model's are wrong; {cause}"))
-        # A term of each rank's own weights, say, is right in the gradient.
-        if not np.isclose(_loss(other), _loss(first), rtol=1e-4, atol=1e-6, equal_nan=True):
-            warn_once(f"{ranks} have different values")
+def _same_loss(pair: RankPair) -> str | None:
+    if np.isclose(pair.value, pair.first, rtol=1e-4, atol=1e-6, equal_nan=True):
+        return None
+    return f"{_their_losses(pair)} have different values"
+
+
+def _their_losses(pair: RankPair) -> str:
+    return f"ranks {pair.first_rank} and {pair.rank} hold one model replica, but their losses"

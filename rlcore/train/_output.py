@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._megatron import DeferredHead, keep_autograd_weight_gradient
+from .._checks import warn_once
+from .._megatron import ModelView
+from .._megatron.step import DeferredHead, can_defer_head, keep_autograd_weight_gradient
 from ..ops import TokenScores, TopK, VocabShard, linear_logprobs, linear_topk, token_logprobs, token_topk
 
 NEEDS_FUSED_HEAD = "logits_dtype needs the fused head, which is off or which this model does not allow"
@@ -48,3 +50,22 @@ class ModelOutput:
             "reduce_hidden_grad": not head.layer.sequence_parallel,
         }
         return from_hidden(head.hidden, head.weight, argument, **options)
+
+
+def check_softcap(view: ModelView, softcap: float | None) -> None:
+    """Keeps a final soft cap from being applied twice, or forgotten.
+
+    Megatron Core has none. Megatron-Bridge's Gemma 2 names one in its config, for its output layer.
+    """
+    declared = getattr(view.config, "final_logit_softcapping", None)
+    if not declared or not view.is_last_stage:
+        return
+    setting = f"the model's config has final_logit_softcapping={declared}"
+    if can_defer_head(view.chunks[-1]):  # so its logits are a plain product
+        if softcap is None:
+            warn_once(f"{setting}, but its output layer does not apply it; pass softcap={declared}")
+    elif softcap is not None:
+        layer = type(getattr(view.cores[-1], "output_layer", None))
+        if layer.__name__ != "ColumnParallelLinear":
+            raise ValueError(f"{setting} for its {layer.__name__}, so softcap={softcap} would cap the logits twice")
+        warn_once(f"{setting}; if its own code applies that, softcap={softcap} caps the logits twice")

@@ -15,7 +15,7 @@ from ..batching import Microbatch
 from ..losses import BradleyTerryLoss, LossFn, Metrics, Scores, Totals
 from ..ops import Sampling, TokenScores
 from ._output import ModelOutput
-from ._traits import read_loss
+from ._traits import if_instance
 
 
 class PostProcessor(Protocol):
@@ -85,19 +85,21 @@ class _TokenScorer(_LanguageHead):
 
 
 class _Loss:
+    """Passes on what the loss declares, one member for each, so that reading the traits reads each once."""
+
     loss_fn: LossFn
 
     @property
     def required_fields(self) -> Any:
-        return read_loss(self.loss_fn).required_fields
+        return getattr(self.loss_fn, "required_fields", ())
 
     @property
     def optional_fields(self) -> Any:
-        return read_loss(self.loss_fn).optional_fields
+        return getattr(self.loss_fn, "optional_fields", {})
 
     @property
     def rows_per_group(self) -> int:
-        return read_loss(self.loss_fn).rows_per_group
+        return getattr(self.loss_fn, "rows_per_group", 1)
 
     def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
         return self.loss_fn(Scores(**outputs, support=None), batch, totals)
@@ -159,9 +161,8 @@ class LossPostProcessor(_Loss, _TokenScorer):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_loss()
-        declared = read_loss(self.loss_fn)
-        self.entropy = self.entropy or declared.entropy
-        self.candidates = self.candidates or declared.candidates
+        self.entropy = self.entropy or bool(getattr(self.loss_fn, "entropy", False))
+        self.candidates = self.candidates or getattr(self.loss_fn, "candidates", None)
         check_type("candidates", self.candidates, str, optional=True)
 
     @property
@@ -170,11 +171,11 @@ class LossPostProcessor(_Loss, _TokenScorer):
 
     @property
     def candidate_vocab_size(self) -> int | None:
-        return read_loss(self.loss_fn).candidate_vocab_size
+        return getattr(self.loss_fn, "candidate_vocab_size", None)
 
     @property
     def _wants_untruncated(self) -> bool:
-        return self.untruncated or read_loss(self.loss_fn).untruncated
+        return self.untruncated or bool(if_instance(getattr(self.loss_fn, "untruncated", False), int))
 
     def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
         return self.loss_fn(Scores(**outputs, support=self._support_field), batch, totals)
@@ -195,9 +196,10 @@ class LossPostProcessor(_Loss, _TokenScorer):
 
     def _lacking(self, candidates: Tensor, vocab_size: int | None, mask: Tensor | None) -> Tensor:
         """The scored candidates that are in the loss's larger vocabulary, and not in the model's."""
-        if self.candidate_vocab_size is None or vocab_size is None:
+        larger = self.candidate_vocab_size
+        if larger is None or vocab_size is None:
             return torch.zeros_like(candidates, dtype=torch.bool)
-        lacking = (candidates >= vocab_size) & (candidates < self.candidate_vocab_size)
+        lacking = (candidates >= vocab_size) & (candidates < larger)
         return lacking if mask is None else lacking & (mask != 0)[..., None]
 
 

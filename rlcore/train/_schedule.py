@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from .._distributed import group_size
-from .._megatron import accumulating, run_schedule, scoring, snapshot_gradients, take_over_attention, view_or_raise
+from .._megatron import view_or_raise
+from .._megatron.step import accumulating, run_schedule, scoring, snapshot_gradients, take_over_attention
 from ..batching import Batch
 from ..losses import Totals
 from ..parallel import broadcast_tensors_from_last_stage
@@ -76,16 +77,17 @@ def megatron_forward_backward(
 
     # 1. All ranks check their input, and agree on the totals and on the number of microbatches.
     step = agree_on_step(view, arguments)
+    call = step.call
 
     # 2. Megatron's schedule takes each microbatch through the stages. The last one scores it, or takes its loss.
     # Only the loss knows whether it reads a doubtful field, so the gradients may have to be taken back.
-    restore_gradients = snapshot_gradients(view) if step.training and step.any_non_finite else None
+    restore_gradients = snapshot_gradients(view) if call.training and step.any_non_finite else None
     forward = ForwardStep(step)
     with contextlib.ExitStack() as stack:
         settings = {}
-        if step.training:
+        if call.training:
             stack.enter_context(torch.enable_grad())
-            settings = stack.enter_context(accumulating(view, sync_grads, step.holds_reduced_gradients))
+            settings = stack.enter_context(accumulating(view, sync_grads, call.holds_reduced_gradients))
         else:
             stack.enter_context(scoring(view))
         if share_prefixes:
@@ -94,7 +96,7 @@ def megatron_forward_backward(
             stack.enter_context(forward.auxiliary.active())
         if forward.routing is not None:
             stack.enter_context(forward.routing.active())
-        run_schedule(view, forward, step.count, training=step.training, settings=settings)
+        run_schedule(view, forward, len(step.microbatches), training=call.training, settings=settings)
 
     # 3. The metrics go to all ranks, or the scores to all stages.
     try:
@@ -104,13 +106,13 @@ def megatron_forward_backward(
             restore_gradients()
         raise
     results: dict[str, Any] = forward.results
-    if step.traits.loss is not None:
+    if call.traits.loss is not None:
         results = metrics if forward.auxiliary is None else metrics | forward.auxiliary.metrics()
     elif broadcast_results and group_size(view.pp) > 1:
         scores = broadcast_tensors_from_last_stage(forward.results, group=view.pp)
-        results = {name: value.to(step.rows.mask.device) for name, value in scores.items() if value is not None}
+        results = {name: value.to(call.rows.mask.device) for name, value in scores.items() if value is not None}
     if record_routes and forward.routing is not None:
         recorded = forward.routing.recorded()
-        if broadcast_results or view.is_last_stage or step.traits.loss is not None:
+        if broadcast_results or view.is_last_stage or call.traits.loss is not None:
             results["routed_experts"] = recorded
     return results

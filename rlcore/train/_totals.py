@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .._distributed import Group, gather_or_raise, megatron_group, run_or_raise
+from .._distributed import Group, collectively, megatron_group
 from ..batching import Batch, Rows, read_parts
 from ..losses import Totals
 from ._processors import PostProcessor
@@ -35,14 +35,14 @@ def count_totals(
     else:
         replica = []
 
-    def count() -> list[Counts]:
-        parts = [batches] if hasattr(batches, "keys") else batches
-        per_sequence = post_processor is not None and read_processor(post_processor).per_sequence
-        read = (read_parts(part, per_sequence=per_sequence) for part in parts)  # type: ignore[arg-type]
-        return list(map(count_rows, itertools.chain.from_iterable(read)))
-
-    by_replica = gather_or_raise(lambda: run_or_raise(count, replica), [group])
-    return sum_counts(counts for parts in by_replica for counts in parts)
+    with collectively([group]) as replicas:
+        with collectively(replica):
+            parts = [batches] if hasattr(batches, "keys") else batches
+            per_sequence = post_processor is not None and read_processor(post_processor).per_sequence
+            read = (read_parts(part, per_sequence=per_sequence) for part in parts)  # type: ignore[arg-type]
+            counts = list(map(count_rows, itertools.chain.from_iterable(read)))
+        by_replica = replicas.gather(counts)
+    return sum_counts(itertools.chain.from_iterable(by_replica))
 
 
 def count_rows(rows: Rows) -> Counts:

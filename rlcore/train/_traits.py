@@ -1,4 +1,4 @@
-"""The optional members of a loss and of a post-processor, read once. docs/losses.md describes them."""
+"""The optional members of a post-processor and of its loss, read once in a call. docs/losses.md describes them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from ..ops import Sampling
 
 
 @dataclass(frozen=True)
-class LossTraits:
+class ProcessorTraits:
+    name: str
     required_fields: Collection[str]  # names, or a mapping from each to its shapes
     optional_fields: Mapping[str, str]
     rows_per_group: int
@@ -21,11 +22,6 @@ class LossTraits:
     untruncated: bool
     candidates: str | None
     candidate_vocab_size: int | None
-
-
-@dataclass(frozen=True)
-class ProcessorTraits(LossTraits):
-    name: str
     loss: Callable[..., Any] | None
     loss_name: str | None
     reads_any_field: bool  # its loss is the user's own code
@@ -41,12 +37,6 @@ class ProcessorTraits(LossTraits):
     k: int | None
 
 
-def read_loss(loss: Any) -> LossTraits:
-    entropy = bool(getattr(loss, "entropy", False))
-    untruncated = bool(_if_instance(getattr(loss, "untruncated", False), int))
-    return LossTraits(**_read_fields(loss), entropy=entropy, untruncated=untruncated)
-
-
 def read_processor(processor: Any) -> ProcessorTraits:
     if isinstance(processor, type) or not hasattr(processor, "token_outputs"):
         wanted = "an object with token_outputs, such as LossPostProcessor(...)"
@@ -54,8 +44,12 @@ def read_processor(processor: Any) -> ProcessorTraits:
     support = getattr(processor, "_support_field", None)
     target_fields = getattr(processor, "target_fields", ())
     return ProcessorTraits(
-        **_read_fields(processor),
-        entropy=bool(_if_instance(getattr(processor, "entropy", False), int)),
+        required_fields=getattr(processor, "required_fields", ()),
+        optional_fields=getattr(processor, "optional_fields", {}),
+        rows_per_group=getattr(processor, "rows_per_group", 1),
+        candidates=getattr(processor, "candidates", None),
+        candidate_vocab_size=getattr(processor, "candidate_vocab_size", None),
+        entropy=bool(if_instance(getattr(processor, "entropy", False), int)),
         untruncated=bool(getattr(processor, "_wants_untruncated", False)),
         name=type(processor).__name__,
         loss=getattr(processor, "loss", None),
@@ -68,20 +62,10 @@ def read_processor(processor: Any) -> ProcessorTraits:
         needs_value_head=getattr(processor, "_needs_value_head", None),
         per_sequence=getattr(processor, "_per_sequence", False),
         logits_dtype=getattr(processor, "logits_dtype", None),
-        sampling=_if_instance(getattr(processor, "sampling", None), Sampling),
+        sampling=if_instance(getattr(processor, "sampling", None), Sampling),
         softcap=getattr(processor, "_softcap", None),
-        k=_if_instance(getattr(processor, "k", None), int),
+        k=if_instance(getattr(processor, "k", None), int),
     )
-
-
-def _read_fields(owner: Any) -> dict[str, Any]:
-    return {
-        "required_fields": getattr(owner, "required_fields", ()),
-        "optional_fields": getattr(owner, "optional_fields", {}),
-        "rows_per_group": getattr(owner, "rows_per_group", 1),
-        "candidates": getattr(owner, "candidates", None),
-        "candidate_vocab_size": getattr(owner, "candidate_vocab_size", None),
-    }
 
 
 def _is_built_in(code: Any) -> bool:
@@ -103,6 +87,6 @@ def _name_loss(loss: Any) -> str:
     return getattr(loss, "__qualname__", type(loss).__qualname__)
 
 
-def _if_instance(value: Any, kind: Any) -> Any:
+def if_instance(value: Any, kind: Any) -> Any:
     """A user's own class may use these names for something else."""
     return value if isinstance(value, kind) else None

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._checks import check_int, check_type, warn_once
-from .._megatron import (
-    ModelView,
+from .._megatron import ModelView
+from .._megatron.step import (
     can_defer_head,
-    check_adapters_can_train,
     check_model_fields,
     check_reducible,
     check_settings,
@@ -32,10 +31,9 @@ from ..batching import (
     warn_of_foreign_masks,
 )
 from ..losses import Totals
-from ._output import NEEDS_FUSED_HEAD
+from ._output import NEEDS_FUSED_HEAD, check_softcap
 from ._processors import TopkLogitsPostProcessor
-from ._savings import Savings, allowed_savings
-from ._softcap import check_softcap
+from ._sharing import Savings, allowed_savings
 from ._traits import ProcessorTraits, read_processor
 
 
@@ -65,9 +63,11 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class CheckedInput:
+class Call:
     """What one rank has made of its arguments."""
 
+    view: ModelView
+    arguments: Arguments
     traits: ProcessorTraits
     training: bool
     holds_reduced_gradients: bool
@@ -76,7 +76,7 @@ class CheckedInput:
     savings: Savings
 
 
-def check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
+def check_call(view: ModelView, arguments: Arguments) -> Call:
     traits = read_processor(arguments.post_processor)
     has_loss = traits.loss is not None
     training = has_loss if arguments.forward_only is None else not arguments.forward_only
@@ -92,7 +92,7 @@ def check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
 
     view.check_resident(training=training)
     if training:
-        check_adapters_can_train(view)
+        _check_adapters_can_train(view)
     packed = arguments.max_tokens is not None
     check_settings(view, packed=packed, training=training, take_over_attention=arguments.share_prefixes is True)
     holds_reduced = training and holds_reduced_gradients(view)
@@ -117,7 +117,7 @@ def check_input(view: ModelView, arguments: Arguments) -> CheckedInput:
         packed=packed,
         training=training,
     )
-    return CheckedInput(traits, training, holds_reduced, rows, non_finite, savings)
+    return Call(view, arguments, traits, training, holds_reduced, rows, non_finite, savings)
 
 
 def _check_head(view: ModelView, processor: Any, traits: ProcessorTraits) -> None:
@@ -133,6 +133,16 @@ def _check_head(view: ModelView, processor: Any, traits: ProcessorTraits) -> Non
     wider = traits.logits_dtype not in (None, view.config.params_dtype)
     if wider and not (traits.fused_head and can_defer_head(view.chunks[-1])):
         raise ValueError(NEEDS_FUSED_HEAD)
+
+
+def _check_adapters_can_train(view: ModelView) -> None:
+    if view.weights.adapters_off:
+        raise RuntimeError("a model cannot train inside without_lora; only score or generate there")
+    if dropout := view.record.lora_dropout:
+        raise ValueError(
+            f"the loaded adapter has lora_dropout={dropout}, which rlcore does not support in training; "
+            "set it to 0 in adapter_config.json"
+        )
 
 
 def _check_recording(view: ModelView, record_routes: bool, training: bool) -> None:
@@ -190,7 +200,8 @@ def _check_model_fields(view: ModelView, rows: Rows, names: Sequence[str], trait
 
 def _check_finite(rows: Rows, traits: ProcessorTraits) -> str | None:
     """Refuses what a built-in loss would take into the gradient. Returns a place that the user's own might read."""
-    for name in (name for name in rows.fields if traits.reads_any_field or name in traits.required_fields):
+    may_be_read = [name for name in rows.fields if traits.reads_any_field or name in traits.required_fields]
+    for name in may_be_read:
         if found := find_non_finite(rows, name):
             if not traits.reads_any_field:
                 raise ValueError(f"{found}, which is scored; mend it, or mask it with 'sample_mask' or 'token_mask'")

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..._megatron import CausalAttention, uses_transformer_engine
+from ..._megatron.build import uses_transformer_engine
+from ..._megatron.step import CausalAttention
 from .._family import StoredTensor, TensorNames, refuse
 from .._layers import Norm, ReplicatedLinear
 from ._sigmoid_moe import SigmoidMoe

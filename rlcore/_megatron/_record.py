@@ -1,0 +1,44 @@
+"""What rlcore notes on a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.utils.hooks import RemovableHandle
+
+
+class Source(NamedTuple):
+    """What `load_pretrained` made a model from."""
+
+    folder: Path
+    config: dict[str, Any]  # as config.json has it
+    family: Any  # a `Family`
+    eos_token_ids: list[int]
+    tokenizer_files: dict[str, bytes]  # only on rank 0, which writes them again
+
+
+@dataclass
+class ModelRecord:
+    """Each chunk has one. It holds nothing that refers to the chunk, so a dropped model is freed at once."""
+
+    source: Source | None = None
+    alters_logits: bool = False  # it works on its output layer's result, so the head cannot be fused
+    gradients_are_reduced: bool = False  # its last backward ended in a reduction
+
+    has_lora: bool = False  # also true on a pipeline stage that has no adapter
+    adapters: list[Any] = field(default_factory=list)
+    lora_dropout: float = 0.0  # what a loaded adapter's config asks for
+
+    # Only `WeightState` reads and writes these.
+    weight_changes: int = 0
+    adapters_off: bool = False
+    half_loaded: RemovableHandle | None = None  # of the hook that refuses a forward pass
+
+
+def record_of(core: Any) -> ModelRecord:
+    """`core` is a chunk without its wrappers."""
+    if "rlcore_record" not in vars(core):
+        core.rlcore_record = ModelRecord()
+    return core.rlcore_record

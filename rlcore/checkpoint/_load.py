@@ -1,0 +1,144 @@
+"""Reads a checkpoint."""
+
+import itertools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .._distributed import collectively, gather_objects, group_rank, group_size
+from .._megatron import ModelView, view_or_raise
+from .._megatron.state import (
+    OptimizerPart,
+    branch_random_states,
+    check_master_weights,
+    optimizer_kind,
+    overwriting_weights,
+    set_adam_steps,
+    weight_shards,
+)
+from . import _format1
+from ._folder import find_checkpoint
+from ._identity import Identity, check_same_model, join, layout_of, own_identity, place_of
+from ._manifest import check_file, read_manifest, read_plain
+from ._tensors import read_index
+from ._training import (
+    checked_parts,
+    moments_of,
+    reset_moments,
+    restore_random,
+    restore_scheduler,
+    restore_settings,
+    state_shards,
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What `load_checkpoint` returns."""
+
+    step: int
+    state: Any  # this data-parallel replica's, or None if the number of replicas has changed
+    states: list[Any]  # of all the replicas that saved
+
+
+# Release 0.2.0 pickled it under this name, which `torch.serialization.safe_globals` compares with the class's.
+Checkpoint.__module__ = "rlcore.train._checkpoint._load"
+
+
+def load_checkpoint(
+    folder: str | os.PathLike[str], model: Any, optimizer: Any = None, *, scheduler: Any = None
+) -> Checkpoint | None:
+    """Loads the newest checkpoint in `folder`, on any layout, or returns None if there is none.
+
+    Every rank of the model must call it. A damaged file or another model's checkpoint raises on all of them, before the
+    model is touched. `folder` may also be one checkpoint. With `model=None`, this rank reads only `step` and `states`.
+    """
+    if model is None and optimizer is None and scheduler is None:
+        path = find_checkpoint(Path(folder).expanduser())
+        return None if path is None else _read_states(path)
+    view = view_or_raise(model)
+
+    with collectively(view.all_ranks) as ranks:
+        path = find_checkpoint(Path(folder).expanduser())
+        if path is not None and optimizer is None:
+            check_master_weights(view, None)
+        ranks.compare({"the newest checkpoint": path and path.name, "`optimizer is None`": optimizer is None})
+    if path is None:
+        return None
+
+    with collectively(view.all_ranks):
+        parts = checked_parts(view, optimizer, loading=True)
+        saved = _read_states(path)
+    if _format1.is_format1(path):
+        _format1.load(path, saved.step, view, optimizer, parts, scheduler)
+    else:
+        _load(path, view, optimizer, parts, scheduler)
+    state = saved.states[group_rank(view.dp)] if len(saved.states) == group_size(view.dp) else None
+    return Checkpoint(saved.step, state, saved.states)
+
+
+def _read_states(path: Path) -> Checkpoint:
+    if _format1.is_format1(path):
+        step, states = _format1.read_states(path)
+        return Checkpoint(step, None, states)
+    manifest = read_manifest(path)
+    names = [f"state-{replica}.pt" for replica in range(manifest["layout"]["dp"])]
+    for name in names:
+        check_file(path / name, manifest["files"][name])
+    return Checkpoint(manifest["step"], None, [read_plain(path / name) for name in names])
+
+
+def _load(path: Path, view: ModelView, optimizer: Any, parts: list[OptimizerPart], scheduler: Any) -> None:
+    rank, ranks = place_of(view)
+    with collectively(view.all_ranks):
+        manifest, weights = read_manifest(path), weight_shards(view)
+    shards = list(itertools.chain(*weights.values()))
+    identity = join(gather_objects(own_identity(view, shards), [view.pp]))
+    same_layout = manifest["layout"] == layout_of(view)
+
+    # 1. Find all that can be refused. The ranks share the work of reading every file once.
+    with collectively(view.all_ranks):
+        check_same_model(path, Identity(**manifest["model"]), identity)
+        _check_trainers(path, manifest, optimizer, scheduler)
+        by_size = sorted(manifest["files"].items(), key=lambda item: item[1])
+        for name, seal in by_size[rank::ranks]:
+            check_file(path / name, seal)
+    with collectively(view.all_ranks):
+        stored = read_index(path, manifest["ranks"])
+        own = read_plain(path / f"rank-{rank if same_layout else 0}.pt")
+        for part in parts:
+            stand_ins = dict.fromkeys(manifest["optimizer"]["moments"], part.master)
+            for shard in state_shards(part, stand_ins, weights):
+                if shard.key not in stored:
+                    raise ValueError(f"{path} lacks {shard.key}: that parameter trains now, but was frozen then")
+    with collectively(view.all_ranks):
+        if scheduler is not None:
+            restore_scheduler(scheduler, own["scheduler"])
+
+    # 2. Each rank copies what it holds, from whichever blocks overlap that.
+    with overwriting_weights(view), collectively(view.all_ranks):
+        for shard in shards:
+            stored[shard.key].fill(shard)
+        for part in parts:
+            reset_moments(part, manifest["optimizer"]["moments"])
+            for shard in state_shards(part, moments_of(part), weights):
+                stored[shard.key].fill(shard)
+        if optimizer is not None:
+            set_adam_steps(optimizer, manifest["optimizer"]["steps"])
+            restore_settings(optimizer, scheduler, own)
+        if same_layout:
+            restore_random(view, own)
+        else:
+            branch_random_states(manifest["step"], view.device)
+
+
+def _check_trainers(path: Path, manifest: dict[str, Any], optimizer: Any, scheduler: Any) -> None:
+    for name, stored, given in (
+        ("optimizer", (manifest["optimizer"] or {}).get("kind"), optimizer and optimizer_kind(optimizer)),
+        ("scheduler", manifest["scheduler"], scheduler and type(scheduler).__name__),
+    ):
+        if given and stored is None:
+            raise ValueError(f"{path} was saved with no {name}; load it without one, and make the {name} afterwards")
+        if given and stored != given:
+            raise ValueError(f"the {name} is {given}, but {path} was saved with {stored}")

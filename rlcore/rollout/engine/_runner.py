@@ -1,0 +1,135 @@
+"""Runs the training model on what the scheduler has planned: tokens in, the next tokens out."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..._attention import PagedRuns, attend_paged
+from ..._distributed import group_rank, group_size
+from ..._megatron.step import (
+    LastStageOutput,
+    Steering,
+    few_rows_products,
+    replace_attention,
+    run_chunk,
+    scoring,
+    steer_routers,
+)
+from ...ops import few_rows_linear
+from ._cache import KVCache
+from ._draw import Draw, Drawn, draw_tokens
+from ._route_log import RouteLog
+from ._scheduler import Pass
+from ._settings import EngineSettings
+
+
+class ModelRunner:
+    """Runs all sequences as one flat row, with attention and rotary positions swapped out.
+
+    Nothing else in the model knows about context parallelism, so its ranks simply repeat each other.
+    """
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._view = view = settings.view
+        self._softcap = settings.softcap
+        self._record_kept = "kept_ids" in settings.record
+        self.cache = KVCache(view)
+        self.routes = RouteLog(view, settings.route_shape) if settings.records_routes else None
+        self.computed_tokens = 0
+        # These exist while the model is set up, and during a pass.
+        self._set_positions: Callable[[Tensor, int], None] | None = None
+        self._steerings: dict[int, Steering] = {}
+        self._runs: PagedRuns | None = None
+
+    def clear(self) -> None:
+        self.cache.clear()
+        if self.routes is not None:
+            self.routes.clear()
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Sets the model up for any number of passes."""
+        view = self._view
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(scoring(view, gather=False))
+            stack.enter_context(few_rows_products(view))
+            for adapter in view.adapters():
+                stack.enter_context(adapter.keeping_factors())
+            self._set_positions = stack.enter_context(replace_attention(view, self._attend))
+            if self.routes is not None:
+                self._steerings = stack.enter_context(steer_routers(view))
+            try:
+                yield
+            finally:
+                self._set_positions, self._steerings, self._runs = None, {}, None
+
+    def run(self, step: Pass, draws: Sequence[Draw]) -> list[Drawn]:
+        """`draws` are those of the pass's drawing requests, in order. An empty pass still serves other replicas."""
+        view, device = self._view, self._view.device
+        assert self._set_positions is not None
+
+        # 1. Lay the sequences out end to end.
+        spans = [work.span for work in step.work]
+        ids = [token for work in step.work for token in work.tokens]
+        positions = [position for span in spans for position in range(span.start, span.stop)]
+        padding = [0] * (-len(ids) % view.sequence_shards if ids else view.sequence_shards)
+        flat_ids, flat_positions = torch.tensor([[ids + padding], [positions + padding]], device=device)
+        self._set_positions(flat_positions[0], max((span.stop for span in spans), default=1))
+        self._runs = PagedRuns(spans, step.copies, device)
+        self.cache.reserve(step.pages, step.page_limit)
+
+        # 2. Run the stages, one after another.
+        if self.routes is not None:
+            self.routes.replay(self._steerings, step, flat_ids.numel())
+        output = self._run_stages(flat_ids, flat_positions)
+        self.computed_tokens += len(ids)
+        if self.routes is not None and ids:
+            self.routes.record(self._steerings, step, flat_ids.numel(), self._runs.new_slots)
+        if not draws:
+            return []
+
+        # 3. The last stage draws, and tells the others.
+        logits = shard = None
+        if isinstance(output, LastStageOutput):
+            ends = itertools.accumulate(len(work.tokens) for work in step.work)
+            places = [end - 1 for end, work in zip(ends, step.work) for _ in work.drawing]
+            logits, shard = _logits_at(output, torch.tensor(places, device=device)), output.shard
+        return draw_tokens(view, logits, shard, draws, self._record_kept, self._softcap)
+
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
+        assert self._runs is not None
+        cache, scale = self.cache.layer(layer, key, value), self._view.config.softmax_scale
+        return attend_paged(query, key, value, cache, self._runs, scale, window, sinks).flatten(2)
+
+    def _run_stages(self, ids: Tensor, positions: Tensor) -> Tensor | LastStageOutput:
+        view, dtype = self._view, self._view.config.pipeline_dtype
+
+        def neighbour(offset: int) -> int:
+            return dist.get_global_rank(view.pp, (group_rank(view.pp) + offset) % group_size(view.pp))
+
+        for chunk, core in zip(view.chunks, view.cores):
+            if not core.pre_process:
+                shape = (ids.shape[1] // view.sequence_shards, 1, view.config.hidden_size)
+                hidden = torch.empty(shape, dtype=dtype, device=view.device)
+                dist.recv(hidden, neighbour(-1), view.pp)
+                core.set_input_tensor(hidden)
+            output = run_chunk(view, chunk, {"input_ids": ids, "position_ids": positions}, fused_head=True)
+            if isinstance(output, Tensor):
+                dist.send(output.to(dtype).contiguous(), neighbour(1), view.pp)
+        return output
+
+
+def _logits_at(output: LastStageOutput, places: Tensor) -> Tensor:
+    """[len(places), V/tp]."""
+    head = output.head
+    if isinstance(head, Tensor):
+        return head[0, places]
+    return few_rows_linear(head.hidden[0, places], head.weight, head.layer.bias)

@@ -1,0 +1,139 @@
+"""One pass of an engine: plan it, run it, and give each request its token."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..._checks import warn_once
+from ..._distributed import group_rank
+from ..._hashing import digest
+from ._draw import Draw, Drawn, NotFiniteError
+from ._lockstep import Intent, Lockstep
+from ._requests import Request
+from ._runner import ModelRunner
+from ._scheduler import CacheTooSmallError, Pass, Scheduler
+from ._settings import EngineSettings
+
+
+class _StopError(RuntimeError):
+    """A stop function has failed, and every rank of the replica knows."""
+
+    def __init__(self, named: Exception) -> None:
+        self.named = named  # an error that says on which rank
+
+
+class Stepper:
+    def __init__(self, settings: EngineSettings, ranks: Lockstep) -> None:
+        self._settings, self._ranks = settings, ranks
+        self.scheduler = Scheduler(settings.max_batch, settings.reuse_prefixes, settings.records_routes)
+        self.runner = ModelRunner(settings)
+        self._longest = 0
+        # What `cache_bytes` holds, or None if that follows the free memory.
+        self.fixed_page_limit = None if settings.cache_bytes is None else self._measure_page_limit()
+
+    def drop_cache(self) -> None:
+        """No request is lost: the running ones start again."""
+        self.scheduler.drop_pages()
+        self.runner.clear()
+
+    def drop_cache_if_idle(self) -> None:
+        if not self.scheduler.unfinished and not self._settings.reuse_prefixes:
+            self.drop_cache()
+
+    def advance_while(self, busy: Callable[[], bool], version: int) -> None:
+        failure = None
+        with self.runner.decoding():
+            while self._ranks.anyone(busy(), failure):
+                failure = self._advance(version)
+        self._warn_past_context()
+
+    def advance_once(self, version: int) -> None:
+        with self.runner.decoding():
+            failure = self._advance(version)
+        self._ranks.anyone(True, failure)
+        self._warn_past_context()
+
+    def _advance(self, version: int) -> Exception | None:
+        """Returns a failure after which the replica's ranks are still in step, and so can tell other replicas."""
+        try:
+            self._run_pass(version)
+        except BaseException as error:
+            self.drop_cache()  # it may be half written
+            if isinstance(error, _StopError):
+                return error.named
+            if isinstance(error, NotFiniteError | CacheTooSmallError):
+                return RuntimeError(str(error))
+            raise
+        self.drop_cache_if_idle()
+        return None
+
+    def _run_pass(self, version: int) -> None:
+        try:
+            step = self.scheduler.plan(self._page_limit) if self.scheduler.unfinished else Pass([], {}, 0, 0)
+        except CacheTooSmallError:
+            self.runner.run(Pass([], {}, 0, 0), [])  # other replicas may be waiting for this one's experts
+            raise
+        drawing = [(request, work.span) for work in step.work for request in work.drawing]
+        requests = [request for request, _ in drawing]
+        drawn = self.runner.run(step, list(map(self._draw_for, requests)))
+        reasons = self._finish_reasons(requests, drawn)
+
+        for (request, span), result, reason in zip(drawing, drawn, reasons):
+            if result.kept_ids is not None:
+                request.add_kept_ids(result.kept_ids)
+            if self.runner.routes is not None:
+                request.add_routes(self.runner.routes.read(span, request.routed))
+            request.token_ids.append(result.token)
+            request.logprobs.append(result.logprob)
+            request.versions.append(version)
+            request.finish_reason = reason
+        if step.work:
+            self.scheduler.end_pass()
+        self._longest = max([self._longest, *(request.length for request in requests)])
+
+    def _page_limit(self) -> int:
+        return self._measure_page_limit() if self.fixed_page_limit is None else self.fixed_page_limit
+
+    def _measure_page_limit(self) -> int:
+        return self._ranks.least(self.runner.cache.pages_within(self._settings.cache_bytes))
+
+    def _draw_for(self, request: Request) -> Draw:
+        settings, uniform = self._settings, None
+        if not settings.greedy:
+            key = f"{settings.seed} {group_rank(settings.view.dp)} {request.request_id} {len(request.token_ids)}"
+            uniform = (digest(key) >> 11) / 2**53
+        return Draw(request.rules.sampling or settings.sampling, uniform)
+
+    def _finish_reasons(self, requests: list[Request], drawn: list[Drawn]) -> list[str]:
+        """As they will be once each request has its token."""
+        reasons: list[str] = []
+
+        def decide() -> Intent:
+            reasons.extend(self._finish_reason(request, result.token) for request, result in zip(requests, drawn))
+            return Intent({"stop functions' answers": reasons})
+
+        if not any(request.rules.stop is not None for request in requests):
+            decide()
+            return reasons
+        try:  # the caller's code may fail, or answer differently, on one rank
+            self._ranks.begin("stop", decide, peers=[])
+        except Exception as error:
+            raise _StopError(error) from None
+        return reasons
+
+    def _finish_reason(self, request: Request, token: int) -> str:
+        rules = request.rules
+        if token in (self._settings.stop_token_ids if rules.stop_token_ids is None else rules.stop_token_ids):
+            return "stop"
+        try:
+            if rules.stop is not None and rules.stop([*request.token_ids, token]):
+                return "stop"
+        except Exception as error:
+            raise RuntimeError(f"the stop function of request {request.request_id} raised {error!r}") from error
+        return "length" if request.length + 1 >= self._settings.final_length(len(request.prompt_ids), rules) else ""
+
+    def _warn_past_context(self) -> None:
+        """After a call's last collective, since a warning may be turned into an error."""
+        context = self._settings.view.cores[0].max_sequence_length
+        if self._longest > context:
+            warn_once(f"a sequence is longer than the model's context of {context} tokens; max_length= can end it")
