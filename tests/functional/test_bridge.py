@@ -15,7 +15,7 @@ from tests import tiny as t
 from tests import trees
 from tests.checks import Checks
 from tests.gpu.cases import LOSS, assert_as_accurate, own_batch, references, save_checkpoint
-from tests.gpu.test_generation import NEW_TOKENS, PROMPTS, batch_of
+from tests.gpu.rollouts import NEW_TOKENS, PROMPTS, batch_of
 from tests.launch import ROOT
 from tests.ranks import run_ranks
 

@@ -1,13 +1,11 @@
 """One suite over all families, and each option of theirs, against transformers in float64."""
 
 import functools
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 
 import rlcore
 from rlcore._megatron import moe_layer_numbers
@@ -18,8 +16,9 @@ from tests import routes as r
 from tests import tiny as t
 from tests import trees
 from tests.checks import Checks
-from tests.functional.test_layouts import OVERLAP, RECOMPUTE, SP, compare, compare_gradient_norm
-from tests.functional.test_shared_prefixes import count
+from tests.functional.settings import OVERLAP, RECOMPUTE, SP
+from tests.functional.training import compare, compare_gradient_norm, count
+from tests.functional.weights import stored_in
 
 BATCH = trees.random_tree(3, rows=7)
 PROMPTS = [[5], [9, 2, 100, 41, 7, 7, 3], list(range(19))]
@@ -52,10 +51,6 @@ class Run:
 
 def own(batch):
     return t.take(batch, t.own_rows(len(batch["input_ids"])))
-
-
-def stored_in(folder):
-    return {name: x for file in Path(folder).glob("*.safetensors") for name, x in load_file(file).items()}
 
 
 def scores_and_gradients(run, name):

@@ -18,7 +18,7 @@ from rlcore.models.families import FAMILIES
 from tests import folders as f
 from tests import tiny as t
 from tests.checks import Checks
-from tests.functional.test_families import stored_in
+from tests.functional.weights import stored_in
 from tests.ranks import run_ranks, same_error
 
 checks = Checks()

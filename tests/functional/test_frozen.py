@@ -9,15 +9,14 @@ import rlcore
 from rlcore import megatron_forward_backward
 from tests import tiny as t
 from tests.checks import Checks
+from tests.functional.settings import RECOMPUTE, SELECTIVE
 from tests.functional.training import BATCH, EXAMPLE
 from tests.ranks import same_error
 
-FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp"]}
 # name: whether a parameter trains by its name in Megatron, by its name in transformers, and Megatron's settings
 PARTS = {
-    "all_but_the_embedding": (lambda name: "embedding" not in name, lambda name: "embed" not in name, FULL),
-    "only_the_embedding": (lambda name: "embedding" in name, lambda name: "embed" in name, FULL),
+    "all_but_the_embedding": (lambda name: "embedding" not in name, lambda name: "embed" not in name, RECOMPUTE),
+    "only_the_embedding": (lambda name: "embedding" in name, lambda name: "embed" in name, RECOMPUTE),
     "only_the_mlps": (lambda name: ".mlp." in name, lambda name: ".mlp." in name, SELECTIVE),
 }
 

@@ -10,10 +10,9 @@ import rlcore
 from rlcore import megatron_forward_backward
 from tests import tiny as t
 from tests.checks import Checks
+from tests.functional.settings import OVERLAP
 from tests.functional.training import BATCH, EXAMPLE, start
 from tests.ranks import run_ranks, same_error
-
-OVERLAP = {"distributed": True, "overlap": True}
 
 
 def weighted_value(scores, batch, totals):

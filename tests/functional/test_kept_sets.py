@@ -13,9 +13,8 @@ from rlcore import LogprobsPostProcessor, LossPostProcessor, Sampling, megatron_
 from tests import tiny as t
 from tests import trees
 from tests.checks import Checks
-from tests.functional.test_layouts import SP
-from tests.functional.test_shared_prefixes import count
-from tests.functional.training import start
+from tests.functional.settings import SP
+from tests.functional.training import count, start
 from tests.ranks import run_ranks, same_error
 from tests.watch import GpuRules, Watch
 

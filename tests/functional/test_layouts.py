@@ -6,16 +6,12 @@ import pytest
 import torch
 
 import rlcore
-from rlcore import LogprobsPostProcessor, LossPostProcessor, TopkLogitsPostProcessor, megatron_forward_backward
+from rlcore import LossPostProcessor, megatron_forward_backward
 from tests import tiny as t
+from tests.functional.settings import OVERLAP, PER_TOKEN, RECOMPUTE, SP
+from tests.functional.training import LENGTHS, compare, compare_gradient_norm
 from tests.ranks import run_ranks
 from tests.watch import GpuRules
-
-LENGTHS = [13, 5, 21, 2, 9, 1, 16]
-SP = {"sequence_parallel": True}
-PER_TOKEN = {"calculate_per_token_loss": True}
-RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-OVERLAP = {"distributed": True, "overlap": True}
 
 # name: ranks, family, layout, Megatron settings, DDP settings
 LAYOUTS = {
@@ -43,31 +39,6 @@ LAYOUTS = {
     "moe-tp2-ep2-pp2": (4, "qwen3_moe", {"tp": 2, "ep": 2, "pp": 2}, PER_TOKEN, {}),
     "moe-cp2-ep4": (4, "qwen3_moe", {"cp": 2, "ep": 4}, RECOMPUTE, OVERLAP),
 }
-
-
-def compare(model, batch, wanted, fused=True, split=None, sampling=None, **cutting):
-    rows = t.own_rows(len(batch["input_ids"]), split)
-    own = t.take(batch, rows)
-    options = {"fused_head": fused, "sampling": sampling}
-
-    def call(processor):
-        return megatron_forward_backward(model, own, processor, **cutting)
-
-    tokens = call(LogprobsPostProcessor(entropy=True, **options))
-    tokens |= call(TopkLogitsPostProcessor(3, **options))
-    t.assert_matches(tokens, t.take(wanted["tokens"], rows))
-    t.zero_gradients(model)
-    metrics = call(LossPostProcessor(t.example_loss, entropy=True, **options))
-    t.assert_matches(metrics, wanted["metrics"])
-    t.assert_matches(t.whole_gradients(model), wanted["gradients"])
-
-
-def compare_gradient_norm(model, batch, wanted):
-    """The norm that clipping uses counts each parameter once. This takes an optimizer step."""
-    norm = torch.cat([x.flatten() for x in wanted["gradients"].values()]).norm()
-    own = t.take(batch, t.own_rows(len(batch["input_ids"])))
-    metrics = t.train_step(model, t.make_optimizer(model), own, micro_batch_size=4)
-    assert float(metrics["grad_norm"]) == pytest.approx(float(norm), rel=1e-4)
 
 
 def check_layout(folder, layout, settings, ddp, batch, wanted):

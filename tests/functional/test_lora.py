@@ -14,32 +14,19 @@ from rlcore import add_lora, load_adapter, megatron_forward_backward, without_lo
 from tests import adapters as a
 from tests import tiny as t
 from tests.checks import Checks
-from tests.functional.test_frozen import FULL, SELECTIVE
-from tests.functional.test_weight_sync import HOST, shared_port
+from tests.functional.adapted import ADAPTERS, BATCH, assert_scores, logprobs, own_batch, train
+from tests.functional.ports import HOST, shared_port
+from tests.functional.settings import RECOMPUTE, SELECTIVE, SP
 from tests.functional.training import EXAMPLE
 from tests.ranks import run_ranks, same_error
 
-BATCH = t.make_batch([13, 9, 21, 4, 9, 16])
-BATCH["input_ids"][:3, :7] = BATCH["input_ids"][0, :7]  # a prefix to share
 PROMPTS = [list(range(3, 40)), [5, 6, 7]]
-ADAPTERS = {
-    "all": {"target_modules": "all-linear"},
-    # Gaps in both fused layers, sizes that vary, and nothing on the first of two stages.
-    "some": {
-        "target_modules": ["q_proj", "v_proj", "up_proj", "o_proj"],
-        "layers_to_transform": [2, 3],
-        "rank_pattern": {"v_proj": 3, "layers.3.mlp.up_proj": 5},
-        "alpha_pattern": {"o_proj": 2},
-        "use_rslora": True,
-    },
-}
-SP = {"sequence_parallel": True}
 # name: adapter, Megatron's settings, the call's options
 STEPS = {
     "padded": ("all", {}, {"micro_batch_size": 2}),
-    "trees_sp_recompute": ("all", SP | FULL, {"max_tokens": 64}),
+    "trees_sp_recompute": ("all", SP | RECOMPUTE, {"max_tokens": 64}),
     "some_sp": ("some", SP | SELECTIVE, {"max_tokens": 32, "share_prefixes": False}),
-    "some": ("some", FULL, {"max_tokens": 64}),
+    "some": ("some", RECOMPUTE, {"max_tokens": 64}),
 }
 
 checks = Checks()
@@ -55,22 +42,6 @@ def start(layout, run):
         return model
 
     return SimpleNamespace(**vars(run), load=load)
-
-
-def own_batch():
-    return t.take(BATCH, t.own_rows(6))
-
-
-def logprobs(model):
-    return megatron_forward_backward(model, BATCH, rlcore.LogprobsPostProcessor(), max_tokens=64)["logprobs"]
-
-
-def assert_scores(model, wanted):
-    t.assert_matches({"logprobs": logprobs(model)}, {"logprobs": wanted["tokens"]["logprobs"]})
-
-
-def train(model):
-    return megatron_forward_backward(model, own_batch(), EXAMPLE, max_tokens=64)
 
 
 @checks.each(STEPS)

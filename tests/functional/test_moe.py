@@ -6,11 +6,11 @@ import torch
 import rlcore
 from tests import tiny as t
 from tests.checks import Checks
+from tests.functional.settings import RECOMPUTE
 from tests.ranks import run_ranks, same_error
 
 BATCH = t.make_batch([13, 5, 21, 9, 16, 3])
 BALANCE, Z = 0.01, 0.02
-RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
 def expected(folder):

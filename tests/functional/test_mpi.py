@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import rlcore
 from tests import tiny as t
-from tests.functional.test_layouts import LENGTHS, compare
+from tests.functional.training import LENGTHS, compare
 
 pytestmark = pytest.mark.mpi(min_size=4)
 

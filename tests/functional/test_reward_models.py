@@ -13,9 +13,8 @@ from rlcore import BradleyTerryLoss, SequenceLossPostProcessor, megatron_forward
 from tests import routes, trees
 from tests import tiny as t
 from tests.checks import Checks
-from tests.functional.test_layouts import OVERLAP, RECOMPUTE
-from tests.functional.test_shared_prefixes import count
-from tests.functional.training import start
+from tests.functional.settings import OVERLAP, RECOMPUTE
+from tests.functional.training import count, start
 from tests.ranks import run_ranks, same_error
 
 PAD = t.VOCAB - 1

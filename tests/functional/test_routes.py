@@ -14,9 +14,8 @@ from tests import routes as r
 from tests import tiny as t
 from tests import trees
 from tests.checks import Checks
-from tests.functional.test_layouts import RECOMPUTE
-from tests.functional.test_shared_prefixes import count
-from tests.functional.training import EXAMPLE, start
+from tests.functional.settings import RECOMPUTE
+from tests.functional.training import EXAMPLE, count, start
 from tests.ranks import run_ranks, same_error
 
 BATCH = trees.random_tree(7, rows=12)

@@ -12,8 +12,8 @@ from rlcore import LogprobsPostProcessor, LossPostProcessor, megatron_forward_ba
 from tests import tiny as t
 from tests import trees
 from tests.checks import Checks
-from tests.functional.test_layouts import OVERLAP, PER_TOKEN, RECOMPUTE, SP, compare
-from tests.functional.training import EXAMPLE, start
+from tests.functional.settings import OVERLAP, PER_TOKEN, RECOMPUTE, SP
+from tests.functional.training import EXAMPLE, compare, count, start
 from tests.ranks import run_ranks, same_error
 from tests.watch import GpuRules, Watch
 
@@ -53,21 +53,6 @@ def test_random_trees(tiny, name, backend):
     batches = [trees.random_tree(first_seed + seed) for seed in range(8 if ranks == 1 else 3)]
     cases = [(batch, t.expected(tiny(family), batch)) for batch in batches]
     run_ranks(ranks, check_trees, tiny(family), *settings, cases, backend=backend)
-
-
-@contextlib.contextmanager
-def tokens_seen(model):
-    """The tokens of each pass through this rank's first layer."""
-    seen = []
-    layer = next(module for module in model[0].modules() if hasattr(module, "linear_qkv"))
-    with layer.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2].numel())):
-        yield seen
-
-
-def count(model, batch, processor=EXAMPLE, max_tokens=1000, **options):
-    with tokens_seen(model) as seen:
-        megatron_forward_backward(model, batch, processor, max_tokens=max_tokens, **options)
-    return seen
 
 
 def gradients(model):

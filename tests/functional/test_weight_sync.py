@@ -15,50 +15,16 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 
 import rlcore
 from rlcore.models import _listing, _manifest, _naming, _sync
 from tests import tiny as t
 from tests.checks import Checks
+from tests.functional.ports import HOST, free_port, shared_port
+from tests.functional.weights import EMBEDDING, NORM, assert_holds, in_memory, scaled, score, stored_in
 from tests.launch import ROOT
 from tests.ranks import run_ranks, same_error
 from tests.watch import GpuRules, Watch
-
-HOST = "127.0.0.1"
-NORM, EMBEDDING = "model.norm.weight", "model.embed_tokens.weight"
-
-
-def free_port():
-    with socket.create_server((HOST, 0)) as server:
-        return server.getsockname()[1]
-
-
-def shared_port():
-    port = [free_port()]
-    dist.broadcast_object_list(port)
-    return port[0]
-
-
-def stored(folder):
-    return {name: x for file in Path(folder).glob("*.safetensors") for name, x in load_file(file).items()}
-
-
-def in_memory(folder):
-    return {name: x.detach().float() for name, x in t.transformers_model(folder).named_parameters()}
-
-
-def scaled(weights, factor):
-    return {name: x * factor for name, x in weights.items()}
-
-
-def assert_holds(model, weights):
-    t.assert_matches(dict(rlcore.export_weights(model)), weights, 0)
-
-
-def score(model):
-    return rlcore.megatron_forward_backward(model, t.make_batch([8, 6]), rlcore.LogprobsPostProcessor())
-
 
 # Loading and exporting, on four ranks. The model is a tied MoE.
 
@@ -68,7 +34,7 @@ loads = Checks()
 def set_up_loads(folder, layout, overrides):
     rlcore.init_distributed(**layout)
     model = rlcore.load_pretrained(folder, **overrides)
-    return SimpleNamespace(model=model, folder=folder, stored=stored(folder), rank=dist.get_rank())
+    return SimpleNamespace(model=model, folder=folder, stored=stored_in(folder), rank=dist.get_rank())
 
 
 @loads.add
@@ -242,7 +208,7 @@ def set_up_syncs(folder, moe):
     alone.dp = alone.tp
     model = rlcore.load_pretrained(folder)
     model[0].pg_collection = alone
-    return SimpleNamespace(model=model, folder=folder, moe=moe, stored=stored(folder), rank=dist.get_rank())
+    return SimpleNamespace(model=model, folder=folder, moe=moe, stored=stored_in(folder), rank=dist.get_rank())
 
 
 def join(run, timeout=60):
@@ -308,7 +274,7 @@ class Peak(Watch):
 
 @syncs.add
 def both_sides_hold_two_buckets(run):
-    model, bucket, weights = rlcore.load_pretrained(run.moe), 40_000, stored(run.moe)
+    model, bucket, weights = rlcore.load_pretrained(run.moe), 40_000, stored_in(run.moe)
     model[0].pg_collection = run.model[0].pg_collection
     assert sum(x.nbytes for x in weights.values()) > 8 * bucket
     query = weights["model.layers.0.self_attn.q_proj.weight"].nbytes  # copied out of the fused matrix
@@ -492,7 +458,7 @@ def _one_job(folder, port, layout, sends):
     rlcore.init_distributed(**layout)
     model, rank = rlcore.load_pretrained(folder), dist.get_rank()
     if sends:
-        rlcore.load_weights(model, scaled(stored(folder), 2))
+        rlcore.load_weights(model, scaled(stored_in(folder), 2))
         group = None if rank else rlcore.weight_group(HOST, port, 0, 3, timeout=120)
         rlcore.send_weights(model, group, version=1, bucket_bytes=5000)
         dist.barrier()
@@ -501,7 +467,7 @@ def _one_job(folder, port, layout, sends):
         return
     group = rlcore.weight_group(HOST, port, 1 + rank, 3, timeout=120)
     rlcore.load_weights(model, rlcore.receive_weights(group))
-    assert_holds(model, scaled(stored(folder), 2))
+    assert_holds(model, scaled(stored_in(folder), 2))
     same_error(RuntimeError, "has gone", lambda: rlcore.load_weights(model, rlcore.receive_weights(group)))
     same_error(RuntimeError, "half loaded", lambda: score(model))
 

@@ -9,8 +9,10 @@ import torch
 
 import rlcore
 from tests import tiny as t
+from tests import trees
 
 BATCH = t.make_batch([13, 5, 21, 2, 9, 1, 16])
+TREE = trees.random_tree(7, rows=14)
 LOSS = rlcore.LossPostProcessor(t.example_loss, entropy=True)
 # The settings that are on by default under Transformer Engine, and a function that only each one calls.
 FUSIONS = {

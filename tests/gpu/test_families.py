@@ -6,9 +6,8 @@ from safetensors.torch import load_file
 
 import rlcore
 from tests import tiny as t
-from tests.gpu.cases import LOSS, Case, assert_as_accurate, on_host, own_batch, references
-from tests.gpu.test_generation import batch_of, generated
-from tests.gpu.test_trees import BATCH
+from tests.gpu.cases import LOSS, TREE, Case, assert_as_accurate, on_host, own_batch, references
+from tests.gpu.rollouts import batch_of, generated
 
 TP2 = (2, {"tp": 2})
 CASES = [
@@ -29,7 +28,7 @@ def weights_gradients_and_rollouts(load):
     model, gradients = rlcore.wrap_ddp(load()), []
     for cutting in ({"max_tokens": 48}, {"max_tokens": 48, "share_prefixes": True}, {"micro_batch_size": 8}):
         t.zero_gradients(model)
-        rlcore.megatron_forward_backward(model, own_batch(BATCH), LOSS, **cutting)
+        rlcore.megatron_forward_backward(model, own_batch(TREE), LOSS, **cutting)
         gradients.append(on_host(t.whole_gradients(model)))
     return on_host(rlcore.export_weights(model)), gradients, generated(lambda: model)
 
@@ -37,7 +36,7 @@ def weights_gradients_and_rollouts(load):
 @pytest.mark.parametrize("case", CASES, ids=[case.family for case in CASES])
 def test_a_family_is_as_accurate_as_transformers(run, checkpoint, case):
     folder = checkpoint(case.family)
-    exact, rounded = references(folder, BATCH)
+    exact, rounded = references(folder, TREE)
     for weights, gradients, (rows, logprobs) in run(case, weights_gradients_and_rollouts):
         # transformers keeps some routers in float32, which rlcore only computes in.
         torch.testing.assert_close(weights, load_file(f"{folder}/model.safetensors"), atol=0, rtol=0, check_dtype=False)

@@ -4,10 +4,10 @@ import torch
 import rlcore
 from tests import adapters as a
 from tests import tiny as t
-from tests.functional.test_frozen import FULL
+from tests.functional.settings import RECOMPUTE
 from tests.gpu.cases import BATCH, assert_as_accurate, cases, own_batch, references
 
-SETTINGS = {"sp": {}, "no-sp-recompute": {"sequence_parallel": False} | FULL}
+SETTINGS = {"sp": {}, "no-sp-recompute": {"sequence_parallel": False} | RECOMPUTE}
 
 
 def step(load, path, settings):

@@ -5,7 +5,7 @@ import torch
 import rlcore
 from tests import routes as r
 from tests import tiny as t
-from tests.functional.test_layouts import RECOMPUTE
+from tests.functional.settings import RECOMPUTE
 from tests.gpu.cases import BATCH, LOSS, _transformers_in_bf16, assert_as_accurate, cases, on_host, own_batch
 
 ROUTES = r.random_routes(BATCH)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from rlcore._attention import _varlen, attend
 from rlcore.batching import Alignment, MicrobatchLayout, Work, read_batch
 from tests import trees
+from tests.unit.dense_attention import dense
 from tests.watch import Watch
 
 
@@ -28,16 +29,6 @@ def visible(layout):
     for path in map(torch.from_numpy, layout._placement.paths):
         mask[path[:, None], path] |= torch.ones(len(path), len(path), dtype=torch.bool).tril()
     return mask
-
-
-def dense(query, key, value, mask, scale, window=None, sinks=None):
-    """[tokens, heads, d]"""
-    if window is not None:
-        mask = mask & (mask.flip(1).cumsum(1).flip(1) <= window)
-    key, value = (x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    exps = (torch.einsum("qhd,khd->hqk", query.double(), key) * scale).exp() * mask
-    total = exps.sum(2, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
-    return torch.einsum("hqk,khd->qhd", exps / total, value)
 
 
 def inputs(places, value_size=8, dtype=torch.float64, device="cpu"):

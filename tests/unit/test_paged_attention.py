@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from rlcore._attention import PAGE, PagedRuns, Span, _decode, attend_paged
-from tests.unit.test_attention import dense
+from tests.unit.dense_attention import dense
 from tests.watch import Watch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from rlcore import ClippedPolicyLoss, DPPOLoss, ReinforceLoss, SamplerCorrection, SAPOLoss, Scores, Totals
-from tests.unit.test_losses import MASK, ROWS, TOTALS, assert_finite, assert_same_value_and_gradients, clip, field
+from tests.unit.loss_cases import MASK, ROWS, TOTALS, assert_finite, assert_same_value_and_gradients, clip, field
 
 LOSSES = [ClippedPolicyLoss, SAPOLoss, DPPOLoss, ReinforceLoss]
 SEEDS = [0, 10, 20]
