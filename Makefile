@@ -65,7 +65,7 @@ $(BRIDGE)/.installed: constraints.txt | $(VENV)/.installed
 
 test-bridge: install $(TE)/.installed $(BRIDGE)/.installed
 	CUDA_VISIBLE_DEVICES= RLCORE_TEST_TE=$(abspath $(TE)) RLCORE_TEST_BRIDGE=1 PYTHONPATH=$(abspath $(BRIDGE)) \
-		$(PYTEST) -m bridge tests/functional/test_bridge.py $(ARGS)
+		$(PYTEST) -m bridge tests/functional/train/test_bridge.py $(ARGS)
 
 # Transformer Engine's float32 products, such as a router's, would otherwise round their inputs to TF32.
 test-gpu: install
@@ -73,7 +73,8 @@ test-gpu: install
 
 test-mpi: install
 	$(PIP) mpi4py mpich
-	$(BIN)/mpiexec -hosts 127.0.0.1 -iface lo -n 4 $(PYTEST) -q -p no:cacheprovider --with-mpi -m mpi tests/functional/test_mpi.py
+	$(BIN)/mpiexec -hosts 127.0.0.1 -iface lo -n 4 $(PYTEST) -q -p no:cacheprovider --with-mpi -m mpi \
+		tests/functional/models/test_mpi.py
 
 lint: install
 	$(BIN)/ruff check .

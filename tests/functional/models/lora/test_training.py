@@ -14,7 +14,7 @@ from rlcore import add_lora, load_adapter, megatron_forward_backward, without_lo
 from tests import adapters as a
 from tests import tiny as t
 from tests.checks import Checks
-from tests.functional.adapted import ADAPTERS, BATCH, assert_scores, logprobs, own_batch, train
+from tests.functional.models.lora.adapted import ADAPTERS, BATCH, assert_scores, logprobs, own_batch, train
 from tests.functional.ports import HOST, shared_port
 from tests.functional.settings import RECOMPUTE, SELECTIVE, SP
 from tests.functional.training import EXAMPLE

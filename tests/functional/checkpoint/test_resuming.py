@@ -9,7 +9,7 @@ import torch
 import rlcore
 from rlcore._megatron import ModelView
 from tests import tiny as t
-from tests.functional.recipes import Recipe, Run, torch_schedule
+from tests.functional.checkpoint.recipes import Recipe, Run, torch_schedule
 from tests.functional.settings import OVERLAP
 from tests.ranks import run_ranks
 

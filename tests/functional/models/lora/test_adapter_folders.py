@@ -16,7 +16,7 @@ from rlcore import add_lora, load_adapter, megatron_forward_backward, save_adapt
 from tests import adapters as a
 from tests import tiny as t
 from tests.checks import Checks
-from tests.functional.adapted import ADAPTERS, BATCH, assert_scores, train
+from tests.functional.models.lora.adapted import ADAPTERS, BATCH, assert_scores, train
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 HONOURED = ADAPTERS | {

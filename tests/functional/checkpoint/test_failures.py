@@ -23,7 +23,7 @@ from rlcore._megatron import loss_scalers, unwrap
 from rlcore.train._checkpoint import _files, _tensors
 from tests import tiny as t
 from tests.checks import Checks
-from tests.functional.recipes import Recipe, Run, megatron_schedule, torch_schedule
+from tests.functional.checkpoint.recipes import Recipe, Run, megatron_schedule, torch_schedule
 from tests.ranks import run_ranks, same_error
 from tests.released.samples import STORED
 

@@ -15,7 +15,7 @@ import torch
 import rlcore
 from examples.task import read_problems
 from tests.folders import edited_copy
-from tests.functional.stall_in_save import STALLED
+from tests.functional.usage.stall_in_save import STALLED
 from tests.launch import ROOT, launched, run_example, torchrun
 from tests.ranks import run_ranks
 from tests.tiny import save_tiny
@@ -111,7 +111,7 @@ def test_grpo_with_lora_learns_resumes_and_leaves_its_reference(flags, tmp_path)
 
 
 def kill_in_second_save(flags, folder):
-    with launched("-m", "tests.functional.stall_in_save", *flags, "--output", folder) as job:
+    with launched("-m", "tests.functional.usage.stall_in_save", *flags, "--output", folder) as job:
         output = ""
         while STALLED not in output:
             line = job.stdout.readline()

@@ -19,7 +19,7 @@ from tests.ranks import run_ranks
     [("kill", "SIGKILL"), ("raise", "ArithmeticError: the reward server is down")],
 )
 def test_a_failing_rank_ends_the_job_with_its_cause(tiny, failure, cause):
-    output = torchrun("tests/functional/drill.py", tiny(), failure, succeeds=False)
+    output = torchrun("tests/functional/usage/drill.py", tiny(), failure, succeeds=False)
     pids = [int(pid) for pid in re.findall(r"pid (\d+);", output)]
     assert cause in output
     assert "Timed out" not in output
