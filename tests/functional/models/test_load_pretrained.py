@@ -241,3 +241,19 @@ def outcomes(tiny, tmp_path_factory):
 @pytest.mark.parametrize("check", refusals)
 def test_refusal(outcomes, check):
     outcomes.assert_passed(check)
+
+
+def loaded_dtypes(folders):
+    rlcore.init_distributed()
+    return [next(rlcore.load_pretrained(folder, dtype="auto")[0].parameters()).dtype for folder in folders]
+
+
+def test_auto_takes_the_checkpoints_dtype(tiny, tmp_path):
+    folders = []
+    for stated in ({"dtype": "bfloat16"}, {"torch_dtype": "float16"}, {}):
+        folder = shutil.copytree(tiny(), tmp_path / str(len(folders)))
+        config = json.loads((folder / "config.json").read_text())
+        del config["dtype"]
+        (folder / "config.json").write_text(json.dumps(config | stated))
+        folders.append(folder)
+    assert run_ranks(1, loaded_dtypes, folders) == [[torch.bfloat16, torch.float16, torch.float32]]

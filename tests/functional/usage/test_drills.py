@@ -1,3 +1,5 @@
+"""Whole jobs: one whose rank fails, one that runs for long, and one that runs twice."""
+
 import ctypes
 import gc
 import re

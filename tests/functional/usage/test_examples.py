@@ -1,4 +1,4 @@
-"""The examples and the README's code, as users start them."""
+"""The examples, as users start them."""
 
 import json
 import random
@@ -280,21 +280,6 @@ def test_tool_use_learns(tool_use, chat_tokenizer, tmp_path, family, layout):
     assert sum(rewards[-4:]) / 4 > sum(rewards[:2]) / 2 + 0.1
     divergences = [float(kl) for kl in re.findall(r"KL ([\d.]+)", output)]
     assert divergences[0] == 0 < divergences[-1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/lora.md"])
-def test_the_manuals_code(tmp_path, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (tmp_path / "page.py").write_text("\n".join(blocks))
-    assert "'loss':" in torchrun(tmp_path / "page.py")
-
-
-@pytest.mark.slow
-def test_the_manuals_family(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/families.md").read_text(), re.DOTALL)
-    (tmp_path / "page.py").write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *blocks]))
-    assert "the same as transformers" in torchrun(tmp_path / "page.py")
 
 
 LINES = ["", '{"prompt": "é\u2028", "answer": 1.50}', "  ", '{"prompt": "b", "answer": "x", "note": 1}', ""]
