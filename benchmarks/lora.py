@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 import rlcore
-from rlcore._megatron import ModelView, torch_optimizers
+from rlcore._megatron import ModelView
+from rlcore._megatron.step import torch_optimizers
 
 from .measure import MIB, Contender, Row, compare
 from .step import LOSS, MAX_TOKENS, OWN, PROMPT, SAMPLES, dtype, make_batch

@@ -111,7 +111,7 @@ def checks_alone(model: list[Any], batch: Batch) -> Contender:
     options = {"max_tokens": MAX_TOKENS, "share_prefixes": True, "sync_grads": True, "broadcast_results": True}
     arguments = Arguments(batch=batch, post_processor=LOSS, **unused, **options)
     return Contender(
-        lambda: fingerprint(agree_on_step(ModelView(model), arguments).rows, with_lists=True),
+        lambda: fingerprint(agree_on_step(ModelView(model), arguments).call.rows, with_lists=True),
         reset=model[0].zero_grad_buffer,
     )
 

@@ -82,7 +82,7 @@ def test_a_fusion_gives_way_to_a_setting_that_it_would_ignore_or_refuse(run, cas
 
 
 def fusions_chosen(load, overrides):
-    from rlcore._megatron import fusion_settings
+    from rlcore._megatron.build import fusion_settings
 
     chosen = fusion_settings(vars(load()[0].config) | overrides)
     return {name for name in FUSIONS if chosen[name]}

@@ -8,8 +8,8 @@ import pytest
 
 from rlcore._megatron import import_megatron
 from rlcore.models import _unportable
-from rlcore.models._architecture import read_architecture
 from rlcore.models.families import FAMILIES
+from rlcore.models.hf import read_architecture
 
 # rlcore does with these what transformers does.
 HONOURED = """

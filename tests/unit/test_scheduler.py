@@ -5,9 +5,9 @@ import random
 import pytest
 
 from rlcore._attention import PAGE
-from rlcore.rollout import _scheduler
-from rlcore.rollout._requests import Rules
-from rlcore.rollout._scheduler import CacheTooSmallError, Scheduler
+from rlcore.rollout.engine import _scheduler
+from rlcore.rollout.engine._requests import Rules
+from rlcore.rollout.engine._scheduler import CacheTooSmallError, Scheduler
 
 
 class Simulation:

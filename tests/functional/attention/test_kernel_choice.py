@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlcore
 from rlcore._attention._sdpa import without_cudnn
-from rlcore._megatron import CausalAttention
+from rlcore._megatron.step import CausalAttention
 from tests.ranks import run_ranks
 
 

@@ -19,8 +19,10 @@ import torch
 import torch.distributed as dist
 
 import rlcore
-from rlcore._megatron import loss_scalers, unwrap
-from rlcore.train._checkpoint import _files, _tensors
+from rlcore._files import StagedFolder
+from rlcore._megatron import unwrap
+from rlcore._megatron.step import loss_scalers
+from rlcore.checkpoint import _manifest, _tensors
 from tests import tiny as t
 from tests.checks import Checks
 from tests.functional.checkpoint.recipes import Recipe, Run, megatron_schedule, torch_schedule
@@ -116,7 +118,7 @@ def a_path_to_one_step_must_exist_and_takes_no_save(job):
 @checks.add
 def a_load_that_fails_midway_leaves_a_model_that_refuses(job):
     run, folder = Run(job.model_folder), job.copy()
-    with mock.patch.object(_tensors.StoredTensor, "fill", side_effect=OSError("the disk is gone")):
+    with mock.patch.object(_tensors.Blocks, "fill", side_effect=OSError("the disk is gone")):
         same_error(OSError, "the disk is gone", lambda: run.load(folder))
     same_error(RuntimeError, "half loaded", run.step)
     run.load(folder)
@@ -176,11 +178,11 @@ def no_code_runs_from_a_file_even_with_the_right_checksum(job):
     folder = job.copy()
 
     def plant():
-        manifest = _files.read_manifest(folder / FIRST)
+        manifest = _manifest.read_manifest(folder / FIRST)
         torch.save(MakesAFolder(folder / "ran"), folder / FIRST / "state-0.pt")
         content = (folder / FIRST / "state-0.pt").read_bytes()
-        manifest["files"]["state-0.pt"] = _files.write_file(folder / FIRST / "state-0.pt", [content])
-        _files.write_manifest(folder / FIRST, manifest)
+        manifest["files"]["state-0.pt"] = StagedFolder(folder / FIRST).write("state-0.pt", [content])
+        _manifest.write_manifest(StagedFolder(folder / FIRST), manifest)
 
     on_first_rank(plant)
     assert_refused(job.run, folder, "state-0.pt is damaged: it does not load as plain data")

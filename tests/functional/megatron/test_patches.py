@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import rlcore
 from rlcore import _megatron
-from rlcore._megatron import _head, _versions
+from rlcore._megatron import _versions, build, state, step  # noqa: F401 (importing lists their patches)
+from rlcore._megatron.step import _head
 from tests import tiny as t
 from tests.launch import ROOT
 from tests.ranks import run_ranks
@@ -81,7 +82,7 @@ def check_expert_bias_mask(folder):
     with pytest.raises(RuntimeError, match="size") if needed else contextlib.nullcontext():
         count()
     with contextlib.ExitStack() as undo:
-        _megatron.reshape_expert_bias_mask(router, undo)
+        step.reshape_expert_bias_mask(router, undo)
         assert ("_apply_expert_bias" in vars(router)) == needed
         assert count() == [1, 0, 1, 0]
 

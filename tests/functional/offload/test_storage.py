@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import rlcore
-from rlcore import _storage
+from rlcore._memory import is_offloaded
+from rlcore.offload import _storage
 
 
 def test_pinned_pieces_waste_little():
@@ -20,9 +21,9 @@ def test_a_storage_comes_back_from_several_pieces():
     values = torch.randn(1_900_001)
     copy, storage = values.clone(), values.untyped_storage()
     assert len(_storage.piece_sizes(values.nbytes)) > 2
-    _storage.release(storage)
-    assert _storage.is_offloaded(values)
-    _storage.restore(storage)
+    _storage.release_storage(storage)
+    assert is_offloaded(values)
+    _storage.restore_storage(storage)
     assert torch.equal(values, copy)
 
 
@@ -37,7 +38,7 @@ class Wrapped(torch.Tensor):
 def test_a_tensor_without_storage_of_its_own_is_not_offloaded():
     tensor = torch.Tensor._make_wrapper_subclass(Wrapped, (4,), storage_size=0)
     assert tensor.untyped_storage().nbytes() == 0
-    assert not _storage.is_offloaded(tensor) and not _storage.storages_of([tensor])
+    assert not is_offloaded(tensor) and not _storage.storages_of([tensor])
 
 
 def test_registered_nccl_buffers_are_not_offloaded():

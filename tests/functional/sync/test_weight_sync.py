@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import rlcore
-from rlcore.models import _manifest, _sync
+from rlcore.sync import _manifest, _send
 from tests import tiny as t
 from tests.checks import Checks
 from tests.functional.ports import HOST, free_port, shared_port
@@ -158,10 +158,10 @@ def a_sender_that_fails_midway_leaves_receivers_half_loaded(run):
             raise RuntimeError("out of memory")
         return real(view, planned, **options)
 
-    real, began = _sync.assemble, time.monotonic()
+    real, began = _send.assemble, time.monotonic()
     with join(run) as group:
         if run.rank == 0:
-            with mock.patch.object(_sync, "assemble", assemble), pytest.raises(RuntimeError, match="out of memory"):
+            with mock.patch.object(_send, "assemble", assemble), pytest.raises(RuntimeError, match="out of memory"):
                 rlcore.send_weights(run.model, group, version=1, bucket_bytes=1)
             return
         with pytest.raises(RuntimeError, match="the sender or another receiver has gone"):
@@ -191,7 +191,7 @@ def a_damaged_manifest_is_refused(run, kind):
             with pytest.raises(ValueError, match="is damaged" if content else "not the header"):
                 rlcore.receive_weights(group)
         elif content is None:
-            group.wait(group.start_broadcast(torch.tensor([_manifest._MAGIC, 1, 1 << 50])))
+            group.wait(group.start_broadcast(torch.tensor([_manifest._MAGIC, 1, 1 << 50])).work)
         else:
             _manifest.send_manifest(group, content if isinstance(content, bytes) else json.dumps(content).encode())
         dist.barrier()
@@ -293,7 +293,7 @@ def _one_job(folder, port, layout, sends):
         group = None if rank else rlcore.weight_group(HOST, port, 0, 3, timeout=120)
         rlcore.send_weights(model, group, version=1, bucket_bytes=5000)
         dist.barrier()
-        with mock.patch.object(_sync, "assemble", _dying_after(5, _sync.assemble)):
+        with mock.patch.object(_send, "assemble", _dying_after(5, _send.assemble)):
             rlcore.send_weights(model, group, version=2, bucket_bytes=5000)
         return
     group = rlcore.weight_group(HOST, port, 1 + rank, 3, timeout=120)

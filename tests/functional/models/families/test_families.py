@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 import rlcore
-from rlcore._megatron import moe_layer_numbers
-from rlcore.models._checkpoint import Checkpoint
+from rlcore._megatron.step import moe_layer_numbers
 from rlcore.models.families import FAMILIES
+from rlcore.models.hf import ModelFolder
 from tests import folders as f
 from tests import routes as r
 from tests import tiny as t
@@ -109,13 +109,13 @@ def weights_go_out_and_in_bit_for_bit(run, name):
 
 
 def a_rank_reads_only_its_own_slices(run, name):
-    parts, read = [], Checkpoint.read
+    parts, read = [], ModelFolder.read
 
     def watched(*args):
         parts.append(read(*args))
         return parts[-1]
 
-    with mock.patch.object(Checkpoint, "read", watched):
+    with mock.patch.object(ModelFolder, "read", watched):
         model = run.load(name)
     held = sum(x.numel() for chunk in model for x in chunk.state_dict().values() if x is not None)
     assert 0 <= held - sum(part.numel() for part in parts) <= 2 * 3 * 32  # the vocabulary's padding

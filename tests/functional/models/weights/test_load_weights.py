@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import rlcore
-from rlcore.models import _listing, _naming
+from rlcore.models.weights import _listing, _naming
 from tests import tiny as t
 from tests.checks import Checks
 from tests.functional.ports import HOST, shared_port

@@ -95,7 +95,7 @@ def a_small_cache_and_chunked_prefills_change_no_token(run):
     engine = engine_for(run, max_new_tokens=20, cache_bytes=7 * run.page_bytes, **RECORDING)
     engine.submit(PROMPTS[1:], n=3)
     finished = []
-    with mock.patch("rlcore.rollout._scheduler._PREFILL_TOKENS", 33):
+    with mock.patch("rlcore.rollout.engine._scheduler._PREFILL_TOKENS", 33):
         while engine.busy():
             finished += engine.step()
             assert engine.usage.cache_bytes <= 7 * run.page_bytes
@@ -112,7 +112,7 @@ def a_request_that_can_never_fit_is_refused(run):
 
     engine = engine_for(run)
     first, second = engine.submit([[1] * 40, [1]])
-    with mock.patch("rlcore.rollout._cache._free_memory", lambda _: 4 * run.page_bytes):
+    with mock.patch("rlcore.rollout.engine._cache._free_memory", lambda _: 4 * run.page_bytes):
         same_error(RuntimeError, "request 0 has 40 tokens, and the whole cache holds 32", engine.step)
         engine.abort([first])
         assert [(r.request_id, r.finish_reason) for r in finish(engine)] == [(first, "abort"), (second, "length")]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import rlcore
 from rlcore import MegatronGeneration
-from rlcore.rollout._checksum import checksums
+from rlcore._hashing import tensor_checksums
 from tests import tiny as t
 from tests.checks import Checks
 from tests.ranks import same_error
@@ -255,6 +255,6 @@ def test_simple_changes_do_not_fool_the_checksum(dtype, offset):
     changed += [weight[[1, 0, *range(2, 512)]], torch.zeros_like(weight), torch.ones_like(weight)]
 
     def checksum(values):
-        return tuple(checksums([buffer[offset:].copy_(values.flatten()), weight[:0]], weight.device))
+        return tuple(tensor_checksums([buffer[offset:].copy_(values.flatten()), weight[:0]], weight.device))
 
     assert len(set(map(checksum, [weight, weight.clone(), *changed]))) == 1 + len(changed)
