@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_int
-from ._bins import spread
-from ._cutting import GroupTree
+from ._cutting import GroupTree, spread
 from ._reading import read_batch
 from ._rows import Batch
 from ._work import Work

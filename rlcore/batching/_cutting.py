@@ -1,16 +1,20 @@
-"""Cuts a prefix tree into pieces that fit a budget, so that few tokens are repeated."""
+"""Cuts a prefix tree into pieces that fit a budget, so that few tokens are repeated, and packs those into bins."""
 
 from __future__ import annotations
 
 import bisect
+import heapq
 import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ._bins import Bins, best_fit, spread
 from ._work import Work
+
+Bins = list[list[int]]  # of indices into the sizes that were packed
 
 _OPEN_PIECES = 16  # of a subtree's pieces, only the lightest are packed again further up, which keeps cutting linear
 _NEGLIGIBLE = 0.01  # a prefix that costs no more than this share of its subtree does not hold the subtree together
@@ -140,3 +144,44 @@ def round_up(value: np.ndarray, multiple: int) -> np.ndarray:
 def rows_of(groups: list[int], rows_per_group: int) -> np.ndarray:
     first_rows = np.array(sorted(groups), np.int64) * rows_per_group
     return (first_rows[:, None] + np.arange(rows_per_group)).ravel()
+
+
+def _largest_first(sizes: Sequence[int]) -> list[int]:
+    return sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+
+
+def best_fit(sizes: Sequence[int], capacity: int) -> Bins:
+    """Few bins: each item goes where it leaves the least room."""
+    bins: Bins = []
+    rooms: list[tuple[int, int]] = []  # (free tokens, bin), sorted
+    for item in _largest_first(sizes):
+        place = bisect.bisect_left(rooms, (sizes[item], 0))
+        room, index = rooms.pop(place) if place < len(rooms) else (capacity, len(bins))
+        if index == len(bins):
+            bins.append([])
+        bins[index].append(item)
+        if room > sizes[item]:
+            bisect.insort(rooms, (room - sizes[item], index))
+    return bins
+
+
+def spread(sizes: Sequence[int], count: int, capacity: float = math.inf) -> Bins | None:
+    """Level bins: each item goes to the lightest. None on overflow, which needs bins that are nearly full anyway."""
+    bins: Bins = [[] for _ in range(count)]
+    loads = [(0, index) for index in range(count)]
+    for item in _largest_first(sizes):
+        load, index = loads[0]
+        if load + sizes[item] > capacity:
+            return None
+        bins[index].append(item)
+        heapq.heapreplace(loads, (load + sizes[item], index))
+    return bins
+
+
+def split_until(bins: Bins, count: int) -> Bins:
+    """Halves the bins with the most items."""
+    bins = list(bins)
+    while len(bins) < count:
+        fullest = bins.pop(max(range(len(bins)), key=lambda index: len(bins[index])))
+        bins += [fullest[::2], fullest[1::2]]
+    return bins

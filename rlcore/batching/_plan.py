@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._bins import best_fit, split_until, spread
-from ._cutting import GroupTree, Pieces, round_up, rows_of
+from ._cutting import GroupTree, Pieces, best_fit, round_up, rows_of, split_until, spread
 from ._work import Work
 
 _WORTH_LEVELLING = 0.1  # of the largest microbatch

@@ -1,7 +1,7 @@
 """Token math over a sharded vocabulary."""
 
 from ._api import linear_logprobs, linear_topk, token_logprobs, token_topk
-from ._few_rows import few_rows_linear as few_rows_linear
+from ._gemm import few_rows_linear as few_rows_linear
 from ._kernels import default_backend
 from ._sample import sample_tokens as sample_tokens
 from ._types import Sampling, TokenScores, TopK, VocabShard

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._checks import check_int, check_type, is_dtensor
-from ._dtensor import whole_tensor
 from ._head_tiles import HeadOptions
 from ._options import Options, make_options
 from ._scoring import Head, Logits, score_targets, score_top
@@ -139,7 +138,7 @@ def linear_logprobs(
     Forward has the collectives of `token_logprobs`. Backward has one all-reduce for the hidden
     gradient, which `reduce_hidden_grad=False` leaves to the caller.
     """
-    weight, bias = whole_tensor("weight", weight, shard), whole_tensor("bias", bias, shard)
+    weight, bias = _whole_tensor("weight", weight, shard), _whole_tensor("bias", bias, shard)
     _check_head(hidden, weight, bias)
     options = make_options(
         len(weight),
@@ -182,7 +181,7 @@ def linear_topk(
     backend: str | None = None,
 ) -> TopK:
     """`token_topk(F.linear(hidden, weight, bias), k)`. Otherwise as `linear_logprobs`."""
-    weight, bias = whole_tensor("weight", weight, shard), whole_tensor("bias", bias, shard)
+    weight, bias = _whole_tensor("weight", weight, shard), _whole_tensor("bias", bias, shard)
     _check_head(hidden, weight, bias)
     options = make_options(
         len(weight),
@@ -324,3 +323,21 @@ def _flat_mask(mask: Tensor | None, inputs: Tensor) -> Tensor | None:
     if mask.shape != inputs.shape[:-1]:
         raise ValueError(f"mask must be {list(inputs.shape[:-1])}, not {list(mask.shape)}")
     return mask.bool().flatten().contiguous()
+
+
+def _whole_tensor(name: str, value: Any, shard: VocabShard | None) -> Any:
+    """Gathers a DTensor. Its gradient is the mean over its mesh, as FSDP's is. Anything else comes back as it is.
+
+    The module of a head that FSDP2 has sharded is never called, so nothing else gathers its parameters.
+    """
+    if not is_dtensor(value):
+        return value
+    if getattr(shard, "group", None) is not None:
+        raise TypeError(f"{name} is a DTensor, and shard= says that it is this rank's part; pass its to_local()")
+    from torch.distributed.tensor import Partial
+
+    mesh = value.device_mesh
+    whole = value.full_tensor(grad_placements=[Partial()] * mesh.ndim)
+    if whole.requires_grad:
+        whole.register_hook(lambda gradient: gradient / mesh.size())
+    return whole

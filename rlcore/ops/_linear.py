@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._dense_backward import dense_backward
 from ._exchange import gather_target_logits
 from ._forward import read_logits, top_ids
-from ._head_grads import HeadGrads
+from ._head_backward import HeadGrads, Nuclei, dense_backward, nucleus_width
 from ._head_tiles import HeadOptions, HeadTiles
 from ._kernels._types import OutputGrads, Softmax
-from ._nucleus import Nuclei, nucleus_width
 from ._options import Options
 from ._tiles import Tokens
 from ._truncation import needs_search

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face model folder, a slice of a tensor at a time."""
+"""Reads a Hugging Face model folder: its tensors, a slice at a time, and its tokenizer's files."""
 
 from __future__ import annotations
 
@@ -14,7 +14,23 @@ from torch import Tensor
 
 from ..._files import read_json
 from ..._hashing import digest
-from . import _tokenizer
+
+# The files that travel with the weights: the tokenizer, chat templates and the generation config.
+GENERATION_CONFIG = "generation_config.json"
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "*_tokens*.json",  # added and special ones
+    "vocab.*",
+    "merges.txt",
+    "bpe.codes",
+    "*.model",  # sentencepiece
+    "*.tiktoken",
+    "tekken.json",
+    "*.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    GENERATION_CONFIG,
+)
 
 INDEX = "model.safetensors.index.json"
 
@@ -48,7 +64,7 @@ class ModelFolder:
         if not self.path.is_dir():
             if not isinstance(name_or_path, str) or name_or_path.startswith(("/", ".", "~")):
                 raise FileNotFoundError(f"there is no model folder {name_or_path}")
-            patterns = ["*.json", "model*.safetensors", "tokenization*.py", *_tokenizer.PATTERNS]
+            patterns = ["*.json", "model*.safetensors", "tokenization*.py", *_TOKENIZER_FILES]
             self.path = Path(snapshot_download(name_or_path, allow_patterns=patterns, ignore_patterns="original/*"))
         self.config = read_json(self.path / "config.json")
         if (self.path / "adapter_config.json").exists():
@@ -84,7 +100,7 @@ class ModelFolder:
     @property
     def eos_token_ids(self) -> list[int]:
         """A chat model's generation config often has more of them than its config."""
-        path = self.path / "generation_config.json"
+        path = self.path / GENERATION_CONFIG
         entries = [config.get("eos_token_id") for config in (self.config, read_json(path) if path.exists() else {})]
         ids = [own for entry in entries for own in (entry if isinstance(entry, list) else [entry])]
         return sorted({own for own in ids if isinstance(own, int)})
@@ -153,3 +169,16 @@ class ModelFolder:
         stored = [self._tensors[name] for name in sorted(self._tensors) if name.endswith("o_proj.weight")]
         rows = [self._handle(info.file).get_slice(info.key)[:1] for info in stored]
         return digest(*(row.to(dtype).float().numpy() for row in rows))
+
+
+def list_tokenizer_files(folder: Path, patterns: tuple[str, ...] = _TOKENIZER_FILES) -> set[str]:
+    files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {file.relative_to(folder).as_posix() for file in files}
+
+
+def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
+    """By their paths within the folder. A tokenizer with code of its own brings that along."""
+    configs = list_tokenizer_files(folder, ("config.json", "tokenizer_config.json"))
+    has_code = any(b'"AutoTokenizer"' in (folder / name).read_bytes() for name in configs)
+    names = list_tokenizer_files(folder, (*_TOKENIZER_FILES, "*.py") if has_code else _TOKENIZER_FILES)
+    return {name: (folder / name).read_bytes() for name in sorted(names)}

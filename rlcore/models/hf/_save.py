@@ -15,9 +15,8 @@ from ..._distributed import collectively, group_rank
 from ..._files import StagedFolder, as_path, read_json
 from ..._megatron import view_or_raise
 from ..weights import LM_HEAD, export_weights, exportable_pieces
-from ._folder import INDEX
+from ._folder import GENERATION_CONFIG, INDEX, list_tokenizer_files, read_tokenizer_files
 from ._saved_config import describe_decoder, describe_lm_head, describe_value_head, drops_bias
-from ._tokenizer import GENERATION_CONFIG, list_tokenizer_files, read_tokenizer_files
 
 COPIED_FILES_KEY = (
     "rlcore_copied_files"  # in the index's metadata, so that the next save tells them from the user's own
