@@ -23,7 +23,9 @@ def check_positive(name: str, value: Any, *, optional: bool = False, or_zero: bo
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not (0 < float(value) < math.inf or (or_zero and value == 0)):
-        raise ValueError(f"{name} must be finite and {'at least' if or_zero else 'above'} 0, not {value}")
+        raise ValueError(
+            f"{name} must be finite and {'at least' if or_zero else 'above'} 0, not {value}"
+        )
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -38,12 +40,16 @@ def check_type(name: str, value: Any, kind: type, *, optional: bool = False) -> 
 
 @functools.cache
 def warn_once(message: str) -> None:
-    """For input that may be meant either way. Once in a process, whatever the warning filters say."""
+    """For input that may be meant either way.
+
+    Once in a process, whatever the warning filters say.
+    """
     warnings.warn(message, stacklevel=2)
 
 
 def is_dtensor(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and there is no DTensor without it
+    # The module is slow to import, and there is no DTensor without it.
+    module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 

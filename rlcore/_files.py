@@ -1,4 +1,6 @@
-"""Files that must be whole or absent: they are written under a hidden name, and renamed once they are on the disk."""
+"""Files that must be whole or absent: they are written under a hidden name, and renamed once they
+are on the disk.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +21,8 @@ Seal = list[int]  # a file's size and CRC-32
 class StagedFolder:
     """A hidden folder for the files of one save. Nothing in it is read until it is published.
 
-    As a context manager it makes the folder, and afterwards removes what is left of it. Other ranks may `write` to
-    the same path meanwhile.
+    As a context manager it makes the folder, and afterwards removes what is left of it. Other ranks
+    may `write` to the same path meanwhile.
     """
 
     def __init__(self, path: Path) -> None:
@@ -68,12 +70,17 @@ class StagedFolder:
     def publish_into(self, folder: Path, *, last: str, outdated: Iterable[str]) -> None:
         """File by file, beside whatever else the folder holds.
 
-        `last` is the file without which the folder does not load. If it is among the `outdated` ones, which are
-        deleted first, a folder that is caught halfway fails to load instead of mixing two saves.
+        `last` is the file without which the folder does not load. If it is among the `outdated`
+        ones, which are deleted first, a folder that is caught halfway fails to load instead of
+        mixing two saves.
         """
         for name in sorted(outdated, key=lambda name: name != last):
             (folder / name).unlink(missing_ok=True)
-        names = [file.relative_to(self.path).as_posix() for file in self.path.rglob("*") if file.is_file()]
+        names = [
+            file.relative_to(self.path).as_posix()
+            for file in self.path.rglob("*")
+            if file.is_file()
+        ]
         for name in sorted(names, key=lambda name: name == last):
             (folder / name).parent.mkdir(exist_ok=True)
             (self.path / name).replace(folder / name)

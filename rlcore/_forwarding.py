@@ -1,4 +1,7 @@
-"""Names that are imported on first use. That keeps released import paths working without importing upwards."""
+"""Names that are imported on first use.
+
+That keeps released import paths working without importing upwards.
+"""
 
 import importlib
 import sys
@@ -8,7 +11,10 @@ from typing import Any
 
 
 def forwarding(module: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A `__getattr__` for `module`. `homes` gives, for each name, the module of rlcore's that has it."""
+    """A `__getattr__` for `module`.
+
+    `homes` gives, for each name, the module of rlcore's that has it.
+    """
 
     def get(name: str) -> Any:
         if name not in homes:
@@ -19,7 +25,9 @@ def forwarding(module: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
 
 
 def keep_module(old_name: str, homes: Mapping[str, str]) -> None:
-    """A pickle names the module of each class, so a module that has moved stays importable for those classes."""
+    """A pickle names the module of each class, so a module that has moved stays importable for
+    those classes.
+    """
     name = f"rlcore.{old_name}"
     while name not in sys.modules:  # and so do its parents
         module = sys.modules[name] = types.ModuleType(name)

@@ -1,4 +1,7 @@
-"""Checksums, of bytes on the host and of tensors where they lie. They show differences, and resist no attacker."""
+"""Checksums, of bytes on the host and of tensors where they lie.
+
+They show differences, and resist no attacker.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,10 @@ _MIXER = -7046029254386353131  # 2^64 over the golden ratio
 
 
 def digest(*parts: Any) -> int:
-    """64 bits from strings, bytes or arrays. Sampled tokens follow from it, so it must stay the same function."""
+    """64 bits from strings, bytes or arrays.
+
+    Sampled tokens follow from it, so it must stay the same function.
+    """
     state = hashlib.blake2b(digest_size=8)
     for part in parts:
         state.update(part.encode(errors="backslashreplace") if isinstance(part, str) else part)
@@ -40,8 +46,13 @@ def tensor_checksums(tensors: Iterable[Tensor], device: torch.device) -> list[in
     sums = []
     for tensor in tensors:
         data = as_bytes(tensor).to(device)
-        size = next(size for size in _INTEGERS if len(data) % size == data.storage_offset() % size == 0)
-        sums += [_sum_words(part, places[: len(part)]) for part in data.view(_INTEGERS[size]).split(len(places))]
+        size = next(
+            size for size in _INTEGERS if len(data) % size == data.storage_offset() % size == 0
+        )
+        sums += [
+            _sum_words(part, places[: len(part)])
+            for part in data.view(_INTEGERS[size]).split(len(places))
+        ]
     return torch.stack(sums).tolist()
 
 
@@ -57,8 +68,8 @@ def _places(count: int, device: torch.device) -> Tensor:
 def _sum_words(words: Tensor, places: Tensor) -> Tensor:
     """Over the last dimension.
 
-    A plain sum misses a permutation, and any change that adds the same to many words, as halving or negating does.
-    So each word is offset by its place, and scrambled, before the sum.
+    A plain sum misses a permutation, and any change that adds the same to many words, as halving or
+    negating does. So each word is offset by its place, and scrambled, before the sum.
     """
     mixed = (words + places).mul_(_MIXER)
     return mixed.bitwise_xor_(mixed >> 29).sum(-1)

@@ -22,12 +22,16 @@ def empty_large(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
     if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -tensor.data_ptr() % _HUGE_PAGE
         length = (tensor.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE
-        _libc().madvise(ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        _libc().madvise(
+            ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
+        )
     return tensor
 
 
 def owns_storage(tensor: Tensor) -> bool:
-    """Wrapper subclasses, such as Transformer Engine's FP8 tensors, keep their data in other tensors."""
+    """Wrapper subclasses, such as Transformer Engine's FP8 tensors, keep their data in other
+    tensors.
+    """
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
@@ -37,6 +41,9 @@ def is_offloaded(tensor: Tensor) -> bool:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A flat uint8 view, of a copy unless `tensor` is contiguous. Every back end moves bytes; not so every dtype."""
+    """A flat uint8 view, of a copy unless `tensor` is contiguous.
+
+    Every back end moves bytes; not so every dtype.
+    """
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)

@@ -7,7 +7,9 @@ from typing import Any
 
 @contextlib.contextmanager
 def override(target: Any, **values: Any) -> Iterator[None]:
-    """Sets instance attributes, and afterwards restores them or, if they came from the class, removes them."""
+    """Sets instance attributes, and afterwards restores them or, if they came from the class,
+    removes them.
+    """
     attributes = vars(target)
     before = {name: attributes[name] for name in values if name in attributes}
     attributes.update(values)

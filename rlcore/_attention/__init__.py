@@ -1,4 +1,7 @@
-"""One attention for packs, prefix trees, context parallelism and decoding, and rotary positions. Private to rlcore."""
+"""One attention for packs, prefix trees, context parallelism and decoding, and rotary positions.
+
+Private to rlcore.
+"""
 
 from ._attend import attend
 from ._decode import PAGE

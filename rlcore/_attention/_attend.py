@@ -14,11 +14,13 @@ from ._runs import RunList
 from ._sdpa import attend_one_run, without_cudnn
 from ._varlen import attend_varlen, can_use_varlen
 
-# How many keys may be gathered at once, in packs. The varlen kernel gets more, so that one call serves a layer.
+# How many keys may be gathered at once, in packs. The varlen kernel gets more, so that one call
+# serves a layer.
 _SDPA_PACKS = 2
 _VARLEN_PACKS = 16
 _VARLEN_KEYS_ANYWAY = 1 << 18
-# SDPA computes what a window's mask hides too, so it takes about a window of queries at a time, within these bounds.
+# SDPA computes what a window's mask hides too, so it takes about a window of queries at a time,
+# within these bounds.
 _WINDOW_QUERIES = (256, 1024)
 _COLUMN_STEP = 8  # of a head, in the fused kernels
 
@@ -34,10 +36,12 @@ def attend(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """All are [tokens, b, heads, d]: this rank's queries, and the keys and values of the whole pack.
+    """All are [tokens, b, heads, d]: this rank's queries, and the keys and values of the whole
+    pack.
 
-    Keys may have fewer heads than queries, and values another d. A query sees at most `window` keys, its own included.
-    `sinks` has a logit for each head, which joins the softmax and brings no value.
+    Keys may have fewer heads than queries, and values another d. A query sees at most `window`
+    keys, its own included. `sinks` has a logit for each head, which joins the softmax and brings no
+    value.
     """
     value_size = value.shape[3]
     scale = query.shape[3] ** -0.5 if scale is None else scale
@@ -47,7 +51,9 @@ def attend(
         query, key, value = _add_sink_key(query, key, value, sinks, scale)
     if query.shape[3] != value.shape[3]:  # which only the quadratic kernels take
         size = max(query.shape[3], value.shape[3])
-        query, key, value = (pad(x, (0, size - x.shape[3])) if x.shape[3] < size else x for x in (query, key, value))
+        query, key, value = (
+            pad(x, (0, size - x.shape[3])) if x.shape[3] < size else x for x in (query, key, value)
+        )
 
     # FlashAttention's window would hide the sink.
     use_varlen = can_use_varlen(query, value, dropout) and (window is None or sinks is None)
@@ -56,13 +62,20 @@ def attend(
         groups = runs.groups(max(_VARLEN_PACKS * runs.pack_length, _VARLEN_KEYS_ANYWAY))
     else:
         fewest, most = _WINDOW_QUERIES
-        runs = runs.narrowed(window, most_queries=window and min(max(window, fewest), most), sink=sinks is not None)
+        runs = runs.narrowed(
+            window, most_queries=window and min(max(window, fewest), most), sink=sinks is not None
+        )
         groups = runs.groups(_SDPA_PACKS * runs.pack_length)
-        if not query.is_cpu:  # in float32 or with a mask, only the quadratic kernel takes grouped queries
-            key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
+        # In float32 or with a mask, only the quadratic kernel takes grouped queries.
+        if not query.is_cpu:
+            key, value = (
+                x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value)
+            )
 
     outputs = []
-    for group, queries in zip(groups, _split(query, [sum(group.query_lengths) for group in groups])):
+    for group, queries in zip(
+        groups, _split(query, [sum(group.query_lengths) for group in groups])
+    ):
         with gathered([key, value], group.key_index) as (keys, values), without_cudnn(query.device):
             if use_varlen:
                 outputs.append(attend_varlen(queries, keys, values, group, scale, window))
@@ -73,16 +86,23 @@ def attend(
                 _split(values, group.key_lengths),
             )
             for q, k, v in by_run:
-                outputs.append(attend_one_run(q, k, v, scale, dropout, runs.window_mask(len(q), len(k), q.dtype)))
+                outputs.append(
+                    attend_one_run(
+                        q, k, v, scale, dropout, runs.window_mask(len(q), len(k), q.dtype)
+                    )
+                )
     output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return output if output.shape[3] == value_size else output[..., :value_size]
 
 
-def _add_sink_key(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: float) -> list[Tensor]:
-    """Makes the sink one more key, after the pack's, so that any kernel computes it and its gradient.
+def _add_sink_key(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: float
+) -> list[Tensor]:
+    """Makes the sink one more key, after the pack's, so that any kernel computes it and its
+    gradient.
 
-    Heads gain columns in which a query holds its head's sink. Only the new key has anything there: 1 / scale, as the
-    sum of two numbers, since one would be rounded in 16 bits.
+    Heads gain columns in which a query holds its head's sink. Only the new key has anything there:
+    1 / scale, as the sum of two numbers, since one would be rounded in 16 bits.
     """
     size = query.shape[3]
     extra = 2 + -(size + 2) % _COLUMN_STEP

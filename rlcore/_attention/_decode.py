@@ -22,7 +22,8 @@ PAGE = 16  # tokens
 _KEYS_PER_CALL = 512  # about as many as can be read in the time that one more call takes
 _MOST_KEYS = 1 << 16  # gathered at once
 
-# From queries [sequences, heads, d], the cache, the scale and the sinks, to [sequences, heads, value d].
+# From queries [sequences, heads, d], the cache, the scale and the sinks, to
+# [sequences, heads, value d].
 Decode = Callable[[Tensor, Tensor, float, Tensor | None], Tensor]
 
 
@@ -51,9 +52,16 @@ def _has_kernel(device_type: str) -> bool:
 
 
 def plan_decode(
-    pages: Sequence[Sequence[int]], lengths: Sequence[int], device: torch.device, window: int | None, share: bool
+    pages: Sequence[Sequence[int]],
+    lengths: Sequence[int],
+    device: torch.device,
+    window: int | None,
+    share: bool,
 ) -> Decode:
-    """With `share`, a CPU reads common pages once. That takes no sinks, and values as wide as the keys."""
+    """With `share`, a CPU reads common pages once.
+
+    That takes no sinks, and values as wide as the keys.
+    """
     table = np.zeros((len(pages), max(map(len, pages))), np.int64)
     for row, own in zip(table, pages):
         row[: len(own)] = own
@@ -65,7 +73,11 @@ def plan_decode(
 
     counts, rows = np.asarray(lengths), np.arange(len(pages))
     starts = np.maximum(counts - (window or counts), 0)
-    siblings = _find_siblings(table, counts, rows[starts == 0], 0) if share and device.type == "cpu" else []
+    siblings = (
+        _find_siblings(table, counts, rows[starts == 0], 0)
+        if share and device.type == "cpu"
+        else []
+    )
     for group in siblings:
         starts[group.rows] = group.shared_pages * PAGE
     alone = np.setdiff1d(rows, np.concatenate([rows[:0], *(group.rows for group in siblings)]))
@@ -81,8 +93,13 @@ def _saving(siblings: list[_Siblings]) -> int:
     return sum((len(rows) - 1) * shared * PAGE - _KEYS_PER_CALL for rows, shared in siblings)
 
 
-def _find_siblings(table: np.ndarray, lengths: np.ndarray, rows: np.ndarray, depth: int) -> list[_Siblings]:
-    """Sequences that gain by reading their common pages once. `rows` have their first `depth` in common."""
+def _find_siblings(
+    table: np.ndarray, lengths: np.ndarray, rows: np.ndarray, depth: int
+) -> list[_Siblings]:
+    """Sequences that gain by reading their common pages once.
+
+    `rows` have their first `depth` in common.
+    """
     if len(rows) < 2:
         return []
     before_query = (lengths[rows] - 1) // PAGE  # each keeps at least one key of its own
@@ -93,7 +110,9 @@ def _find_siblings(table: np.ndarray, lengths: np.ndarray, rows: np.ndarray, dep
     for row in rows[before_query > depth].tolist():
         by_next_page.setdefault(table[row, depth], []).append(row)
     branches = (np.array(branch) for branch in by_next_page.values() if len(branch) > 1)
-    apart = [group for branch in branches for group in _find_siblings(table, lengths, branch, depth + 1)]
+    apart = [
+        group for branch in branches for group in _find_siblings(table, lengths, branch, depth + 1)
+    ]
     return max(apart, [_Siblings(rows, depth)], key=_saving)
 
 
@@ -102,7 +121,8 @@ def _similar_lengths(rows: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarr
     rows = rows[np.argsort(-lengths[rows], kind="stable")]
     while len(rows):
         longest = lengths[rows[0]]
-        padding = (longest - lengths[rows]) * np.arange(len(rows), 0, -1)  # at least, from each row on
+        # The least padding that the rows from each one on would need.
+        padding = (longest - lengths[rows]) * np.arange(len(rows), 0, -1)
         fits = (4 * lengths[rows] >= 3 * longest) | (padding <= _KEYS_PER_CALL)
         count = min(int(fits.cumprod().sum()), max(1, _MOST_KEYS // longest))
         yield np.sort(rows[:count])
@@ -110,25 +130,37 @@ def _similar_lengths(rows: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarr
 
 
 def _make_block(
-    table: np.ndarray, starts: np.ndarray, stops: np.ndarray, rows: np.ndarray, shared: int, device: torch.device
+    table: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    rows: np.ndarray,
+    shared: int,
+    device: torch.device,
 ) -> _Block:
     """Each row's own keys are its positions from `starts` to `stops`."""
     positions = starts[:, None] + np.arange((stops - starts).max())
     is_padding = positions >= stops[:, None]
     hidden = None
     if is_padding.any():
-        positions = np.where(is_padding, starts[:, None], positions)  # a slot that was never written may hold NaN
-        hidden = torch.as_tensor(np.where(is_padding, -np.inf, 0)[:, None, None], dtype=torch.float32, device=device)
+        # A slot that was never written may hold NaN.
+        positions = np.where(is_padding, starts[:, None], positions)
+        hidden = torch.as_tensor(
+            np.where(is_padding, -np.inf, 0)[:, None, None], dtype=torch.float32, device=device
+        )
     own = table[rows[:, None], positions // PAGE] * PAGE + positions % PAGE
     return _Block(
         rows=torch.as_tensor(rows, device=device),
-        shared_slots=torch.as_tensor(slots_of(table[rows[0], :shared]), device=device) if shared else None,
+        shared_slots=torch.as_tensor(slots_of(table[rows[0], :shared]), device=device)
+        if shared
+        else None,
         own_slots=torch.as_tensor(own, device=device),
         hidden=hidden,
     )
 
 
-def _decode_blocks(blocks: list[_Block], query: Tensor, cache: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+def _decode_blocks(
+    blocks: list[_Block], query: Tensor, cache: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
     if len(blocks) == 1:
         return _decode_block(blocks[0], query, cache, scale, sinks)
     output = query.new_empty(*query.shape[:2], cache.shape[2] - query.shape[2])
@@ -138,7 +170,9 @@ def _decode_blocks(blocks: list[_Block], query: Tensor, cache: Tensor, scale: fl
     return output
 
 
-def _decode_block(block: _Block, query: Tensor, cache: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+def _decode_block(
+    block: _Block, query: Tensor, cache: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
     rows, _, size = query.shape
     _, key_heads, width = cache.shape
 
@@ -151,14 +185,21 @@ def _decode_block(block: _Block, query: Tensor, cache: Tensor, scale: float, sin
     keys, values = gather(block.own_slots.view(-1), rows)
     hidden = None if block.hidden is None else block.hidden.to(query.dtype)
     if sinks is not None:
-        scores = query.float() @ keys.float().mT * scale + (0 if block.hidden is None else block.hidden)
-        lse = torch.logaddexp(scores.logsumexp(3, keepdim=True), sinks.float().view(key_heads, -1, 1))
+        scores = query.float() @ keys.float().mT * scale + (
+            0 if block.hidden is None else block.hidden
+        )
+        lse = torch.logaddexp(
+            scores.logsumexp(3, keepdim=True), sinks.float().view(key_heads, -1, 1)
+        )
         return ((scores - lse).exp().to(values.dtype) @ values).flatten(1, 2)
     if block.shared_slots is None:
         with without_cudnn(query.device):
-            return scaled_dot_product_attention(query, keys, values, hidden, scale=scale).flatten(1, 2)
+            return scaled_dot_product_attention(query, keys, values, hidden, scale=scale).flatten(
+                1, 2
+            )
 
-    # All sequences' queries meet the shared keys in one product. The log-sum-exps weigh the two parts.
+    # All sequences' queries meet the shared keys in one product. The log-sum-exps weigh the two
+    # parts.
     with_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # noqa: SLF001 (torch's, not Megatron's)
     own, own_lse = with_lse(query, keys, values, attn_mask=hidden, scale=scale)
     together = query.transpose(0, 1).reshape(1, key_heads, -1, size)

@@ -21,14 +21,20 @@ _BLOCK_BYTES = 16 << 10  # of the keys that a program reads at once
 def _decode_kernel(
     query, cache, output, page_table, table_width, lengths, window, scale, sinks,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """QUERIES and the widths are GROUP and the sizes, padded to powers of two."""
     row, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     members = tl.arange(0, QUERIES)[:, None]
     heads = (row * KEY_HEADS + key_head) * GROUP + members
-    key_columns, value_columns = tl.arange(0, KEY_WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
-    queries = tl.load(query + heads * KEY_SIZE + key_columns, (members < GROUP) & (key_columns < KEY_SIZE), 0.0)
+    key_columns, value_columns = (
+        tl.arange(0, KEY_WIDTH)[None, :],
+        tl.arange(0, VALUE_WIDTH)[None, :],
+    )
+    queries = tl.load(
+        query + heads * KEY_SIZE + key_columns, (members < GROUP) & (key_columns < KEY_SIZE), 0.0
+    )
 
     # An online softmax over blocks of keys.
     max_score = tl.full([QUERIES], -float("inf"), tl.float32)
@@ -42,21 +48,32 @@ def _decode_kernel(
     for start in range(tl.maximum(length - window, 0), length, BLOCK):
         positions = start + tl.arange(0, BLOCK)
         seen = positions < length
-        slots = tl.load(page_table + row * table_width + positions // PAGE, seen, 0) * PAGE + positions % PAGE
+        slots = (
+            tl.load(page_table + row * table_width + positions // PAGE, seen, 0) * PAGE
+            + positions % PAGE
+        )
         entries = cache + ((slots * KEY_HEADS + key_head) * (KEY_SIZE + VALUE_SIZE))[:, None]
         keys = tl.load(entries + key_columns, seen[:, None] & (key_columns < KEY_SIZE), 0.0)
-        values = tl.load(entries + KEY_SIZE + value_columns, seen[:, None] & (value_columns < VALUE_SIZE), 0.0)
+        values = tl.load(
+            entries + KEY_SIZE + value_columns, seen[:, None] & (value_columns < VALUE_SIZE), 0.0
+        )
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where(seen[None, :], scores, -float("inf"))
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         exps, rescale = tl.exp(scores - new_max[:, None]), tl.exp(max_score - new_max)
         sum_exp = sum_exp * rescale + tl.sum(exps, 1)
-        sums = sums * rescale[:, None] + tl.dot(exps.to(values.dtype), values, input_precision="ieee")
+        sums = sums * rescale[:, None] + tl.dot(
+            exps.to(values.dtype), values, input_precision="ieee"
+        )
         max_score = new_max
 
     result = (sums / sum_exp[:, None]).to(output.dtype.element_ty)
-    tl.store(output + heads * VALUE_SIZE + value_columns, result, (members < GROUP) & (value_columns < VALUE_SIZE))
+    tl.store(
+        output + heads * VALUE_SIZE + value_columns,
+        result,
+        (members < GROUP) & (value_columns < VALUE_SIZE),
+    )
 
 
 def _padded(size: int) -> int:
@@ -77,7 +94,9 @@ def decode_pages(
     output = query.new_empty(rows, heads, value_size)
     block = _BLOCK_BYTES // (_padded(key_size) * cache.dtype.itemsize)
     # Triton launches on the current device, whichever one holds the tensors.
-    with torch.cuda.device(query.device) if query.device.type == "cuda" else contextlib.nullcontext():
+    with (
+        torch.cuda.device(query.device) if query.device.type == "cuda" else contextlib.nullcontext()
+    ):
         _decode_kernel[(rows, key_heads)](
             *(query.contiguous(), cache, output),
             *(page_table, page_table.shape[1], lengths),
@@ -91,9 +110,11 @@ def decode_pages(
             VALUE_WIDTH=_padded(value_size),
             PAGE=PAGE,
             BLOCK=min(64, max(_SMALLEST_PRODUCT, block)),
-            num_warps=8 if cache.dtype == torch.float32 else 4,  # without tensor cores, 4 would spill
+            # Without tensor cores, 4 would spill.
+            num_warps=8 if cache.dtype == torch.float32 else 4,
             num_stages=2,
-            maxnreg=168,  # left to itself, the assembler spills a few registers to fit more programs
+            # Left to itself, the assembler spills a few registers to fit more programs.
+            maxnreg=168,
             enable_fp_fusion=True,
         )
     return output

@@ -12,7 +12,10 @@ from torch import Tensor
 
 @contextlib.contextmanager
 def gathered(tensors: Sequence[Tensor], index: Tensor | None) -> Iterator[Sequence[Tensor]]:
-    """Yields `tensor[index]` for each. What autograd saves of these within the block, it gathers again in backward."""
+    """Yields `tensor[index]` for each.
+
+    What autograd saves of these within the block, it gathers again in backward.
+    """
     if index is None:
         yield tensors
         return
@@ -20,7 +23,10 @@ def gathered(tensors: Sequence[Tensor], index: Tensor | None) -> Iterator[Sequen
     if not torch.is_grad_enabled():
         yield copies
         return
-    recipes = {copy.untyped_storage(): _Recipe(tensor.detach(), index) for copy, tensor in zip(copies, tensors)}
+    recipes = {
+        copy.untyped_storage(): _Recipe(tensor.detach(), index)
+        for copy, tensor in zip(copies, tensors)
+    }
 
     def save(tensor: Tensor) -> Callable[[], Tensor]:
         recipe = recipes.get(tensor.untyped_storage())
@@ -34,7 +40,9 @@ def gathered(tensors: Sequence[Tensor], index: Tensor | None) -> Iterator[Sequen
 
 
 class _Recipe:
-    """Makes a copy again when backward first needs a view of it, and lets go of it with the last."""
+    """Makes a copy again when backward first needs a view of it, and lets go of it with
+    the last.
+    """
 
     def __init__(self, source: Tensor, index: Tensor) -> None:
         self._source, self._index = source, index

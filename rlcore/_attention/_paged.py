@@ -1,4 +1,7 @@
-"""Attention over a paged cache, [slots, key heads, key d + value d]. Slot s is place s % PAGE of page s // PAGE."""
+"""Attention over a paged cache, [slots, key heads, key d + value d].
+
+Slot s is place s % PAGE of page s // PAGE.
+"""
 
 from __future__ import annotations
 
@@ -29,21 +32,32 @@ class Span(NamedTuple):
 
 
 class PagedRuns:
-    """One pass, worked out on the host once for all layers. Its tokens are the spans', those of one token first.
+    """One pass, worked out on the host once for all layers.
+
+    Its tokens are the spans', those of one token first.
 
     `copies` maps slots to the slots whose content they take, which this same pass may write.
     """
 
-    def __init__(self, spans: Sequence[Span], copies: Mapping[int, int], device: torch.device) -> None:
-        self.new_slots = np.concatenate([np.zeros(0, np.int64), *(span.slots(span.start) for span in spans)])
+    def __init__(
+        self, spans: Sequence[Span], copies: Mapping[int, int], device: torch.device
+    ) -> None:
+        self.new_slots = np.concatenate(
+            [np.zeros(0, np.int64), *(span.slots(span.start) for span in spans)]
+        )
         self.tokens = len(self.new_slots)
         self.written = torch.as_tensor(self.new_slots, device=device)
-        self.copies = torch.tensor([[*copies], [*copies.values()]], device=device) if copies else None
+        self.copies = (
+            torch.tensor([[*copies], [*copies.values()]], device=device) if copies else None
+        )
 
         self.decoding = sum(span.stop - span.start == 1 for span in spans)
         pages, lengths = [span.pages for span in spans], [span.stop for span in spans]
-        plan = functools.partial(plan_decode, pages[: self.decoding], lengths[: self.decoding], device)
-        self.plan_decode: Callable[[int | None, bool], Decode] = functools.cache(plan)  # once for each kind of layer
+        plan = functools.partial(
+            plan_decode, pages[: self.decoding], lengths[: self.decoding], device
+        )
+        # It plans once for each kind of layer.
+        self.plan_decode: Callable[[int | None, bool], Decode] = functools.cache(plan)
 
         # The longer spans are runs over a pack of their keys, in which a shared one stands once.
         self.prefill: tuple[Tensor, RunList] | None = None
@@ -67,7 +81,10 @@ def attend_paged(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Stores the new keys and values, and attends. All are [tokens, 1, heads, d]; tokens past the spans' give 0."""
+    """Stores the new keys and values, and attends.
+
+    All are [tokens, 1, heads, d]; tokens past the spans' give 0.
+    """
     total, decoding, key_size = len(query), runs.decoding, key.shape[3]
     new = torch.cat([key, value], 3)[: runs.tokens, 0]
     cache.index_copy_(0, runs.written, new)
@@ -86,7 +103,9 @@ def attend_paged(
         pack = cache.index_select(0, slots)[:, None]
         keys, values = pack[..., :key_size], pack[..., key_size:]
         queries = query[decoding : runs.tokens]
-        parts.append(attend(queries, keys, values, prefill_runs, scale=scale, window=window, sinks=sinks))
+        parts.append(
+            attend(queries, keys, values, prefill_runs, scale=scale, window=window, sinks=sinks)
+        )
     if total > runs.tokens:
         parts.append(query.new_zeros(total - runs.tokens, 1, query.shape[2], value.shape[3]))
     return parts[0] if len(parts) == 1 else torch.cat(parts)

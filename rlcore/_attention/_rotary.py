@@ -1,4 +1,7 @@
-"""RoPE at any positions, with sines and cosines that all layers share. Megatron recomputes them twice in each."""
+"""RoPE at any positions, with sines and cosines that all layers share.
+
+Megatron recomputes them twice in each.
+"""
 
 import torch
 from torch import Tensor
@@ -6,7 +9,9 @@ from torch import Tensor
 
 class Rotation:
     def __init__(self, angles: Tensor, interleaved: bool, dtype: torch.dtype) -> None:
-        """`angles` is [tokens, 1, 1, rotated columns], as Megatron's rotary embedding lays them out."""
+        """`angles` is [tokens, 1, 1, rotated columns], as Megatron's rotary embedding lays them
+        out.
+        """
         self._width = width = angles.shape[-1]
         columns = torch.arange(width, device=angles.device)
         self._partners = columns ^ 1 if interleaved else columns.roll(width // 2)

@@ -1,4 +1,7 @@
-"""Which queries see which keys. It is worked out on the host once per pass, so no layer waits for the device."""
+"""Which queries see which keys.
+
+It is worked out on the host once per pass, so no layer waits for the device.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,14 @@ _MASK_ALIGNMENT = 16  # of its rows, or CUDA's SDPA would copy it in every layer
 
 
 class Segment(NamedTuple):
-    """Tokens that follow each other both in their sequence and in the pack. Segments fill a pack in order."""
+    """Tokens that follow each other both in their sequence and in the pack.
+
+    Segments fill a pack in order.
+    """
 
     length: int
-    context: np.ndarray  # the places in the pack of the sequence's tokens, from its first to the segment's last
+    # The places in the pack of the sequence's tokens, from its first to the segment's last.
+    context: np.ndarray
 
 
 class Run(NamedTuple):
@@ -41,14 +48,23 @@ class RunGroup(NamedTuple):
 def separate_segments(lengths: Sequence[int]) -> list[Segment]:
     """For sequences that share nothing."""
     ends = itertools.accumulate(lengths)
-    return [Segment(length, np.arange(end - length, end)) for length, end in zip(lengths, ends) if length]
+    return [
+        Segment(length, np.arange(end - length, end))
+        for length, end in zip(lengths, ends)
+        if length
+    ]
 
 
 class RunList:
     """The runs of one rank, in the order of its queries, over a pack of `pack_length` keys."""
 
     def __init__(
-        self, runs: list[Run], pack_length: int, device: torch.device, window: int | None = None, sink: bool = False
+        self,
+        runs: list[Run],
+        pack_length: int,
+        device: torch.device,
+        window: int | None = None,
+        sink: bool = False,
     ) -> None:
         self._runs, self.pack_length, self._device = runs, pack_length, device
         self._window, self._sink = window, sink
@@ -59,7 +75,10 @@ class RunList:
         self._masks: dict[tuple[int, int, torch.dtype], Tensor] = {}
 
     def narrowed(self, window: int | None, *, most_queries: int | None, sink: bool) -> RunList:
-        """Without the keys that lie before a run's window. With `sink`, all runs start with one key after the pack."""
+        """Without the keys that lie before a run's window.
+
+        With `sink`, all runs start with one key after the pack.
+        """
         if window is None and not sink:
             return self
         if (window, most_queries, sink) not in self._narrowed:
@@ -69,7 +88,9 @@ class RunList:
                 for start in range(len(keys) - queries, len(keys), step):
                     stop = min(start + step, len(keys))
                     seen = keys[max(0, start + 1 - window) if window else 0 : stop]
-                    runs.append(Run(stop - start, np.insert(seen, 0, self.pack_length) if sink else seen))
+                    runs.append(
+                        Run(stop - start, np.insert(seen, 0, self.pack_length) if sink else seen)
+                    )
             narrow = RunList(runs, self.pack_length + sink, self._device, window, sink)
             self._narrowed[window, most_queries, sink] = narrow
         return self._narrowed[window, most_queries, sink]
@@ -88,7 +109,9 @@ class RunList:
         return self._masks[queries, keys, dtype]
 
     def groups(self, max_keys: int) -> list[RunGroup]:
-        """Each run has its own copy of a shared key, so all at once could take the square of the pack's length."""
+        """Each run has its own copy of a shared key, so all at once could take the square of the
+        pack's length.
+        """
         if max_keys not in self._groups:
             groups: list[list[Run]] = []
             keys = 0
@@ -109,14 +132,21 @@ class RunList:
         in_place = sum(query_lengths) == sum(key_lengths) == self.pack_length
         index = None
         if not in_place:
-            index = torch.as_tensor(np.concatenate([run.keys for run in runs], dtype=np.int32), device=device)
+            index = torch.as_tensor(
+                np.concatenate([run.keys for run in runs], dtype=np.int32), device=device
+            )
         return RunGroup(query_lengths, key_lengths, cu_seqlens_q, cu_seqlens_k, index)
 
 
 class Runs(RunList):
-    """The runs of one context-parallel rank. `cp_places[r]` lists, in rising order, the places that rank r holds."""
+    """The runs of one context-parallel rank.
 
-    def __init__(self, segments: Sequence[Segment], cp_places: np.ndarray, cp_rank: int, device: torch.device) -> None:
+    `cp_places[r]` lists, in rising order, the places that rank r holds.
+    """
+
+    def __init__(
+        self, segments: Sequence[Segment], cp_places: np.ndarray, cp_rank: int, device: torch.device
+    ) -> None:
         self.cp_places = torch.as_tensor(cp_places, device=device)
 
         # A run ends where its segment does, or this rank's part of it.

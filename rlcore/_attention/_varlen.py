@@ -20,12 +20,18 @@ def _kernel() -> Callable[..., Tensor] | None:
         kernel = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     except ImportError:
         return None
-    return kernel if {"scale", "window_size", "enable_gqa"} <= inspect.signature(kernel).parameters.keys() else None
+    return (
+        kernel
+        if {"scale", "window_size", "enable_gqa"} <= inspect.signature(kernel).parameters.keys()
+        else None
+    )
 
 
 def _has_flash_attention(device: torch.device) -> bool:
     flags = torch.backends.cuda
-    built_and_allowed = device.type == "cuda" and flags.is_flash_attention_available() and flags.flash_sdp_enabled()
+    built_and_allowed = (
+        device.type == "cuda" and flags.is_flash_attention_available() and flags.flash_sdp_enabled()
+    )
     return built_and_allowed and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
@@ -34,7 +40,13 @@ def can_use_varlen(query: Tensor, value: Tensor, dropout: float) -> bool:
     # Up to 256 works in forward, but backward then needs more shared memory than some GPUs have.
     fits = batch == 1 and size == value.shape[3] and size % 8 == 0 and size <= 192
     half = query.dtype == value.dtype and query.dtype in (torch.bfloat16, torch.float16)
-    return fits and half and not dropout and _has_flash_attention(query.device) and _kernel() is not None
+    return (
+        fits
+        and half
+        and not dropout
+        and _has_flash_attention(query.device)
+        and _kernel() is not None
+    )
 
 
 def attend_varlen(
@@ -51,7 +63,8 @@ def attend_varlen(
         max(group.query_lengths),
         max(group.key_lengths),
         scale=scale,
-        window_size=(-1 if window is None else window - 1, 0),  # earlier and later keys, from the lower right
+        # Earlier and later keys, from the lower right.
+        window_size=(-1 if window is None else window - 1, 0),
         enable_gqa=query.shape[2] != key.shape[2],
     )
     return output.unsqueeze(1)

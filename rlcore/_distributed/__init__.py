@@ -1,4 +1,7 @@
-"""Groups, collectives, one way to compare ranks, and the context-parallel layout. Private to rlcore."""
+"""Groups, collectives, one way to compare ranks, and the context-parallel layout.
+
+Private to rlcore.
+"""
 
 from ._agreement import RankPair, Settings, collectively, raise_on_all
 from ._buckets import Bucket, Shape, default_bucket_bytes

@@ -1,4 +1,5 @@
-"""How the ranks of a collective call go on together or raise together, and compare what they were given.
+"""How the ranks of a collective call go on together or raise together, and compare what they were
+given.
 
     with collectively(groups) as ranks:
         check_int("step", step)  # if this raises on one rank, the block raises on all
@@ -6,7 +7,8 @@
         sizes = ranks.gather(size)
     total = sum(sizes)
 
-The ranks meet once, where the block ends. Blocks nest: an inner one's error goes on to the outer one's ranks.
+The ranks meet once, where the block ends. Blocks nest: an inner one's error goes on to the outer
+one's ranks.
 """
 
 from __future__ import annotations
@@ -39,7 +41,10 @@ Rule = Callable[[RankPair], str | None]  # says how the two values differ, if th
 def must_be_equal(pair: RankPair) -> str | None:
     if pair.first == pair.value or _as_lists(pair.first) == _as_lists(pair.value):
         return None
-    return f"{pair.name} is {pair.first} on rank {pair.first_rank}, but {pair.value} on rank {pair.rank}"
+    return (
+        f"{pair.name} is {pair.first} on rank {pair.first_rank}, "
+        f"but {pair.value} on rank {pair.rank}"
+    )
 
 
 def _as_lists(value: Any) -> Any:
@@ -70,7 +75,8 @@ class _Report(NamedTuple):
 class collectively:
     """A block that all ranks in the product of orthogonal `groups` run.
 
-    Each must make the same calls of `compare` and `gather` in it, in the same order. Send only small values.
+    Each must make the same calls of `compare` and `gather` in it, in the same order. Send only
+    small values.
     """
 
     def __init__(self, groups: Sequence[Group]) -> None:
@@ -90,7 +96,8 @@ class collectively:
         rule: Rule = must_be_equal,
         warn: Callable[[str], None] | None = None,
     ) -> None:
-        """A difference among the ranks that name the same `team` is a ValueError, or else goes to `warn`.
+        """A difference among the ranks that name the same `team` is a ValueError, or else goes to
+        `warn`.
 
         A rank may leave a setting out.
         """
@@ -98,13 +105,17 @@ class collectively:
         self._rules.append((rule, warn))
 
     def gather(self, value: _T) -> list[_T]:
-        """Returns a list that has every rank's value once the block has ended, with the last group outermost."""
+        """Returns a list that has every rank's value once the block has ended, with the last group
+        outermost.
+        """
         self._values.append(value)
         self._gathered.append([])
         return self._gathered[-1]
 
     def speak_for(self, inner: collectively) -> None:
-        """From here on, messages name the first rank of an inner block, so that all its ranks get the same one."""
+        """From here on, messages name the first rank of an inner block, so that all its ranks get
+        the same one.
+        """
         self._rank = inner._first_rank
 
     def __enter__(self) -> Self:
@@ -124,9 +135,13 @@ class collectively:
             if report.failure is not None:
                 raise _on_all_ranks(*report.failure) from error
         if len({(len(report.claims), len(report.values)) for report in reports}) > 1:
-            raise _on_all_ranks(ValueError, f"ranks {[report.rank for report in reports]} make different calls")
+            raise _on_all_ranks(
+                ValueError, f"ranks {[report.rank for report in reports]} make different calls"
+            )
         for index, (rule, warn) in enumerate(self._rules):
-            if difference := _find_difference([(report.rank, report.claims[index]) for report in reports], rule):
+            if difference := _find_difference(
+                [(report.rank, report.claims[index]) for report in reports], rule
+            ):
                 if warn is None:
                     raise _on_all_ranks(ValueError, difference)
                 warn(difference)
@@ -135,7 +150,9 @@ class collectively:
 
 
 def raise_on_all(failure: Exception | None, groups: Sequence[Group]) -> None:
-    """For an error that a rank has held back, because others were waiting for it in a collective."""
+    """For an error that a rank has held back, because others were waiting for it in a
+    collective.
+    """
     with collectively(groups):
         if failure is not None:
             raise failure
@@ -146,7 +163,9 @@ def _find_difference(claims: list[tuple[int, _Claim]], rule: Rule) -> str | None
     for rank, (team, settings) in sorted(claims, key=lambda claim: claim[0]):
         for name, value in settings.items():
             first_rank, first = firsts.setdefault((team, name), (rank, value))
-            if rank != first_rank and (difference := rule(RankPair(name, first_rank, first, rank, value))):
+            if rank != first_rank and (
+                difference := rule(RankPair(name, first_rank, first, rank, value))
+            ):
                 return difference
     return None
 

@@ -1,4 +1,7 @@
-"""A bucket is whole tensors of one dtype, end to end. With one dtype, each of them is aligned without padding."""
+"""A bucket is whole tensors of one dtype, end to end.
+
+With one dtype, each of them is aligned without padding.
+"""
 
 from __future__ import annotations
 

@@ -16,7 +16,9 @@ from ._groups import Group, group_size
 
 
 def all_gather(tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
-    """Stacks each tensor over the group, as [ranks, ...], in one collective whatever their dtypes."""
+    """Stacks each tensor over the group, as [ranks, ...], in one collective whatever
+    their dtypes.
+    """
     size = group_size(group)
     if size == 1:
         return [tensor.detach()[None] for tensor in tensors]
@@ -62,6 +64,10 @@ def all_reduce_max(numbers: Sequence[int], groups: Sequence[Group]) -> list[int]
     for group in groups:
         if group_size(group) > 1:
             device = wire_device(group)
-            reduced = torch.tensor(numbers, dtype=torch.int64, device=device) if reduced is None else reduced.to(device)
+            reduced = (
+                torch.tensor(numbers, dtype=torch.int64, device=device)
+                if reduced is None
+                else reduced.to(device)
+            )
             dist.all_reduce(reduced, dist.ReduceOp.MAX, group)
     return list(numbers) if reduced is None else reduced.tolist()

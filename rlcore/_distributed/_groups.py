@@ -1,4 +1,7 @@
-"""Process groups. Inside rlcore, None is a group of one; a caller's None goes through `or_world` or `or_pipeline`."""
+"""Process groups.
+
+Inside rlcore, None is a group of one; a caller's None goes through `or_world` or `or_pipeline`.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -43,12 +46,17 @@ def or_pipeline(group: Group) -> Group:
     or_world(group)
     group = megatron_group("pipeline_model") if group is None else group
     if group is None:
-        raise RuntimeError("Megatron's pipeline group is not set up; call rlcore.init_distributed() or pass group=")
+        raise RuntimeError(
+            "Megatron's pipeline group is not set up; call rlcore.init_distributed() or pass group="
+        )
     return group
 
 
 def differ_from_megatrons(groups: Mapping[str, Group]) -> bool:
-    """Whether any of these, by kind, has other ranks than Megatron's global group. None is left out."""
+    """Whether any of these, by kind, has other ranks than Megatron's global group.
+
+    None is left out.
+    """
     pairs = [(group, megatron_group(kind)) for kind, group in groups.items() if group is not None]
     ranks = dist.get_process_group_ranks
     return any(default is None or ranks(group) != ranks(default) for group, default in pairs)

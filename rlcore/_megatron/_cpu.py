@@ -1,6 +1,7 @@
 """Runs real Megatron on a CPU, by showing its modules a `torch` in which "cuda" means the CPU.
 
-Only Megatron sees the change: other code that asks for CUDA still fails. Nothing here happens on import.
+Only Megatron sees the change: other code that asks for CUDA still fails. Nothing here happens on
+import.
 """
 
 from __future__ import annotations
@@ -38,7 +39,10 @@ class _Proxy(types.ModuleType):
 
 
 class _Idle:
-    """A stream or an event. CPU work is finished when its call returns, so there is never anything to wait for."""
+    """A stream or an event.
+
+    CPU work is finished when its call returns, so there is never anything to wait for.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -67,7 +71,11 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _all_to_all_single(
-    output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
+    output: Tensor,
+    input: Tensor,
+    output_split_sizes: Any = None,
+    input_split_sizes: Any = None,
+    **kwargs: Any,
 ) -> Any:
     def as_ints(sizes: Any) -> Any:  # Megatron passes arrays, which gloo refuses
         return None if sizes is None else [int(size) for size in sizes]
@@ -119,8 +127,14 @@ class _AdaptLaterImports:
     def __init__(self, proxy: _Proxy) -> None:
         self._proxy = proxy
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name.startswith("megatron.") else None
+    def find_spec(
+        self, name: str, path: Any, target: Any = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = (
+            importlib.machinery.PathFinder.find_spec(name, path)
+            if name.startswith("megatron.")
+            else None
+        )
         if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             execute = spec.loader.exec_module
 
@@ -151,16 +165,21 @@ def _cuda_type_name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def on_cuda() -> bool:
     """Whether Megatron runs on GPUs in this process."""
-    return not in_cpu_mode() and torch.distributed.get_backend() != "gloo" and torch.cuda.is_available()
+    return (
+        not in_cpu_mode()
+        and torch.distributed.get_backend() != "gloo"
+        and torch.cuda.is_available()
+    )
 
 
 @patch
 @functools.cache
 def run_megatron_on_cpu() -> None:
-    """Lets Megatron, which names "cuda" throughout, run on the CPU and gloo for the rest of the process.
+    """Lets Megatron, which names "cuda" throughout, run on the CPU and gloo for the rest of the
+    process.
 
-    `init_distributed` does this by itself where there is no GPU. A framework that sets up Megatron's process groups on
-    its own calls it first. Calling it again does nothing.
+    `init_distributed` does this by itself where there is no GPU. A framework that sets up
+    Megatron's process groups on its own calls it first. Calling it again does nothing.
     """
     import_megatron()
     ignore_warnings_about_megatron()

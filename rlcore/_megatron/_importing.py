@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from ._versions import installed_version, patch_before
 
 _FALLBACK_NOTES = r"(?is).*(apex|transformer.?engine|absl|falling back|not installed|deprecated)"
-_DEPRECATED_COLLECTIVES = r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
+_DEPRECATED_COLLECTIVES = (
+    r"`torch\.distributed\.(reduce_scatter_tensor|all_gather_into_tensor)` is deprecated"
+)
 
 
 @contextlib.contextmanager
@@ -26,13 +28,17 @@ def import_megatron() -> None:
 
 def ignore_warnings_about_megatron() -> None:
     """For the rest of the process: torch's complaints about calls that only Megatron can change."""
-    warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf", module="megatron")
+    warnings.filterwarnings(
+        "ignore", "The .grad attribute of a Tensor that is not a leaf", module="megatron"
+    )
     warnings.filterwarnings("ignore", _DEPRECATED_COLLECTIVES)
 
 
 @patch_before((0, 17, 0))
 def define_router_gemm() -> None:
-    """Without Transformer Engine, the router reads the name `te_general_gemm`, which was never defined."""
+    """Without Transformer Engine, the router reads the name `te_general_gemm`, which was never
+    defined.
+    """
     from megatron.core.transformer.moe import moe_utils
 
     vars(moe_utils).setdefault("te_general_gemm", None)

@@ -21,10 +21,14 @@ class Source(NamedTuple):
 
 @dataclass
 class ModelRecord:
-    """Each chunk has one. It holds nothing that refers to the chunk, so a dropped model is freed at once."""
+    """Each chunk has one.
+
+    It holds nothing that refers to the chunk, so a dropped model is freed at once.
+    """
 
     source: Source | None = None
-    alters_logits: bool = False  # it works on its output layer's result, so the head cannot be fused
+    # The model works on its output layer's result, so the head cannot be fused.
+    alters_logits: bool = False
     gradients_are_reduced: bool = False  # its last backward ended in a reduction
 
     has_lora: bool = False  # also true on a pipeline stage that has no adapter

@@ -10,7 +10,8 @@ from typing import ParamSpec, TypeVar
 Version = tuple[int, int, int]
 NEWEST_TESTED: Version = (0, 21, 0)
 
-# Each patch's name, and the first version that no longer needs it. docs/architecture.md has the same list.
+# Each patch's name, and the first version that no longer needs it. docs/architecture.md has the
+# same list.
 PATCHES: dict[str, Version | None] = {}
 
 _P = ParamSpec("_P")
@@ -26,21 +27,29 @@ def installed_version() -> Version:
     if version > NEWEST_TESTED:
         installed, tested = (".".join(map(str, each)) for each in (version, NEWEST_TESTED))
         warnings.warn(
-            f"megatron-core {installed} is newer than {tested}, the newest that rlcore was tested with. "
-            "rlcore relies on some of its internals, so compare a few results with a tested version.",
+            f"megatron-core {installed} is newer than {tested}, "
+            "the newest that rlcore was tested with. "
+            "rlcore relies on some of its internals, "
+            "so compare a few results with a tested version.",
             stacklevel=1,
         )
     return version
 
 
 def patch(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Marks a function that reaches inside every version of Megatron. Its docstring gives the reason."""
+    """Marks a function that reaches inside every version of Megatron.
+
+    Its docstring gives the reason.
+    """
     PATCHES[function.__name__] = None
     return function
 
 
 def patch_before(fixed_in: Version) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
-    """Marks a workaround for a fault that `fixed_in` has mended. From that version on, the function does nothing."""
+    """Marks a workaround for a fault that `fixed_in` has mended.
+
+    From that version on, the function does nothing.
+    """
 
     def decorate(function: Callable[_P, None]) -> Callable[_P, None]:
         PATCHES[function.__name__] = fixed_in

@@ -1,4 +1,6 @@
-"""One view of whatever the caller passes as a model: a module or a list of chunks, wrapped or not."""
+"""One view of whatever the caller passes as a model: a module or a list of chunks,
+wrapped or not.
+"""
 
 from __future__ import annotations
 
@@ -31,14 +33,17 @@ def unwrap(chunk: Any) -> Any:
 def chunks_of(model: Any) -> list[Any]:
     chunks = list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model]
     if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
-        raise TypeError(f"model must be a Megatron model or a list of its chunks, not {type(model).__name__}")
+        raise TypeError(
+            f"model must be a Megatron model or a list of its chunks, not {type(model).__name__}"
+        )
     return chunks
 
 
 def _bridge_vocab_size(chunk: Any) -> int | None:
     """The size before Megatron-Bridge padded it, if it did.
 
-    Its providers are the model's `config`. Its builders leave a `model_config` on the outermost wrapper of theirs.
+    Its providers are the model's `config`. Its builders leave a `model_config` on the outermost
+    wrapper of theirs.
     """
     for layer in wrappers(chunk):
         for name in ("model_config", "config"):
@@ -49,14 +54,21 @@ def _bridge_vocab_size(chunk: Any) -> int | None:
 
 
 class ModelView:
-    """`chunks` are this rank's virtual-pipeline stages as the caller wrapped them, and `cores` the bare models."""
+    """`chunks` are this rank's virtual-pipeline stages as the caller wrapped them, and `cores` the
+    bare models.
+    """
 
-    def __init__(self, model: Any, pg_collection: Any = None, vocab_size: int | None = None) -> None:
+    def __init__(
+        self, model: Any, pg_collection: Any = None, vocab_size: int | None = None
+    ) -> None:
         self.chunks = chunks_of(model)
         self.cores = list(map(unwrap, self.chunks))
         core = self.cores[0]
         if not hasattr(getattr(core, "config", None), "sequence_parallel"):
-            raise TypeError(f"model must be a Megatron model, with a TransformerConfig, not {type(core).__name__}")
+            raise TypeError(
+                "model must be a Megatron model, with a TransformerConfig, "
+                f"not {type(core).__name__}"
+            )
         installed_version()  # for its warning
         self.config = core.config
         self.groups: Any = pg_collection or getattr(core, "pg_collection", None)
@@ -80,7 +92,11 @@ class ModelView:
         padded = getattr(core, "vocab_size", None)
         size = self._vocab_size
         if size is None:
-            size = getattr(core, "unpadded_vocab_size", None) or _bridge_vocab_size(self.chunks[0]) or padded
+            size = (
+                getattr(core, "unpadded_vocab_size", None)
+                or _bridge_vocab_size(self.chunks[0])
+                or padded
+            )
         if size is None:
             raise ValueError("the model has no vocab_size; pass vocab_size=")
         check_int("vocab_size", size)
@@ -112,8 +128,14 @@ class ModelView:
             yield from core.parameters()
 
     def layers(self) -> list[Any]:
-        """This rank's decoder layers, or none if the model keeps them in another place than `GPTModel` does."""
-        return [layer for core in self.cores for layer in getattr(getattr(core, "decoder", None), "layers", ())]
+        """This rank's decoder layers, or none if the model keeps them in another place than
+        `GPTModel` does.
+        """
+        return [
+            layer
+            for core in self.cores
+            for layer in getattr(getattr(core, "decoder", None), "layers", ())
+        ]
 
     def adapters(self) -> list[Any]:
         """This rank's."""
@@ -123,18 +145,29 @@ class ModelView:
         return any(type(module).__name__ == class_name for module in self.modules())
 
     def check_resident(self, *, training: bool, loading: bool = False) -> None:
-        """That the weights are fit for use. A call that is `loading` all of them may find them half loaded."""
+        """That the weights are fit for use.
+
+        A call that is `loading` all of them may find them half loaded.
+        """
         if not loading:
             self.weights.check_whole()
         for parameter in self.parameters():
             gradient = getattr(parameter, "main_grad", parameter.grad) if training else None
             if is_offloaded(parameter) or (gradient is not None and is_offloaded(gradient)):
-                call = "prepare_for_training(model, optimizer)" if training else "prepare_for_lp_inference(model)"
+                call = (
+                    "prepare_for_training(model, optimizer)"
+                    if training
+                    else "prepare_for_lp_inference(model)"
+                )
                 raise RuntimeError(f"the model is offloaded; call rlcore.{call} first")
 
 
 def view_or_raise(
-    model: Any, pg_collection: Any = None, vocab_size: int | None = None, *, all_replicas: bool = True
+    model: Any,
+    pg_collection: Any = None,
+    vocab_size: int | None = None,
+    *,
+    all_replicas: bool = True,
 ) -> ModelView:
     """For a call that begins `collectively`, over the replica or over all ranks of the model."""
     with contextlib.suppress(TypeError):

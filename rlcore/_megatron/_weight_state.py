@@ -25,10 +25,11 @@ class Checksums(NamedTuple):
 
 
 class WeightState:
-    """All that changes a model's weights tells this object, and whoever keeps a result of theirs asks it.
+    """All that changes a model's weights tells this object, and whoever keeps a result of theirs
+    asks it.
 
-    It keeps its state in the chunks' records, so every view of a model gives the same answers. Code outside rlcore
-    may write to the weights without telling. Only `checksums` shows that.
+    It keeps its state in the chunks' records, so every view of a model gives the same answers. Code
+    outside rlcore may write to the weights without telling. Only `checksums` shows that.
     """
 
     def __init__(self, cores: list[Any]) -> None:
@@ -37,7 +38,9 @@ class WeightState:
 
     @property
     def changes(self) -> int:
-        """Grows whenever the weights have changed or may be about to, on all ranks of the model alike."""
+        """Grows whenever the weights have changed or may be about to, on all ranks of the model
+        alike.
+        """
         return self._records[0].weight_changes
 
     def note_change(self) -> None:
@@ -46,7 +49,10 @@ class WeightState:
 
     @property
     def adapters_off(self) -> bool:
-        """This changes what the model computes, though no tensor changes. Replicas may differ in it."""
+        """This changes what the model computes, though no tensor changes.
+
+        Replicas may differ in it.
+        """
         return self._records[0].adapters_off
 
     @contextlib.contextmanager
@@ -59,9 +65,13 @@ class WeightState:
             yield
 
     def begin_load(self) -> None:
-        """Until `end_load`, the model counts as half loaded: rlcore's calls and its own `forward` refuse."""
+        """Until `end_load`, the model counts as half loaded: rlcore's calls and its own `forward`
+        refuse.
+        """
         for core, record in zip(self._cores, self._records):
-            record.half_loaded = record.half_loaded or core.register_forward_pre_hook(_refuse_half_loaded, prepend=True)
+            record.half_loaded = record.half_loaded or core.register_forward_pre_hook(
+                _refuse_half_loaded, prepend=True
+            )
 
     def end_load(self) -> None:
         for record in self._records:
@@ -93,4 +103,6 @@ def _sample(tensors: list[Tensor]) -> bytes:
 
 
 def _refuse_half_loaded(*_: Any) -> None:
-    raise RuntimeError("the model is half loaded, since a load failed midway; load all its weights again")
+    raise RuntimeError(
+        "the model is half loaded, since a load failed midway; load all its weights again"
+    )

@@ -1,7 +1,17 @@
-"""Rows to microbatches, and per-token results back to rows. Names outside `__all__` are for rlcore's own use."""
+"""Rows to microbatches, and per-token results back to rows.
+
+Names outside `__all__` are for rlcore's own use.
+"""
 
 from ._balance import balance_rows, distinct_tokens
-from ._fields import check_fields, check_ids, check_kept_sets, check_positions, find_non_finite, warn_of_foreign_masks
+from ._fields import (
+    check_fields,
+    check_ids,
+    check_kept_sets,
+    check_positions,
+    find_non_finite,
+    warn_of_foreign_masks,
+)
 from ._fingerprint import fingerprint, same_batch
 from ._layout import MicrobatchLayout
 from ._microbatch import Microbatch

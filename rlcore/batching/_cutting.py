@@ -1,4 +1,6 @@
-"""Cuts a prefix tree into pieces that fit a budget, so that few tokens are repeated, and packs those into bins."""
+"""Cuts a prefix tree into pieces that fit a budget, so that few tokens are repeated, and packs
+those into bins.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +18,10 @@ from ._work import Work
 
 Bins = list[list[int]]  # of indices into the sizes that were packed
 
-_OPEN_PIECES = 16  # of a subtree's pieces, only the lightest are packed again further up, which keeps cutting linear
-_NEGLIGIBLE = 0.01  # a prefix that costs no more than this share of its subtree does not hold the subtree together
+# Of a subtree's pieces, only the lightest are packed again further up, which keeps cutting linear.
+_OPEN_PIECES = 16
+# A prefix that costs no more than this share of its subtree does not hold the subtree together.
+_NEGLIGIBLE = 0.01
 
 
 @dataclass
@@ -41,7 +45,10 @@ class _Branch(NamedTuple):
 
 
 class GroupTree:
-    """The prefix tree of groups of rows that must stay together. A group lies where its longest row does."""
+    """The prefix tree of groups of rows that must stay together.
+
+    A group lies where its longest row does.
+    """
 
     def __init__(self, work: Work, rows_per_group: int, row_multiple: int = 1) -> None:
         """Rows that share nothing are padded to `row_multiple`."""
@@ -53,12 +60,16 @@ class GroupTree:
         elif rows_per_group == 1:
             self.sizes = work.lengths.tolist()
         else:
-            self.sizes = [work.count(range(first, first + rows_per_group)) for first in first_rows.tolist()]
+            self.sizes = [
+                work.count(range(first, first + rows_per_group)) for first in first_rows.tolist()
+            ]
         tree = work.tree((first_rows + lengths.argmax(1)).tolist())
         self.order, self.shared = [row // rows_per_group for row in tree.rows], tree.shared
 
     def rows_in(self, bins: Bins) -> list[np.ndarray]:
-        """Deals out the groups with nothing to compute, which are in no piece, to the bins that have others."""
+        """Deals out the groups with nothing to compute, which are in no piece, to the bins that
+        have others.
+        """
         idle = [group for group, size in enumerate(self.sizes) if not size]
         bins = [list(groups) for groups in bins]
         takers = [groups for groups in bins if groups] or bins
@@ -67,9 +78,14 @@ class GroupTree:
         return [rows_of(groups, self.rows_per_group) for groups in bins]
 
     def cut(self, capacity: int) -> Pieces:
-        """A subtree that fits stays whole. One that does not is packed into as few pieces as will do."""
+        """A subtree that fits stays whole.
+
+        One that does not is packed into as few pieces as will do.
+        """
         if not any(self.shared):
-            return Pieces(0, [self.sizes[group] for group in self.order], [[group] for group in self.order])
+            return Pieces(
+                0, [self.sizes[group] for group in self.order], [[group] for group in self.order]
+            )
         common = min(self.shared[1:])
         finished: list[TreePiece] = []
         path = [_Branch(common, finished)]  # from the root to the current group
@@ -85,10 +101,17 @@ class GroupTree:
             else:
                 path.append(_Branch(next_shared, pieces))
         finished = _absorb_prefixes(finished, common)
-        return Pieces(common, [piece.size - common for piece in finished], [piece.groups for piece in finished])
+        return Pieces(
+            common,
+            [piece.size - common for piece in finished],
+            [piece.groups for piece in finished],
+        )
 
     def level_stretches(self, parts: int) -> tuple[int, Bins]:
-        """Cuts the depth-first order into `parts` stretches, with the least work in the busiest. Returns that too."""
+        """Cuts the depth-first order into `parts` stretches, with the least work in the busiest.
+
+        Returns that too.
+        """
         count = len(self.order)
         new_tokens = [self.sizes[group] - shared for group, shared in zip(self.order, self.shared)]
         before = [0, *itertools.accumulate(new_tokens)]
@@ -103,8 +126,12 @@ class GroupTree:
 
         longest = max(self.sizes, default=0)
         budgets = range(longest, max(longest, before[-1]) + 1)
-        busiest = budgets[bisect.bisect_left(budgets, True, key=lambda budget: bounds(budget)[-1] == count)]
-        return busiest, [self.order[start:end] for start, end in itertools.pairwise(bounds(busiest))]
+        busiest = budgets[
+            bisect.bisect_left(budgets, True, key=lambda budget: bounds(budget)[-1] == count)
+        ]
+        return busiest, [
+            self.order[start:end] for start, end in itertools.pairwise(bounds(busiest))
+        ]
 
 
 def _pack(pieces: list[TreePiece], depth: int, capacity: int) -> list[TreePiece]:
@@ -124,7 +151,10 @@ def _pack(pieces: list[TreePiece], depth: int, capacity: int) -> list[TreePiece]
 def _absorb_prefixes(pieces: list[TreePiece], depth: int) -> list[TreePiece]:
     """A piece that ends at `depth` is free beside any other, and so should never be alone."""
     longer = [piece for piece in pieces if piece.size > depth]
-    return [_join([*(piece for piece in pieces if piece.size == depth), *longer[:1]], depth), *longer[1:]]
+    return [
+        _join([*(piece for piece in pieces if piece.size == depth), *longer[:1]], depth),
+        *longer[1:],
+    ]
 
 
 def _join(pieces: list[TreePiece], depth: int) -> TreePiece:
@@ -166,7 +196,10 @@ def best_fit(sizes: Sequence[int], capacity: int) -> Bins:
 
 
 def spread(sizes: Sequence[int], count: int, capacity: float = math.inf) -> Bins | None:
-    """Level bins: each item goes to the lightest. None on overflow, which needs bins that are nearly full anyway."""
+    """Level bins: each item goes to the lightest.
+
+    None on overflow, which needs bins that are nearly full anyway.
+    """
     bins: Bins = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
     for item in _largest_first(sizes):

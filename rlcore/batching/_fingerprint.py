@@ -27,7 +27,8 @@ class FieldPrint(NamedTuple):
 
 
 def _describe(value: Any, tensors: list[Tensor], parents: tuple[int, ...] = ()) -> str:
-    """Plain data by its content, and other objects not at all: equal ones may differ in any attribute or address.
+    """Plain data by its content, and other objects not at all: equal ones may differ in any
+    attribute or address.
 
     The contents of tensors are left to the caller, in `tensors`.
     """
@@ -54,8 +55,13 @@ def _describe(value: Any, tensors: list[Tensor], parents: tuple[int, ...] = ()) 
     if isinstance(value, set | frozenset):
         return _listing(sorted(_describe(item, [], parents) for item in value))
     if isinstance(value, dict | UserDict):
-        items = sorted(((_describe(key, [], parents), item) for key, item in value.items()), key=lambda pair: pair[0])
-        return _listing(f"{key}: {_describe(item, tensors, parents)}" for key, item in items if key != _OPAQUE)
+        items = sorted(
+            ((_describe(key, [], parents), item) for key, item in value.items()),
+            key=lambda pair: pair[0],
+        )
+        return _listing(
+            f"{key}: {_describe(item, tensors, parents)}" for key, item in items if key != _OPAQUE
+        )
     return _OPAQUE
 
 
@@ -72,14 +78,22 @@ def _item_checksums(items: Sequence[Any]) -> np.ndarray:
         for tensor in found:
             tensors.setdefault(tensor.device, []).append((row, as_bytes(tensor)))
     for on_device in tensors.values():  # one wait for each device
-        on_host = torch.cat([data for _, data in on_device]).cpu().split([len(data) for _, data in on_device])
+        on_host = (
+            torch.cat([data for _, data in on_device])
+            .cpu()
+            .split([len(data) for _, data in on_device])
+        )
         for (row, _), data in zip(on_device, on_host):
             checksums[row] = digest(str(checksums[row]), data.numpy())
     return np.array(checksums, np.uint64)
 
 
-def fingerprint(rows: Rows, *, with_lists: bool, routes: str | None = None) -> dict[str, FieldPrint]:
-    """The shape and per-row checksums of each field. Lists that nothing will read count only by their length.
+def fingerprint(
+    rows: Rows, *, with_lists: bool, routes: str | None = None
+) -> dict[str, FieldPrint]:
+    """The shape and per-row checksums of each field.
+
+    Lists that nothing will read count only by their length.
 
     The field that `routes` names counts as it will be replayed, whatever its form.
     """
@@ -99,7 +113,9 @@ def fingerprint(rows: Rows, *, with_lists: bool, routes: str | None = None) -> d
 
 def same_batch(pair: RankPair) -> str | None:
     """The rule for comparing fingerprints. It says where the second differs from the first."""
-    ranks = f"ranks {pair.first_rank} and {pair.rank} hold one model replica, but their batches differ"
+    ranks = (
+        f"ranks {pair.first_rank} and {pair.rank} hold one model replica, but their batches differ"
+    )
     if names := pair.first.keys() ^ pair.value.keys():
         return f"{ranks}: only one has field {min(names)!r}"
     for name, ours in pair.first.items():

@@ -1,4 +1,6 @@
-"""Where the tokens of some rows lie in a microbatch: the way in for inputs, and the way out for results."""
+"""Where the tokens of some rows lie in a microbatch: the way in for inputs, and the way out for
+results.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +41,13 @@ class MicrobatchLayout:
         cp_group: Group,
         device: torch.device,
     ) -> None:
-        self.rows, self.members, self.packed, self.cp_group, self.device = rows, members, packed, cp_group, device
+        self.rows, self.members, self.packed, self.cp_group, self.device = (
+            rows,
+            members,
+            packed,
+            cp_group,
+            device,
+        )
         self._is_tree = work.forest is not None
         if self._is_tree:
             self._placement = placement = place_tree(work, members, alignment)
@@ -54,7 +62,9 @@ class MicrobatchLayout:
 
         member, self._column = placement.member[self._own], placement.column[self._own]
         self._row = members[member] if len(members) else member
-        self._length = rows.lengths[self._row] * ~placement.padding[self._own] if len(members) else 0 * member
+        self._length = (
+            rows.lengths[self._row] * ~placement.padding[self._own] if len(members) else 0 * member
+        )
         self.padding = self._column >= self._length
         # On all context-parallel ranks together. An empty row takes a place, but has no token.
         self.token_count = int(min(rows.lengths[members].sum(), (~placement.padding).sum()))
@@ -73,7 +83,10 @@ class MicrobatchLayout:
         row = self._row.copy()
         row[is_scored] = self.members[scoring_member[is_scored]]
         # A rank without rows may lack the fields as well.
-        fields = {name: self._local(self.rows.fields.get(name, ids[..., None]), row, 1) for name in target_fields}
+        fields = {
+            name: self._local(self.rows.fields.get(name, ids[..., None]), row, 1)
+            for name in target_fields
+        }
         return Microbatch(
             input_ids=self._local(ids, self._row),
             targets=self._local(ids, self._row, 1),
@@ -85,7 +98,9 @@ class MicrobatchLayout:
 
     def runs(self) -> Runs:
         """For the attention, in a pack."""
-        return Runs(self._placement.segments, self._cp_places, group_rank(self.cp_group), self.device)
+        return Runs(
+            self._placement.segments, self._cp_places, group_rank(self.cp_group), self.device
+        )
 
     @property
     def longest(self) -> int:
@@ -110,18 +125,28 @@ class MicrobatchLayout:
         return torch.zeros(1, *value.shape[1:], dtype=value.dtype, device=self.device)
 
     def routes(self, layers: slice) -> Tensor:
-        """This rank's [b, s, layers, k]. Padding gets -1: one expert k times would upset the all-to-all's sizes."""
+        """This rank's [b, s, layers, k].
+
+        Padding gets -1: one expert k times would upset the all-to-all's sizes.
+        """
         assert self.rows.routes is not None
         return self._local(self.rows.routes[:, :, layers], self._row, fill=-1)
 
     def gather(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From this rank's [b, s, ...] to all of the microbatch's places, flat. One collective under CP."""
+        """From this rank's [b, s, ...] to all of the microbatch's places, flat.
+
+        One collective under CP.
+        """
         cp_places = torch.as_tensor(self._cp_places, device=self.device)
         whole = gather_sequences(list(outputs.values()), cp_places, self.cp_group)
         return {name: value.flatten(0, 1) for name, value in zip(outputs, whole)}
 
-    def unpack(self, flat: dict[str, Tensor], which: np.ndarray) -> tuple[dict[str, Tensor], Tensor]:
-        """Some of the members as [b, s, ...] where entry t is about token t, zero where not scored, and their mask."""
+    def unpack(
+        self, flat: dict[str, Tensor], which: np.ndarray
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Some of the members as [b, s, ...] where entry t is about token t, zero where not scored,
+        and their mask.
+        """
         members = self.members[which]
         shape = len(members), max(1, int(self.rows.lengths[members].max()))
         chosen = np.isin(self._scored.member, which)
@@ -135,28 +160,45 @@ class MicrobatchLayout:
         return sequences, torch.as_tensor(self._mask[which, : shape[1]], device=self.device)
 
     def write(self, flat: dict[str, Tensor], results: dict[str, Tensor]) -> None:
-        """Stores the members' scores in `results`, on the batch's device: [B, S, ...], or per sequence [B, ...]."""
+        """Stores the members' scores in `results`, on the batch's device: [B, S, ...], or per
+        sequence [B, ...].
+        """
         device = self.rows.mask.device
         row = self.members[self._scored.member]
         callers_column = self._scored.column + self.rows.left_padding[row]
         index = tuple(
-            torch.as_tensor(np.stack([row] if self.rows.per_sequence else [row, callers_column]), device=device)
+            torch.as_tensor(
+                np.stack([row] if self.rows.per_sequence else [row, callers_column]), device=device
+            )
         )
         shape = self.rows.mask.shape[: len(index)]
         place = torch.as_tensor(self._scored.place, device=self.device)
         for name, value in flat.items():
             if name not in results:
-                results[name] = torch.zeros(*shape, *value.shape[1:], dtype=value.dtype, device=device)
+                results[name] = torch.zeros(
+                    *shape, *value.shape[1:], dtype=value.dtype, device=device
+                )
             results[name][index] = value.detach()[place].to(device)
 
     def by_token(self, flat: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The caller's row and column of each token computed as an input, and its entry, on the batch's device."""
-        paths = [path[:length] for path, length in zip(self._placement.paths, self.rows.lengths[self.members])]
+        """The caller's row and column of each token computed as an input, and its entry, on the
+        batch's device.
+        """
+        paths = [
+            path[:length]
+            for path, length in zip(self._placement.paths, self.rows.lengths[self.members])
+        ]
         row = np.repeat(self.members, list(map(len, paths)))
-        column = np.concatenate([np.arange(len(path)) for path in paths]) + self.rows.left_padding[row]
+        column = (
+            np.concatenate([np.arange(len(path)) for path in paths]) + self.rows.left_padding[row]
+        )
         device = self.rows.mask.device
         rows, columns = torch.as_tensor(np.stack([row, column]), device=device)
-        return rows, columns, flat[torch.as_tensor(np.concatenate(paths), device=self.device)].to(device)
+        return (
+            rows,
+            columns,
+            flat[torch.as_tensor(np.concatenate(paths), device=self.device)].to(device),
+        )
 
     @functools.cached_property
     def _mask(self) -> np.ndarray:
@@ -171,9 +213,13 @@ class MicrobatchLayout:
         return _ScoredTokens(member, column, places[path_starts[member] + column - self.rows.shift])
 
     def _local(self, value: Tensor, row: np.ndarray, shift: int = 0, fill: int = 0) -> Tensor:
-        """From [B, S, ...] to this rank's [b, s, ...], `shift` tokens ahead, with `fill` past each sequence's end."""
+        """From [B, S, ...] to this rank's [b, s, ...], `shift` tokens ahead, with `fill` past each
+        sequence's end.
+        """
         if self.is_filler:
-            return torch.full((*self._own.shape, *value.shape[2:]), fill, dtype=value.dtype, device=self.device)
+            return torch.full(
+                (*self._own.shape, *value.shape[2:]), fill, dtype=value.dtype, device=self.device
+            )
         inside = self._column + shift < self._length
         index = np.stack([row, (self._column + shift) * inside, ~inside])
         rows, columns, outside = torch.as_tensor(index, device=value.device)
@@ -187,6 +233,10 @@ class MicrobatchLayout:
         from megatron.core.packed_seq_params import PackedSeqParams
 
         spans = self._placement.stretches
-        cu_seqlens = torch.as_tensor(np.append(0, np.cumsum(spans)), dtype=torch.int32, device=self.device)
+        cu_seqlens = torch.as_tensor(
+            np.append(0, np.cumsum(spans)), dtype=torch.int32, device=self.device
+        )
         longest = int(spans.max())
-        return PackedSeqParams("thd", cu_seqlens, cu_seqlens, cu_seqlens, cu_seqlens, longest, longest)
+        return PackedSeqParams(
+            "thd", cu_seqlens, cu_seqlens, cu_seqlens, cu_seqlens, longest, longest
+        )

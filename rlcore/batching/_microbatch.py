@@ -13,8 +13,9 @@ from torch import Tensor
 class Microbatch:
     """This rank's tokens, already packed and CP-sharded: [b, s], where b is 1 when packed.
 
-    `targets[i, j]` is the token that follows `input_ids[i, j]` in its sequence, and `mask` says where it is scored.
-    `fields` holds further per-token tensors that a post-processor reads, aligned with `targets`.
+    `targets[i, j]` is the token that follows `input_ids[i, j]` in its sequence, and `mask` says
+    where it is scored. `fields` holds further per-token tensors that a post-processor reads,
+    aligned with `targets`.
     """
 
     input_ids: Tensor

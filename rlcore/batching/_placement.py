@@ -11,7 +11,8 @@ from ._cutting import round_up
 from ._plan import Alignment
 from ._work import Work
 
-_SHORTEST_CHUNK = 128  # of a context-parallel rank: shorter ones would read all their keys for a few queries
+# In a shorter chunk, a context-parallel rank would read all the keys for a few queries.
+_SHORTEST_CHUNK = 128
 
 
 class Placement(NamedTuple):
@@ -22,14 +23,20 @@ class Placement(NamedTuple):
 
     paths: list[np.ndarray]  # for each member, the places of its computed positions
     segments: list[Segment]
-    stretches: np.ndarray  # the lengths of the parts that context parallelism splits, each on its own
+    # The lengths of the parts that context parallelism splits, each on its own.
+    stretches: np.ndarray
 
 
 def place_rows(work: Work, members: np.ndarray, alignment: Alignment, *, packed: bool) -> Placement:
-    """One after another, each padded: Megatron's pack, or the rows of a padded microbatch. Each is a stretch."""
+    """One after another, each padded: Megatron's pack, or the rows of a padded microbatch.
+
+    Each is a stretch.
+    """
     lengths = work.lengths[members]
     computed = np.flatnonzero(lengths)
-    spans = round_up(lengths[computed] if len(computed) else np.ones(1, np.int64), alignment.sequence)
+    spans = round_up(
+        lengths[computed] if len(computed) else np.ones(1, np.int64), alignment.sequence
+    )
     if packed:
         if spans.max() == 1:  # as in a filler; cuDNN's backward refuses that
             spans[-1] = 2
@@ -43,12 +50,16 @@ def place_rows(work: Work, members: np.ndarray, alignment: Alignment, *, packed:
         paths[index] = np.arange(start, start + lengths[index])
     member = np.repeat(computed, spans) if len(computed) else np.zeros_like(column)
     padding = column >= (lengths[member] if len(computed) else 0)
-    # Padding counts as part of its sequence: under a causal mask it cannot reach the tokens before it.
+    # Padding counts as part of its sequence: under a causal mask it cannot reach the tokens before
+    # it.
     return Placement(member, column, padding, paths, separate_segments(spans.tolist()), spans)
 
 
 def place_tree(work: Work, members: np.ndarray, alignment: Alignment) -> Placement:
-    """Depth first: each row adds the positions that no earlier one has. Only the end of the pack is padded."""
+    """Depth first: each row adds the positions that no earlier one has.
+
+    Only the end of the pack is padded.
+    """
     tree = work.tree(members.tolist())
     if not tree.rows:
         return place_rows(work, members, alignment, packed=True)
@@ -59,9 +70,12 @@ def place_tree(work: Work, members: np.ndarray, alignment: Alignment) -> Placeme
     paths = [np.zeros(0, np.int64)] * len(members)
     segments: list[Segment] = []
     path = paths[0]
-    for index, shared, start, own in zip(indices.tolist(), tree.shared, starts.tolist(), own_lengths.tolist()):
+    for index, shared, start, own in zip(
+        indices.tolist(), tree.shared, starts.tolist(), own_lengths.tolist()
+    ):
         path = paths[index] = np.concatenate([path[:shared], np.arange(start, start + own)])
-        if shared and path[shared - 1] == start - 1:  # it goes on where the last segment ends, as a next turn does
+        # The row goes on where the last segment ends, as a next turn does.
+        if shared and path[shared - 1] == start - 1:
             segments[-1] = Segment(segments[-1].length + own, path)
         else:
             segments.append(Segment(own, path))
@@ -73,11 +87,16 @@ def place_tree(work: Work, members: np.ndarray, alignment: Alignment) -> Placeme
     member, column = np.zeros((2, len(places)), np.int64)
     member[:tokens] = np.repeat(indices, own_lengths)
     column[:tokens] = places[:tokens] - np.repeat(starts - tree.shared, own_lengths)
-    return Placement(member, column, places >= tokens, paths, segments, _stretches(segments, alignment))
+    return Placement(
+        member, column, places >= tokens, paths, segments, _stretches(segments, alignment)
+    )
 
 
 def _stretches(segments: list[Segment], alignment: Alignment) -> np.ndarray:
-    """A long segment is split on its own, which levels its attention too. Short neighbours are split as one."""
+    """A long segment is split on its own, which levels its attention too.
+
+    Short neighbours are split as one.
+    """
     lengths = np.array([segment.length for segment in segments])
     is_long = lengths >= _SHORTEST_CHUNK * alignment.sequence
     begins = is_long | np.append(True, is_long[:-1])

@@ -1,4 +1,7 @@
-"""Decides which rows share a microbatch. Host arithmetic only, and the same on every rank of a replica."""
+"""Decides which rows share a microbatch.
+
+Host arithmetic only, and the same on every rank of a replica.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,10 @@ _WORTH_LEVELLING = 0.1  # of the largest microbatch
 @dataclass(frozen=True)
 class Alignment:
     sequence: int = 1  # in Megatron's packs, every sequence is a multiple of this
-    total: int = 1  # and so is a pack, or the width of a padded microbatch; a multiple of `sequence`
-    width: int = 1  # a padded microbatch is widened further to a multiple of this, outside the token budget
+    # A pack, or the width of a padded microbatch, is a multiple of this, which `sequence` divides.
+    total: int = 1
+    # A padded microbatch is widened further to a multiple of this, outside the token budget.
+    width: int = 1
 
     @staticmethod
     def of(cp: int, local_multiple: int, width_multiple: int = 1) -> Alignment:
@@ -29,7 +34,9 @@ class Alignment:
 
 
 class Planner:
-    """Knows the fewest microbatches that the rows need, and cuts them into any count from that up."""
+    """Knows the fewest microbatches that the rows need, and cuts them into any count
+    from that up.
+    """
 
     def __init__(
         self,
@@ -69,7 +76,8 @@ class Planner:
     def cut(self, count: int, *, lockstep: bool = False) -> list[np.ndarray]:
         """The rows of `count` microbatches. An empty one is a filler.
 
-        In `lockstep`, ranks wait for each other's microbatches, so a few repeated tokens are worth level ones.
+        In `lockstep`, ranks wait for each other's microbatches, so a few repeated tokens are worth
+        level ones.
         """
         if self._given is not None:
             return self._given + [np.zeros(0, np.int64)] * (count - len(self._given))
@@ -80,7 +88,11 @@ class Planner:
             pieces, bins = self._pieces, split_until(self._fewest_bins, count)
         groups = pieces.groups_in(bins)
         if lockstep and any(self._tree.shared):
-            loads = [pieces.common + sum(pieces.sizes[piece] for piece in members) for members in bins if members]
+            loads = [
+                pieces.common + sum(pieces.sizes[piece] for piece in members)
+                for members in bins
+                if members
+            ]
             busiest, stretches = self._tree.level_stretches(count)
             saved, most_repeated = max(loads) - busiest, count * busiest - sum(loads)
             if saved > max(most_repeated, _WORTH_LEVELLING * max(loads)):
@@ -90,7 +102,10 @@ class Planner:
     def _enough_pieces(self, count: int) -> Pieces:
         """Rather than leave microbatches empty, this cuts trees that would fit."""
         pieces, longest = self._pieces, max(self._tree.sizes, default=0)
-        while 0 < len(pieces.sizes) < count and (largest := pieces.common + max(pieces.sizes)) > longest:
+        while (
+            0 < len(pieces.sizes) < count
+            and (largest := pieces.common + max(pieces.sizes)) > longest
+        ):
             pieces = self._tree.cut(max(longest, largest * 3 // 4))
         return pieces
 
@@ -102,24 +117,42 @@ class Planner:
     def _check_fits(self, members: np.ndarray, size: int) -> None:
         if size > self._capacity:
             first, last = members[0], members[-1]
-            which = f"row {first} needs" if first == last else f"rows {first} to {last} together need"
+            which = (
+                f"row {first} needs" if first == last else f"rows {first} to {last} together need"
+            )
             padded = size + -size % self._alignment.total
-            raise ValueError(f"{which} {padded} tokens (computed, and padded), over max_tokens={self._max_tokens}")
+            raise ValueError(
+                f"{which} {padded} tokens (computed, and padded), "
+                f"over max_tokens={self._max_tokens}"
+            )
 
 
 def _check_arguments(
-    rows: int, micro_batch_size: int | None, max_tokens: int | None, rows_per_group: int, cuts: Sequence[int] | None
+    rows: int,
+    micro_batch_size: int | None,
+    max_tokens: int | None,
+    rows_per_group: int,
+    cuts: Sequence[int] | None,
 ) -> None:
     if micro_batch_size is not None and (max_tokens is not None or cuts is not None):
-        raise ValueError("micro_batch_size goes with neither max_tokens nor a list of ready-cut microbatches")
+        raise ValueError(
+            "micro_batch_size goes with neither max_tokens nor a list of ready-cut microbatches"
+        )
     counts = [("the batch", rows), ("micro_batch_size", micro_batch_size or 0)]
-    for name, count in counts + [(f"microbatch {index}", count) for index, count in enumerate(cuts or ())]:
+    for name, count in counts + [
+        (f"microbatch {index}", count) for index, count in enumerate(cuts or ())
+    ]:
         if count % rows_per_group:
-            raise ValueError(f"{name} has {count} rows, but the loss takes rows in groups of {rows_per_group}")
+            raise ValueError(
+                f"{name} has {count} rows, but the loss takes rows in groups of {rows_per_group}"
+            )
 
 
 def similar_lengths(lengths: np.ndarray, rows_per_group: int) -> list[np.ndarray]:
-    """Splits rows into sets that padding to their longest at most doubles. Groups stay whole and rows in order."""
+    """Splits rows into sets that padding to their longest at most doubles.
+
+    Groups stay whole and rows in order.
+    """
     longest = np.maximum(lengths, 1).reshape(-1, rows_per_group).max(1, initial=1)
     sets: list[list[int]] = []
     tokens = 0

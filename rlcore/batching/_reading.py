@@ -29,7 +29,11 @@ def read_batch(
     parts = read_parts(batch, support, routes, per_sequence=per_sequence)
     if support is not None:
         _level_kept_sets(parts, support)
-    return _concatenate(parts, routes) if parts else _read_mapping({"input_ids": []}, support, routes, per_sequence)
+    return (
+        _concatenate(parts, routes)
+        if parts
+        else _read_mapping({"input_ids": []}, support, routes, per_sequence)
+    )
 
 
 def read_parts(
@@ -43,7 +47,9 @@ def read_parts(
     if isinstance(batch, Mapping):
         return [_read_mapping(batch, support, routes, per_sequence)]
     if not isinstance(batch, list | tuple) or not all(isinstance(part, Mapping) for part in batch):
-        raise TypeError(f"batch must be a mapping of fields or a list of them, not {type(batch).__name__}")
+        raise TypeError(
+            f"batch must be a mapping of fields or a list of them, not {type(batch).__name__}"
+        )
     parts = []
     for index, part in enumerate(batch):
         try:
@@ -53,7 +59,9 @@ def read_parts(
     return parts
 
 
-def _read_mapping(batch: Batch, support: str | None, routes: RouteField | None, per_sequence: bool) -> Rows:
+def _read_mapping(
+    batch: Batch, support: str | None, routes: RouteField | None, per_sequence: bool
+) -> Rows:
     fields = _read_fields(batch)
     ids = fields["input_ids"]
     count, width = ids.shape
@@ -65,8 +73,15 @@ def _read_mapping(batch: Batch, support: str | None, routes: RouteField | None, 
     # 1. Find each row's tokens.
     starts, lengths = ids.new_zeros(count), ids.new_full((count,), width)
     if "input_lengths" in fields:
-        lengths = as_integers("input_lengths", as_tensor(fields, "input_lengths", [count])).to(ids.device)
-        refuse("input_lengths", lengths, (lengths < 0) | (lengths > width), f"outside 0 to the width of {width}")
+        lengths = as_integers("input_lengths", as_tensor(fields, "input_lengths", [count])).to(
+            ids.device
+        )
+        refuse(
+            "input_lengths",
+            lengths,
+            (lengths < 0) | (lengths > width),
+            f"outside 0 to the width of {width}",
+        )
         fields["input_lengths"] = lengths
     # Megatron's own masks have four dimensions, and mean something else.
     if "attention_mask" in fields and getattr(fields["attention_mask"], "ndim", 2) <= 2:
@@ -91,7 +106,9 @@ def _read_mapping(batch: Batch, support: str | None, routes: RouteField | None, 
     left_padding, own_lengths = torch.stack([starts, lengths]).cpu().numpy()
     replayed = None
     if routes is not None and routes.name in fields and count:
-        replayed = read_routes(routes, batch[routes.name], left_padding, own_lengths, width, with_last=per_sequence)
+        replayed = read_routes(
+            routes, batch[routes.name], left_padding, own_lengths, width, with_last=per_sequence
+        )
     if left_padding.any():
         index = (columns + starts[:, None]) % width
         mask = _take_columns(mask, index)
@@ -106,7 +123,11 @@ def _read_fields(batch: Batch) -> dict[str, Any]:
     """Each has one entry per row, and "input_ids" is int64 [B, S]."""
     if "input_ids" not in batch:
         raise ValueError(f"the batch has no field 'input_ids', only {list(batch)}")
-    fields = {name: _as_field(name, value) for name, value in batch.items() if value is not None or name == "input_ids"}
+    fields = {
+        name: _as_field(name, value)
+        for name, value in batch.items()
+        if value is not None or name == "input_ids"
+    }
     count = len(fields["input_ids"])
     if not isinstance(fields["input_ids"], Tensor):
         fields |= _pad_ragged(fields)
@@ -126,7 +147,9 @@ def _as_field(name: str, value: Any) -> Any:
         value = torch.from_numpy(value.copy()) if value.dtype.kind in "biuf" else value.tolist()
     elif isinstance(value, list | tuple):
         value = _as_numbers(value)
-    if not isinstance(value, Tensor | list | tuple) or (isinstance(value, Tensor) and value.ndim == 0):
+    if not isinstance(value, Tensor | list | tuple) or (
+        isinstance(value, Tensor) and value.ndim == 0
+    ):
         raise TypeError(f"field {name!r} must be a tensor, array or list with one entry per row")
     return value
 
@@ -135,7 +158,9 @@ def _as_numbers(values: Any) -> Any:
     """A tensor, unless they are ragged or not numbers."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         # torch would read a list of large arrays number by number.
-        if isinstance(values, list | tuple) and any(isinstance(row, np.ndarray) and row.ndim > 2 for row in values):
+        if isinstance(values, list | tuple) and any(
+            isinstance(row, np.ndarray) and row.ndim > 2 for row in values
+        ):
             return torch.from_numpy(np.stack(values))
         tensor = torch.tensor(values, device="cpu")
         # After an empty first row, torch does not look at the others.
@@ -144,10 +169,16 @@ def _as_numbers(values: Any) -> Any:
 
 
 def _pad_ragged(fields: Batch) -> dict[str, Tensor]:
-    """For a tokenizer's output without padding: pads "input_ids", and the fields whose rows are as long."""
+    """For a tokenizer's output without padding: pads "input_ids", and the fields whose rows are as
+    long.
+    """
 
     def token_rows(value: Any) -> list[Tensor]:
-        rows = [] if isinstance(value, Tensor) else [row if torch.is_tensor(row) else _as_numbers(row) for row in value]
+        rows = (
+            []
+            if isinstance(value, Tensor)
+            else [row if torch.is_tensor(row) else _as_numbers(row) for row in value]
+        )
         return rows if all(isinstance(row, Tensor) and row.ndim for row in rows) else []
 
     sizes = [len(row) for row in token_rows(fields["input_ids"])]
@@ -157,13 +188,19 @@ def _pad_ragged(fields: Batch) -> dict[str, Tensor]:
     for name, value in fields.items():
         rows = token_rows(value)
         if [len(row) for row in rows] == sizes:
-            kind = torch.cat([row[:1] for row in rows if len(row)] or rows)  # a list's dtype depends on its values
+            # A list's dtype depends on its values.
+            kind = torch.cat([row[:1] for row in rows if len(row)] or rows)
             rows = [row.to(kind).view(len(row), *kind.shape[1:]) for row in rows]
             padded[name] = pad_sequence(rows, batch_first=True)
     lengths = torch.tensor(sizes, device="cpu")
     if "input_lengths" in fields:
         given = as_tensor(fields, "input_lengths", [len(sizes)]).cpu()
-        refuse("input_lengths", given, given > lengths, "which is more than that row of 'input_ids' holds")
+        refuse(
+            "input_lengths",
+            given,
+            given > lengths,
+            "which is more than that row of 'input_ids' holds",
+        )
     elif "attention_mask" not in fields:
         padded["input_lengths"] = lengths
     return padded
@@ -172,7 +209,10 @@ def _pad_ragged(fields: Batch) -> dict[str, Tensor]:
 def _read_kept_sets(name: str, value: Any) -> Tensor:
     """In a dtype that holds -1, and with K of at least 1."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"field {name!r} must be a tensor or array [B, S, K]; pad ragged lists with pad_kept_ids")
+        raise TypeError(
+            f"field {name!r} must be a tensor or array [B, S, K]; "
+            "pad ragged lists with pad_kept_ids"
+        )
     check_integers(name, value)
     if value.ndim == 3 and not value.shape[2]:
         return value.new_full((*value.shape[:2], 1), -1, dtype=torch.int32)
@@ -184,7 +224,9 @@ def _level_kept_sets(parts: list[Rows], name: str) -> None:
     holders = [part.fields for part in parts if getattr(part.fields.get(name), "ndim", None) == 3]
     largest = max((fields[name].shape[2] for fields in holders), default=0)
     for fields in holders:
-        fields[name] = torch.nn.functional.pad(fields[name], (0, largest - fields[name].shape[2]), value=-1)
+        fields[name] = torch.nn.functional.pad(
+            fields[name], (0, largest - fields[name].shape[2]), value=-1
+        )
 
 
 def _read_mask(fields: Batch, name: str, shape: list[int]) -> Tensor:
@@ -200,7 +242,12 @@ def _attended_span(attended: Tensor) -> tuple[Tensor, Tensor]:
     starts = attended.max(1).indices if attended.numel() else lengths
     columns = torch.arange(attended.shape[1], device=attended.device)
     holes = ~attended & (columns >= starts[:, None]) & (columns < (starts + lengths)[:, None])
-    refuse("attention_mask", attended.byte(), holes, "between its ones; take such tokens out, or use 'token_mask'")
+    refuse(
+        "attention_mask",
+        attended.byte(),
+        holes,
+        "between its ones; take such tokens out, or use 'token_mask'",
+    )
     return starts, lengths
 
 
@@ -209,8 +256,13 @@ def _move_left(name: str, value: Any, index: Tensor, left_padding: np.ndarray) -
     if has_token_axis(value, width):
         return _take_columns(value, index)
     if has_token_axis(value, width - 1):
-        warn_once(f"field {name!r} is one column short, so it is not moved with its left-padded rows; make it [B, S]")
-    elif isinstance(value, list | tuple) and all(isinstance(row, list | tuple) and len(row) == width for row in value):
+        warn_once(
+            f"field {name!r} is one column short, so it is not moved with its left-padded rows; "
+            "make it [B, S]"
+        )
+    elif isinstance(value, list | tuple) and all(
+        isinstance(row, list | tuple) and len(row) == width for row in value
+    ):
         return [row[start:] + row[:start] for row, start in zip(value, left_padding.tolist())]
     return value
 
@@ -225,12 +277,16 @@ def _concatenate(parts: list[Rows], routes: RouteField | None) -> Rows:
     cuts = [len(part) for part in parts]
 
     def widen(value: Tensor) -> Tensor:
-        return torch.cat([value, value.new_zeros(len(value), width - value.shape[1], *value.shape[2:])], 1)
+        return torch.cat(
+            [value, value.new_zeros(len(value), width - value.shape[1], *value.shape[2:])], 1
+        )
 
     indices = [index for index, count in enumerate(cuts) if count] or [0]
     for index in indices:
         if differing := parts[index].fields.keys() ^ parts[indices[0]].fields.keys():
-            raise ValueError(f"field {min(differing)!r} is in only one of microbatches {indices[0]} and {index}")
+            raise ValueError(
+                f"field {min(differing)!r} is in only one of microbatches {indices[0]} and {index}"
+            )
     parts = [parts[index] for index in indices]
     replayed = join_routes([(len(part), part.routes) for part in parts], width)
     fields: dict[str, Any] = {}
@@ -242,7 +298,9 @@ def _concatenate(parts: list[Rows], routes: RouteField | None) -> Rows:
             fields[name] = [item for value in values for item in value]
         elif len({value.shape[1:] for value in values}) > 1:
             if routes is None or replayed is None or name != routes.name:
-                raise ValueError(f"field {name!r} has a different shape per row in different microbatches")
+                raise ValueError(
+                    f"field {name!r} has a different shape per row in different microbatches"
+                )
             fields[name] = [item for value in values for item in value]
         else:
             fields[name] = torch.cat(values)

@@ -1,4 +1,6 @@
-"""Reads and checks the experts that a sampler's tokens went to, in any of the forms that samplers give."""
+"""Reads and checks the experts that a sampler's tokens went to, in any of the forms that samplers
+give.
+"""
 
 from __future__ import annotations
 
@@ -29,37 +31,52 @@ class RouteField(NamedTuple):
 
 
 def read_routes(
-    field: RouteField, value: Any, starts: np.ndarray, lengths: np.ndarray, width: int, *, with_last: bool
+    field: RouteField,
+    value: Any,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    width: int,
+    *,
+    with_last: bool,
 ) -> Tensor | None:
     """[B, S, MoE layers, k] with rows from column 0, and each token's experts in rising order.
 
-    Padding gets -1. So does a row's last token, which predicts nothing, unless `with_last` and it has an entry.
-    `starts` are the rows' first columns in the batch.
+    Padding gets -1. So does a row's last token, which predicts nothing, unless `with_last` and it
+    has an entry. `starts` are the rows' first columns in the batch.
     Returns None if `value` holds no routes. Waits for the device once.
     """
-    in_columns = isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype != object)
+    in_columns = isinstance(value, Tensor) or (
+        isinstance(value, np.ndarray) and value.dtype != object
+    )
     if not in_columns and all(row is None for row in value):
         return None
     arrays = [_as_array(row) for row in value]
     found = [array for array in arrays if array is not None and array.ndim == 3]
     if not found and not field.is_named:
         warn_once(
-            f"field {field.name!r} is not replayed, since it does not hold integers [B, S, layers, k]; "
+            f"field {field.name!r} is not replayed, since it does not hold integers [B, S, layers, "
+            "k]; "
             "if it is meant for something else, pass routes=None"
         )
         return None
 
     # 1. Find each row's entries, and narrow them. Ids out of range stay so.
     device = found[0].device if found else torch.device("cpu")
-    routes = torch.full((len(arrays), width, len(field.moe_layers), field.k), -1, dtype=ROUTE_DTYPE, device=device)
+    routes = torch.full(
+        (len(arrays), width, len(field.moe_layers), field.k), -1, dtype=ROUTE_DTYPE, device=device
+    )
     moe_layers = torch.tensor(field.moe_layers, device=device)
     given: dict[int, Tensor] = {}
     for row, (array, start, length) in enumerate(zip(arrays, starts.tolist(), lengths.tolist())):
-        if not in_columns and (value[row] is None or (length <= 1 and array is not None and not array.numel())):
+        if not in_columns and (
+            value[row] is None or (length <= 1 and array is not None and not array.numel())
+        ):
             continue
         array = _check_shape(field, row, array)
         first = _first_entry(field, row, len(array), start, length, width, in_columns)
-        ids = given[row] = array[first : first + (length if with_last else max(0, length - 1))].to(device)
+        ids = given[row] = array[first : first + (length if with_last else max(0, length - 1))].to(
+            device
+        )
         if not ids.dtype.is_signed or ids.element_size() == 1:
             ids = ids.to(ROUTE_DTYPE if ids.element_size() == 1 else torch.int64)
         if ids.shape[1] != len(moe_layers):  # what dense layers hold does not matter
@@ -75,7 +92,8 @@ def read_routes(
         entry = given[row][token, layer].tolist()
         where = f"row {row}, token {token + starts[row]}, layer {layer}"
         raise ValueError(
-            f"field {field.name!r} has {entry} at {where}, {_fault(entry, field.experts)}{_way_out(field)}"
+            f"field {field.name!r} has {entry} at {where}, "
+            f"{_fault(entry, field.experts)}{_way_out(field)}"
         )
     return routes
 
@@ -97,34 +115,50 @@ def _as_array(row: Any) -> Tensor | None:
     """None unless it holds integers, or nothing."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         # torch takes neither a read-only array, as from `np.frombuffer`, nor negative strides.
-        array = row if isinstance(row, Tensor) else torch.from_numpy(np.require(row, requirements=["C", "W"]))
-        if not array.numel() or not (array.is_floating_point() or array.is_complex() or array.dtype == torch.bool):
+        array = (
+            row
+            if isinstance(row, Tensor)
+            else torch.from_numpy(np.require(row, requirements=["C", "W"]))
+        )
+        if not array.numel() or not (
+            array.is_floating_point() or array.is_complex() or array.dtype == torch.bool
+        ):
             return array
     return None
 
 
 def _check_shape(field: RouteField, row: int, array: Tensor | None) -> Tensor:
     if array is None:
-        raise TypeError(f"field {field.name!r} must hold integers [tokens, layers, k], but row {row} does not")
+        raise TypeError(
+            f"field {field.name!r} must hold integers [tokens, layers, k], but row {row} does not"
+        )
     counts = sorted({len(field.moe_layers), field.layers})
     if array.ndim != 3 or array.shape[1] not in counts or array.shape[2] != field.k:
         expected = " or ".join(f"[tokens, {count}, {field.k}]" for count in counts)
         raise ValueError(
-            f"field {field.name!r} is {list(array.shape)} in row {row}, but must be {expected}: the model has "
-            f"{len(field.moe_layers)} MoE layers of {field.layers}, and takes {field.k} experts{_way_out(field)}"
+            f"field {field.name!r} is {list(array.shape)} in row {row}, but must be {expected}: "
+            "the model has "
+            f"{len(field.moe_layers)} MoE layers of {field.layers}, "
+            f"and takes {field.k} experts{_way_out(field)}"
         )
     return array
 
 
-def _first_entry(field: RouteField, row: int, count: int, start: int, length: int, width: int, in_columns: bool) -> int:
-    """One array for the batch has the batch's columns. A row's own array starts at its first token."""
+def _first_entry(
+    field: RouteField, row: int, count: int, start: int, length: int, width: int, in_columns: bool
+) -> int:
+    """One array for the batch has the batch's columns.
+
+    A row's own array starts at its first token.
+    """
     if not in_columns and count in (length - 1, length):
         return 0
     if count == width or (in_columns and count == width - 1):
         return start
     size = width if in_columns else length
     raise ValueError(
-        f"field {field.name!r} has {count} tokens in row {row}, but must have {size} or {size - 1}; "
+        f"field {field.name!r} has {count} tokens in row {row}, "
+        f"but must have {size} or {size - 1}; "
         f"routes cover the prompt too{_way_out(field)}"
     )
 

@@ -23,8 +23,10 @@ class Rows:
     mask: Tensor  # bool [B, S]: the tokens that are scored
     left_padding: np.ndarray  # the caller's column of each row's first token
     cuts: list[int] | None = None  # the sizes of the caller's own microbatches
-    routes: Tensor | None = None  # to replay: [B, S, MoE layers, k], each token's experts in order, or -1
-    per_sequence: bool = False  # a row has one score, the output at its last token, which `mask` marks
+    # To replay: [B, S, MoE layers, k], each token's experts in order, or -1.
+    routes: Tensor | None = None
+    # A row has one score, the output at its last token, which `mask` marks.
+    per_sequence: bool = False
 
     @property
     def width(self) -> int:
@@ -59,15 +61,22 @@ class Rows:
 
     def columns_below(self, ends: np.ndarray, device: torch.device) -> Tensor:
         """bool [B, S]"""
-        return torch.arange(self.width, device=device) < torch.as_tensor(ends, device=device)[:, None]
+        return (
+            torch.arange(self.width, device=device) < torch.as_tensor(ends, device=device)[:, None]
+        )
 
 
 def has_token_axis(value: Any, width: int) -> bool:
     return isinstance(value, Tensor) and value.ndim >= 2 and value.shape[1] == width
 
 
-def first_bad_value(name: str, value: Tensor, bad: Tensor, left_padding: np.ndarray | None = None) -> str | None:
-    """Names the first place where `bad` holds. `left_padding` leads back to the caller's columns."""
+def first_bad_value(
+    name: str, value: Tensor, bad: Tensor, left_padding: np.ndarray | None = None
+) -> str | None:
+    """Names the first place where `bad` holds.
+
+    `left_padding` leads back to the caller's columns.
+    """
     if not bad.any():
         return None
     row, *rest = place = bad.nonzero()[0].tolist()
@@ -77,7 +86,9 @@ def first_bad_value(name: str, value: Tensor, bad: Tensor, left_padding: np.ndar
     return f"field {name!r} has {value[tuple(place)].item()} at {where}"
 
 
-def refuse(name: str, value: Tensor, bad: Tensor, reason: str, left_padding: np.ndarray | None = None) -> None:
+def refuse(
+    name: str, value: Tensor, bad: Tensor, reason: str, left_padding: np.ndarray | None = None
+) -> None:
     if found := first_bad_value(name, value, bad, left_padding):
         raise ValueError(f"{found}, {reason}")
 
@@ -86,14 +97,19 @@ def as_tensor(fields: Batch, name: str, shape: list[int] | None = None) -> Tenso
     value = fields[name]
     if not isinstance(value, Tensor):
         missing = [f", but row {row} is None" for row, item in enumerate(value) if item is None]
-        raise TypeError(f"field {name!r} must be a rectangular tensor or array of numbers" + "".join(missing[:1]))
+        raise TypeError(
+            f"field {name!r} must be a rectangular tensor or array of numbers"
+            + "".join(missing[:1])
+        )
     if shape is not None and value.shape != tuple(shape):
         raise ValueError(f"field {name!r} must be {shape}, not {list(value.shape)}")
     return value
 
 
 def check_integers(name: str, value: Tensor) -> None:
-    if value.numel() and (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool):
+    if value.numel() and (
+        value.is_floating_point() or value.is_complex() or value.dtype == torch.bool
+    ):
         raise TypeError(f"field {name!r} must hold integers, not {value.dtype}")
 
 

@@ -1,8 +1,9 @@
 """Which positions of a batch have to be computed, and which of them rows have in common.
 
-Position j of a row reads tokens 0 to j and predicts token j + 1. Two rows share it only if they agree on all of these,
-the target included. A branch then costs one repeated token, and every position has exactly one target.
-Where whole sequences are scored, there are no targets, and a branch costs nothing.
+Position j of a row reads tokens 0 to j and predicts token j + 1. Two rows share it only if they
+agree on all of these, the target included. A branch then costs one repeated token, and every
+position has exactly one target. Where whole sequences are scored, there are no targets, and a
+branch costs nothing.
 """
 
 from __future__ import annotations
@@ -21,14 +22,21 @@ from ._rows import Rows
 
 
 class Tree(NamedTuple):
-    """A prefix tree, as its rows in depth-first order. Rows with nothing to compute are left out."""
+    """A prefix tree, as its rows in depth-first order.
+
+    Rows with nothing to compute are left out.
+    """
 
     rows: list[int]
-    shared: list[int]  # the positions that each has in common with the one before, and so with any earlier one
+    # The positions that each has in common with the one before, and so with any earlier one.
+    shared: list[int]
 
 
 class _Forest:
-    """The prefix trees of a whole batch. They are built once, and any subset of rows reads its own from them."""
+    """The prefix trees of a whole batch.
+
+    They are built once, and any subset of rows reads its own from them.
+    """
 
     def __init__(self, keys: np.ndarray, lengths: np.ndarray) -> None:
         """Entry j + 1 of a row of `keys` completes its position j."""
@@ -36,7 +44,9 @@ class _Forest:
         texts = [row[: length + 1].tobytes() for row, length in zip(keys, lengths.tolist())]
         order = sorted(np.flatnonzero(lengths).tolist(), key=texts.__getitem__)
         pairs = itertools.pairwise(keys[row, : lengths[row] + 1] for row in order)
-        self._shared_with_next = np.array([max(0, _common_length(*pair) - 1) for pair in pairs], np.int64)
+        self._shared_with_next = np.array(
+            [max(0, _common_length(*pair) - 1) for pair in pairs], np.int64
+        )
         self._order = np.array(order, np.int64)
         self._index_of_row = np.zeros(len(lengths), np.int64)
         self._index_of_row[self._order] = np.arange(len(order))
@@ -55,7 +65,10 @@ class Work:
 
     @staticmethod
     def whole(rows: Rows) -> Work:
-        """Every token. An empty row takes one position, so that each row is a sequence of its microbatch."""
+        """Every token.
+
+        An empty row takes one position, so that each row is a sequence of its microbatch.
+        """
         return Work(np.maximum(rows.lengths, 1))
 
     @staticmethod
@@ -64,8 +77,13 @@ class Work:
         return Work(np.maximum(rows.scored_lengths() - rows.shift, 0))
 
     @staticmethod
-    def shared(rows: Rows, model_fields: Collection[str] = (), target_fields: Collection[str] = ()) -> Work:
-        """Trimmed, and with common prefixes once. Positions that differ in a field or a route are not the same."""
+    def shared(
+        rows: Rows, model_fields: Collection[str] = (), target_fields: Collection[str] = ()
+    ) -> Work:
+        """Trimmed, and with common prefixes once.
+
+        Positions that differ in a field or a route are not the same.
+        """
         lengths = Work.trimmed(rows).lengths
         if not len(rows):
             return Work(lengths, _Forest(np.zeros((0, 1), np.int64), lengths))
@@ -76,15 +94,24 @@ class Work:
         if rows.per_sequence:  # entry j + 1 of a key completes position j
             tokens = np.pad(tokens, ((0, 0), (1, 0)))
         if rows.routes is not None:
-            # A route is keyed with the entry that completes its position, so a last target needs none.
-            tokens = tokens + np.pad(route_checksums(rows.routes), ((0, 0), (1, 0)))[:, : tokens.shape[1]]
+            # A route is keyed with the entry that completes its position, so a last target needs
+            # none.
+            tokens = (
+                tokens
+                + np.pad(route_checksums(rows.routes), ((0, 0), (1, 0)))[:, : tokens.shape[1]]
+            )
         work = Work(lengths, _Forest(tokens, lengths))
         if not target_fields or rows.per_sequence:
             return work
-        # A target field enters a key only where it conflicts, so a turn that one row masks can still be shared.
+        # A target field enters a key only where it conflicts, so a turn that one row masks can
+        # still be shared.
         targets = _token_checksums(rows, target_fields)
         conflicts = _find_conflicts(work, targets, rows.host_mask)
-        return Work(lengths, _Forest(tokens + targets * conflicts, lengths)) if conflicts.any() else work
+        return (
+            Work(lengths, _Forest(tokens + targets * conflicts, lengths))
+            if conflicts.any()
+            else work
+        )
 
     def tree(self, members: Iterable[int]) -> Tree:
         """Without a forest, the rows stay in their order and share nothing."""
@@ -113,7 +140,9 @@ def _token_checksums(rows: Rows, names: Collection[str]) -> np.ndarray:
 
 
 def _find_conflicts(work: Work, targets: np.ndarray, scored: np.ndarray) -> np.ndarray:
-    """bool [B, S]: where a row scores a shared position with other `targets` than the first row that scores it."""
+    """bool [B, S]: where a row scores a shared position with other `targets` than the first row
+    that scores it.
+    """
     conflicts = np.zeros_like(scored)
     # What those first rows want along the path to the current one.
     wanted, is_wanted = np.zeros_like(targets[0]), np.zeros_like(scored[0])

@@ -1,4 +1,7 @@
-"""A run's folder of checkpoints. Each gets or loses its name in one rename, so a kill never leaves half of one."""
+"""A run's folder of checkpoints.
+
+Each gets or loses its name in one rename, so a kill never leaves half of one.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,11 @@ class Listed(NamedTuple):
 def list_checkpoints(folder: Path) -> list[Listed]:
     """Oldest first."""
     names = [_WHOLE.fullmatch(path.name) for path in folder.iterdir()] if folder.exists() else []
-    return sorted(Listed(int(name["step"]), int(name["repeat"] or 0), folder / name[0]) for name in names if name)
+    return sorted(
+        Listed(int(name["step"]), int(name["repeat"] or 0), folder / name[0])
+        for name in names
+        if name
+    )
 
 
 def is_one_checkpoint(folder: Path) -> bool:
@@ -40,7 +47,11 @@ def find_checkpoint(folder: Path) -> Path | None:
     if not is_one_checkpoint(folder) and (found := list_checkpoints(folder)):
         return found[-1].path
     if name := _WHOLE.fullmatch(folder.name):
-        saves = [entry.path for entry in list_checkpoints(folder.parent) if entry.step == int(name["step"])]
+        saves = [
+            entry.path
+            for entry in list_checkpoints(folder.parent)
+            if entry.step == int(name["step"])
+        ]
         if not saves:
             raise FileNotFoundError(f"there is no checkpoint {folder}")
         return folder if name["repeat"] else saves[-1]
@@ -66,7 +77,9 @@ def free_name(folder: Path, step: int) -> Path:
 def prune(folder: Path, keep: int | None, is_ours: Callable[[Path], bool]) -> None:
     """Leaves the last save of each of the newest `keep` steps, and all that is not ours."""
     *older, newest = list_checkpoints(folder)
-    entries = [entry for entry in older if not entry.path.is_symlink() and is_ours(entry.path)] + [newest]
+    entries = [entry for entry in older if not entry.path.is_symlink() and is_ours(entry.path)] + [
+        newest
+    ]
     last_of_step = list({entry.step: entry for entry in entries}.values())
     kept = last_of_step[-keep:] if keep else last_of_step
     outdated = [entry.path for entry in entries if entry not in kept]

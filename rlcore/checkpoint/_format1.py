@@ -1,4 +1,6 @@
-"""Reads what examples/grpo.py wrote in rlcore 0.1.0: Megatron's `dist_checkpointing` files, and a file per rank."""
+"""Reads what examples/grpo.py wrote in rlcore 0.1.0: Megatron's `dist_checkpointing` files, and a
+file per rank.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +33,8 @@ from ._tensors import Blocks
 from ._training import moments_of, reset_moments
 
 _MOMENTS = ["exp_avg", "exp_avg_sq"]
-_BUCKET_DTYPE = re.compile(r"\.dtype_.*(?=\.bucket_idx_)")  # Megatron's versions spell it differently
+# Megatron's versions spell the dtype in a bucket's key differently.
+_BUCKET_DTYPE = re.compile(r"\.dtype_.*(?=\.bucket_idx_)")
 
 # This format does not say whose it is, so `keep` deletes only those that this process has loaded.
 loaded: set[Path] = set()
@@ -48,17 +51,30 @@ def read_states(path: Path) -> tuple[int, list[Any]]:
         raise ValueError(f"{path} has format {first['format']!r}, which this rlcore does not know")
     tp, cp, pp, ranks = (first["settings"].get(name, 1) for name in ("tp", "cp", "pp", "ranks"))
     files = [read_plain(path / f"rank-{rank}.pt") for rank in range(0, ranks // pp, tp * cp)]
-    step = first["loop"]["step"] if "step" in first["loop"] else int(path.name.removeprefix("step-"))
+    step = (
+        first["loop"]["step"] if "step" in first["loop"] else int(path.name.removeprefix("step-"))
+    )
     return step, [{"settings": file["settings"], "loop": file["loop"]} for file in files]
 
 
-def load(path: Path, step: int, view: ModelView, optimizer: Any, parts: list[OptimizerPart], scheduler: Any) -> None:
+def load(
+    path: Path,
+    step: int,
+    view: ModelView,
+    optimizer: Any,
+    parts: list[OptimizerPart],
+    scheduler: Any,
+) -> None:
     rank, ranks = place_of(view)
     with collectively(view.all_ranks):
         weights = weight_shards(view, megatrons_keys=True)
     shards = list(itertools.chain(*weights.values()))
     identity = join(gather_objects(own_identity(view, shards), [view.pp]))
-    padded = {key for keys in gather_objects([s.key for s in shards if s.padded], [view.pp]) for key in keys}
+    padded = {
+        key
+        for keys in gather_objects([s.key for s in shards if s.padded], [view.pp])
+        for key in keys
+    }
 
     with collectively(view.all_ranks):
         if scheduler is not None:
@@ -66,7 +82,9 @@ def load(path: Path, step: int, view: ModelView, optimizer: Any, parts: list[Opt
         stored = _read_index(path / "megatron")
         shapes = {key: x.shape for key, x in stored.items() if "optimizer.distributed." not in key}
         shapes |= {key: unpadded(shapes[key], view) for key in padded & shapes.keys()}
-        check_same_model(path, Identity({}, {key: list(shape) for key, shape in shapes.items()}), identity)
+        check_same_model(
+            path, Identity({}, {key: list(shape) for key, shape in shapes.items()}), identity
+        )
         if optimizer is not None:
             _check_optimizer(path, view, optimizer, parts, stored)
         for read in [read for tensor in stored.values() for read in tensor.readers][rank::ranks]:
@@ -81,7 +99,10 @@ def load(path: Path, step: int, view: ModelView, optimizer: Any, parts: list[Opt
             for shard in _bucket_shards(part, moments_of(part)):
                 stored[shard.key].fill(shard)
             if not part.master.to(weight.dtype).equal(weight):
-                raise ValueError(f"the optimizer in {path} has its weights in another order; load it without optimizer")
+                raise ValueError(
+                    f"the optimizer in {path} has its weights in another order; "
+                    "load it without optimizer"
+                )
         if optimizer is not None:
             set_adam_steps(optimizer, step)
         branch_random_states(step, view.device)
@@ -91,7 +112,9 @@ def load(path: Path, step: int, view: ModelView, optimizer: Any, parts: list[Opt
 
 def _bucket_shards(part: OptimizerPart, moments: dict[str, Tensor]) -> Iterator[Shard]:
     for name, tensor in (moments | {"param": part.master}).items():
-        yield Shard(f"{part.bucket}.{name}", tensor.detach(), (part.bucket_start,), (part.bucket_size,))
+        yield Shard(
+            f"{part.bucket}.{name}", tensor.detach(), (part.bucket_start,), (part.bucket_size,)
+        )
 
 
 def _check_optimizer(
@@ -100,21 +123,31 @@ def _check_optimizer(
     """Its state is stored by place in DDP's buckets."""
     settings, layout = read_plain(path / "rank-0.pt")["settings"], layout_of(view)
     sizes = {name: settings[name] for name in ("tp", "pp", "vpp", "ep") if name in settings}
-    shards = (shard for part in parts for shard in _bucket_shards(part, dict.fromkeys(_MOMENTS, part.master)))
+    shards = (
+        shard
+        for part in parts
+        for shard in _bucket_shards(part, dict.fromkeys(_MOMENTS, part.master))
+    )
     if not (
         optimizer_kind(optimizer) == "adam"
         and all(layout[name] == size for name, size in sizes.items())
-        and all(shard.key in stored and stored[shard.key].shape == shard.whole_shape for shard in shards)
+        and all(
+            shard.key in stored and stored[shard.key].shape == shard.whole_shape for shard in shards
+        )
     ):
         then = ", ".join(f"{name}={size}" for name, size in sizes.items())
         raise ValueError(
-            f"{path} is from rlcore 0.1.0, so its optimizer loads only into a distributed Adam like the one that "
+            f"{path} is from rlcore 0.1.0, "
+            "so its optimizer loads only into a distributed Adam like the one that "
             f"saved it ({then}); load it there and save it again"
         )
 
 
 class _Inert:
-    """Stands in for every class and function that a pickle names. It keeps attributes, and does nothing."""
+    """Stands in for every class and function that a pickle names.
+
+    It keeps attributes, and does nothing.
+    """
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
@@ -133,11 +166,17 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def _read_index(folder: Path) -> dict[str, Blocks]:
-    """torch's own reader would run whatever `.metadata` names. The pickled objects beside the tensors are not read."""
+    """torch's own reader would run whatever `.metadata` names.
+
+    The pickled objects beside the tensors are not read.
+    """
     tensors = {}
     try:
         metadata = _InertUnpickler(io.BytesIO((folder / ".metadata").read_bytes())).load()
-        places = {(index.fqn, getattr(index, "offset", None)): place for index, place in metadata.storage_data.items()}
+        places = {
+            (index.fqn, getattr(index, "offset", None)): place
+            for index, place in metadata.storage_data.items()
+        }
         for key, entry in metadata.state_dict_metadata.items():
             if not hasattr(entry, "chunks"):
                 continue

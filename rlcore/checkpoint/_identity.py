@@ -54,7 +54,10 @@ class Identity(NamedTuple):
 
 
 def own_identity(view: ModelView, shards: Iterable[Shard]) -> Identity:
-    """This rank's part. A module adds to the settings through a dict named `checkpoint_settings`."""
+    """This rank's part.
+
+    A module adds to the settings through a dict named `checkpoint_settings`.
+    """
     names = _SETTINGS + (_MOE_SETTINGS if view.config.num_moe_experts else [])
     settings = {name: getattr(view.config, name) for name in names if hasattr(view.config, name)}
     settings["vocab_size"] = view.vocab_size
@@ -64,8 +67,14 @@ def own_identity(view: ModelView, shards: Iterable[Shard]) -> Identity:
         settings[ROPE_KEY] = round(float(frequencies.double().log().mean()), 3)
     for module in view.modules():
         settings |= getattr(module, "checkpoint_settings", {})
-    shapes = {shard.key: unpadded(shard.whole_shape, view) if shard.padded else shard.whole_shape for shard in shards}
-    return Identity({name: _words(x) for name, x in settings.items()}, {key: list(x) for key, x in shapes.items()})
+    shapes = {
+        shard.key: unpadded(shard.whole_shape, view) if shard.padded else shard.whole_shape
+        for shard in shards
+    }
+    return Identity(
+        {name: _words(x) for name, x in settings.items()},
+        {key: list(x) for key, x in shapes.items()},
+    )
 
 
 def unpadded(shape: tuple[int, ...], view: ModelView) -> tuple[int, ...]:
@@ -89,14 +98,20 @@ def join(parts: Iterable[Identity]) -> Identity:
 
 
 def difference(stored: Identity, own: Identity) -> str | None:
-    """A setting that only one side has is passed over, since Megatron's versions have different ones."""
+    """A setting that only one side has is passed over, since Megatron's versions have different
+    ones.
+    """
     for extra, words in (
         (stored.shapes.keys() - own.shapes.keys(), "it has {}, which the model lacks"),
         (own.shapes.keys() - stored.shapes.keys(), "it lacks the model's {}"),
     ):
         if extra:
             more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
-            hint = "; both need the same adapters" if any("lora" in key or "adapter" in key for key in extra) else ""
+            hint = (
+                "; both need the same adapters"
+                if any("lora" in key or "adapter" in key for key in extra)
+                else ""
+            )
             return words.format(min(extra) + more) + hint
     for theirs, ours in zip(stored, own):
         for name, value in theirs.items():  # type: ignore[attr-defined]
@@ -111,8 +126,13 @@ def check_same_model(checkpoint: Path, stored: Identity, own: Identity) -> None:
 
 
 def layout_of(view: ModelView) -> dict[str, Any]:
-    sizes = {name: group_size(group) for name, group in zip(("tp", "cp", "pp", "dp"), view.all_ranks)}
-    experts = {"ep": view.config.expert_model_parallel_size, "expert_tp": view.config.expert_tensor_parallel_size}
+    sizes = {
+        name: group_size(group) for name, group in zip(("tp", "cp", "pp", "dp"), view.all_ranks)
+    }
+    experts = {
+        "ep": view.config.expert_model_parallel_size,
+        "expert_tp": view.config.expert_tensor_parallel_size,
+    }
     return sizes | experts | {"vpp": len(view.chunks), "device": view.device.type}
 
 

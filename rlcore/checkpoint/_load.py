@@ -42,7 +42,8 @@ class Checkpoint:
     states: list[Any]  # of all the replicas that saved
 
 
-# Release 0.2.0 pickled it under this name, which `torch.serialization.safe_globals` compares with the class's.
+# Release 0.2.0 pickled it under this name, which `torch.serialization.safe_globals` compares with
+# the class's.
 Checkpoint.__module__ = "rlcore.train._checkpoint._load"
 
 
@@ -51,8 +52,9 @@ def load_checkpoint(
 ) -> Checkpoint | None:
     """Loads the newest checkpoint in `folder`, on any layout, or returns None if there is none.
 
-    Every rank of the model must call it. A damaged file or another model's checkpoint raises on all of them, before the
-    model is touched. `folder` may also be one checkpoint. With `model=None`, this rank reads only `step` and `states`.
+    Every rank of the model must call it. A damaged file or another model's checkpoint raises on all
+    of them, before the model is touched. `folder` may also be one checkpoint. With `model=None`,
+    this rank reads only `step` and `states`.
     """
     if model is None and optimizer is None and scheduler is None:
         path = find_checkpoint(Path(folder).expanduser())
@@ -63,7 +65,9 @@ def load_checkpoint(
         path = find_checkpoint(Path(folder).expanduser())
         if path is not None and optimizer is None:
             check_master_weights(view, None)
-        ranks.compare({"the newest checkpoint": path and path.name, "`optimizer is None`": optimizer is None})
+        ranks.compare(
+            {"the newest checkpoint": path and path.name, "`optimizer is None`": optimizer is None}
+        )
     if path is None:
         return None
 
@@ -89,7 +93,9 @@ def _read_states(path: Path) -> Checkpoint:
     return Checkpoint(manifest["step"], None, [read_plain(path / name) for name in names])
 
 
-def _load(path: Path, view: ModelView, optimizer: Any, parts: list[OptimizerPart], scheduler: Any) -> None:
+def _load(
+    path: Path, view: ModelView, optimizer: Any, parts: list[OptimizerPart], scheduler: Any
+) -> None:
     rank, ranks = place_of(view)
     with collectively(view.all_ranks):
         manifest, weights = read_manifest(path), weight_shards(view)
@@ -111,7 +117,9 @@ def _load(path: Path, view: ModelView, optimizer: Any, parts: list[OptimizerPart
             stand_ins = dict.fromkeys(manifest["optimizer"]["moments"], part.master)
             for shard in state_shards(part, stand_ins, weights):
                 if shard.key not in stored:
-                    raise ValueError(f"{path} lacks {shard.key}: that parameter trains now, but was frozen then")
+                    raise ValueError(
+                        f"{path} lacks {shard.key}: that parameter trains now, but was frozen then"
+                    )
     with collectively(view.all_ranks):
         if scheduler is not None:
             restore_scheduler(scheduler, own["scheduler"])
@@ -135,10 +143,17 @@ def _load(path: Path, view: ModelView, optimizer: Any, parts: list[OptimizerPart
 
 def _check_trainers(path: Path, manifest: dict[str, Any], optimizer: Any, scheduler: Any) -> None:
     for name, stored, given in (
-        ("optimizer", (manifest["optimizer"] or {}).get("kind"), optimizer and optimizer_kind(optimizer)),
+        (
+            "optimizer",
+            (manifest["optimizer"] or {}).get("kind"),
+            optimizer and optimizer_kind(optimizer),
+        ),
         ("scheduler", manifest["scheduler"], scheduler and type(scheduler).__name__),
     ):
         if given and stored is None:
-            raise ValueError(f"{path} was saved with no {name}; load it without one, and make the {name} afterwards")
+            raise ValueError(
+                f"{path} was saved with no {name}; load it without one, "
+                f"and make the {name} afterwards"
+            )
         if given and stored != given:
             raise ValueError(f"the {name} is {given}, but {path} was saved with {stored}")

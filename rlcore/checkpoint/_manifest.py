@@ -18,7 +18,9 @@ MANIFEST = "checkpoint.json"
 
 
 def damaged(path: Path, how: str) -> ValueError:
-    return ValueError(f"{path} is damaged: {how}. Restore it, or move its checkpoint away to use an earlier one")
+    return ValueError(
+        f"{path} is damaged: {how}. Restore it, or move its checkpoint away to use an earlier one"
+    )
 
 
 def check_file(path: Path, seal: Seal) -> None:
@@ -54,7 +56,9 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise damaged(path, "it is not a checkpoint's JSON") from None
     if version != FORMAT:
-        raise ValueError(f"{path} has format {version!r}, and this rlcore reads formats up to {FORMAT}")
+        raise ValueError(
+            f"{path} has format {version!r}, and this rlcore reads formats up to {FORMAT}"
+        )
     if manifest.pop("checksum", None) != _checksum(manifest):
         raise damaged(path, "its checksum has changed")
     return manifest
@@ -67,14 +71,20 @@ def plain_bytes(name: str, value: Any) -> bytes:
         torch.save(value, file)
         torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
-        found = [line.strip() for line in str(error).splitlines() if "Unsupported" in line] or [str(error)]
+        found = [line.strip() for line in str(error).splitlines() if "Unsupported" in line] or [
+            str(error)
+        ]
         what = found[0].partition(" was not an allowed")[0]
-        raise TypeError(f"{name} must hold only tensors, numbers, strings and containers of them: {what}") from None
+        raise TypeError(
+            f"{name} must hold only tensors, numbers, strings and containers of them: {what}"
+        ) from None
     return file.getvalue()
 
 
 def read_plain(path: Path, content: bytes | None = None) -> Any:
     try:
-        return torch.load(path if content is None else io.BytesIO(content), map_location="cpu", weights_only=True)
+        return torch.load(
+            path if content is None else io.BytesIO(content), map_location="cpu", weights_only=True
+        )
     except Exception as error:  # torch's reader raises many kinds
         raise damaged(path, f"it does not load as plain data ({type(error).__name__})") from error

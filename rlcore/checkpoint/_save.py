@@ -16,8 +16,23 @@ from .._megatron import ModelView, view_or_raise
 from .._megatron.state import Shard, adam_steps, optimizer_kind, weight_shards
 from .._megatron.step import gather_parameters
 from . import _format1
-from ._folder import free_name, is_one_checkpoint, list_checkpoints, prune, remove_leftovers, staging
-from ._identity import Identity, check_same_model, difference, join, layout_of, own_identity, place_of
+from ._folder import (
+    free_name,
+    is_one_checkpoint,
+    list_checkpoints,
+    prune,
+    remove_leftovers,
+    staging,
+)
+from ._identity import (
+    Identity,
+    check_same_model,
+    difference,
+    join,
+    layout_of,
+    own_identity,
+    place_of,
+)
 from ._manifest import plain_bytes, read_manifest, write_manifest
 from ._tensors import Blocks, read_index, write_shards
 from ._training import checked_parts, moments_of, rank_state, state_shards
@@ -48,10 +63,12 @@ def save_checkpoint(
     state: Any = None,
     keep: int | None = 1,
 ) -> None:
-    """Writes `folder/step-<step>`, then deletes all but the newest `keep` checkpoints; `None` keeps all.
+    """Writes `folder/step-<step>`, then deletes all but the newest `keep` checkpoints; `None` keeps
+    all.
 
-    Every rank of the model must call it, with a folder that all of them see. `state` is this data-parallel replica's
-    own plain data. A kill or an error at any moment leaves the last whole checkpoint, and errors reach all ranks.
+    Every rank of the model must call it, with a folder that all of them see. `state` is this
+    data-parallel replica's own plain data. A kill or an error at any moment leaves the last whole
+    checkpoint, and errors reach all ranks.
     """
     view = view_or_raise(model)
     rank, _ = place_of(view)
@@ -62,14 +79,19 @@ def save_checkpoint(
         check_int("step", step, 0)
         check_int("keep", keep, optional=True)
         ranks.compare(
-            {"step": step, "`optimizer is None`": optimizer is None, "`scheduler is None`": scheduler is None}
+            {
+                "step": step,
+                "`optimizer is None`": optimizer is None,
+                "`scheduler is None`": scheduler is None,
+            }
         )
     with collectively(view.all_ranks):
         share = _collect(view, optimizer, scheduler, state)
     step, identity = int(step), join(gather_objects(share.identity, [view.pp]))
     gather_parameters(view.chunks)
 
-    # 2. Each rank writes its files under a hidden name, which the first rank changes once all are on the disk.
+    # 2. Each rank writes its files under a hidden name, which the first rank changes once all are
+    #    on the disk.
     staged = staging(root, step)
     with contextlib.ExitStack() as cleanup:
         with collectively(view.all_ranks):
@@ -82,7 +104,9 @@ def save_checkpoint(
         with collectively(view.all_ranks):
             if rank == 0:
                 _check_whole(read_index(staged.path, len(written)), identity)
-                write_manifest(staged, _describe(step, view, identity, optimizer, scheduler, written))
+                write_manifest(
+                    staged, _describe(step, view, identity, optimizer, scheduler, written)
+                )
                 staged.publish_as(free_name(root, step))
 
     # 3. Only now do older ones go.
@@ -101,7 +125,11 @@ def _collect(view: ModelView, optimizer: Any, scheduler: Any, state: Any) -> _Sh
     identity = own_identity(view, shards)
     shards += [shard for part in parts for shard in state_shards(part, moments_of(part), weights)]
     rank, _ = place_of(view)
-    files = {f"rank-{rank}.pt": plain_bytes("the scheduler's state", rank_state(view, optimizer, scheduler))}
+    files = {
+        f"rank-{rank}.pt": plain_bytes(
+            "the scheduler's state", rank_state(view, optimizer, scheduler)
+        )
+    }
     if not any(map(group_rank, view.replica)):
         files[f"state-{group_rank(view.dp)}.pt"] = plain_bytes("state", state)
     return _Share(identity, shards, files, {name for part in parts for name in moments_of(part)})
@@ -109,7 +137,9 @@ def _collect(view: ModelView, optimizer: Any, scheduler: Any, state: Any) -> _Sh
 
 def _write(staged: StagedFolder, rank: int, share: _Share, optimizer: Any) -> _Written:
     if not staged.path.is_dir():
-        raise ValueError(f"{staged.path} is not there; all ranks must pass one folder, which all nodes share")
+        raise ValueError(
+            f"{staged.path} is not there; all ranks must pass one folder, which all nodes share"
+        )
     seals = write_shards(staged, rank, share.shards)
     seals |= {name: staged.write(name, [content]) for name, content in share.files.items()}
     return _Written(seals, share.moments, 0 if optimizer is None else adam_steps(optimizer))
@@ -118,11 +148,19 @@ def _write(staged: StagedFolder, rank: int, share: _Share, optimizer: Any) -> _W
 def _check_whole(stored: dict[str, Blocks], identity: Identity) -> None:
     for key in [*identity.shapes, *stored]:
         if key not in stored or not stored[key].is_whole:
-            raise ValueError(f"the ranks' shards of {key} do not add up to one tensor; see its sharded_state_dict")
+            raise ValueError(
+                f"the ranks' shards of {key} do not add up to one tensor; "
+                "see its sharded_state_dict"
+            )
 
 
 def _describe(
-    step: int, view: ModelView, identity: Identity, optimizer: Any, scheduler: Any, written: list[_Written]
+    step: int,
+    view: ModelView,
+    identity: Identity,
+    optimizer: Any,
+    scheduler: Any,
+    written: list[_Written],
 ) -> dict[str, Any]:
     """The manifest."""
     of_optimizer = None

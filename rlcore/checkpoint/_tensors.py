@@ -72,7 +72,8 @@ def write_shards(staged: StagedFolder, rank: int, shards: Iterable[Shard]) -> di
                 "dtype": str(shard.data.dtype).removeprefix("torch."),
                 "position": position,
             }
-            # A CPU tensor that numpy has seen can no longer be offloaded, so this copies on a CPU too.
+            # A CPU tensor that numpy has seen can no longer be offloaded, so this copies on a CPU
+            # too.
             data = shard.data.to("cpu", copy=True).view(-1).view(torch.uint8).numpy()
             padding = bytes(-len(data) % _ALIGNMENT)
             yield from (data, padding)
@@ -90,7 +91,9 @@ def read_index(checkpoint: Path, ranks: int) -> dict[str, Blocks]:
 
     def read(rank: int, block: dict[str, Any]) -> Tensor:
         dtype = vars(torch)[block["dtype"]]
-        return torch.frombuffer(mapped(rank), dtype=dtype, count=math.prod(block["shape"]), offset=block["position"])
+        return torch.frombuffer(
+            mapped(rank), dtype=dtype, count=math.prod(block["shape"]), offset=block["position"]
+        )
 
     tensors: dict[str, Blocks] = {}
     for rank in range(ranks):

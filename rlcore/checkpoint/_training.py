@@ -25,8 +25,10 @@ from .._megatron.state import (
 from .._megatron.step import is_megatrons_scheduler, loss_scalers, torch_optimizers
 from .._memory import is_offloaded
 
-_SCHEDULED = ("lr", "weight_decay", "betas", "momentum")  # what schedulers write to a parameter group
-_GROUP_KIND = ("wd_mult", "lr_mult", "is_decoupled_lr", "default_config")  # what tells groups apart on any layout
+# What schedulers write to a parameter group.
+_SCHEDULED = ("lr", "weight_decay", "betas", "momentum")
+# What tells groups apart on any layout.
+_GROUP_KIND = ("wd_mult", "lr_mult", "is_decoupled_lr", "default_config")
 
 
 def checked_parts(view: ModelView, optimizer: Any, *, loading: bool = False) -> list[OptimizerPart]:
@@ -39,8 +41,13 @@ def checked_parts(view: ModelView, optimizer: Any, *, loading: bool = False) -> 
     for part in parts:
         if part.parameter not in parameters:
             raise ValueError("the optimizer belongs to another model")
-        if any(is_offloaded(x) for x in (part.master, *part.state.values()) if isinstance(x, Tensor)):
-            raise RuntimeError("the optimizer is offloaded; call rlcore.prepare_for_training(model, optimizer) first")
+        if any(
+            is_offloaded(x) for x in (part.master, *part.state.values()) if isinstance(x, Tensor)
+        ):
+            raise RuntimeError(
+                "the optimizer is offloaded; call rlcore.prepare_for_training(model, "
+                "optimizer) first"
+            )
     return parts
 
 
@@ -48,11 +55,19 @@ def moments_of(part: OptimizerPart) -> dict[str, Tensor]:
     return {name: x for name, x in part.state.items() if name != "step" and isinstance(x, Tensor)}
 
 
-def state_shards(part: OptimizerPart, moments: dict[str, Tensor], weights: dict[int, list[Shard]]) -> Iterator[Shard]:
-    """The moments and master weights, laid out as the weights are, so that they load on any layout."""
-    tensors = moments if part.master.dtype == part.parameter.dtype else moments | {"master": part.master}
+def state_shards(
+    part: OptimizerPart, moments: dict[str, Tensor], weights: dict[int, list[Shard]]
+) -> Iterator[Shard]:
+    """The moments and master weights, laid out as the weights are, so that they load on
+    any layout.
+    """
+    tensors = (
+        moments if part.master.dtype == part.parameter.dtype else moments | {"master": part.master}
+    )
     for name, tensor in tensors.items():
-        for shard in shards_of_range(weights[part.parameter.data_ptr()], tensor.detach().view(-1), part.start):
+        for shard in shards_of_range(
+            weights[part.parameter.data_ptr()], tensor.detach().view(-1), part.start
+        ):
             replica = shard.replica if part.copy is None else (*shard.replica[:-1], part.copy)
             yield replace(shard, key=f"optimizer.{name}.{shard.key}", replica=replica)
 
@@ -92,7 +107,9 @@ def rank_state(view: ModelView, optimizer: Any, scheduler: Any) -> dict[str, Any
         "random": random_states(view.device),
         "python_random": random.getstate(),
         "numpy_random": _without_numpy(numpy.random.get_state()),
-        "groups": [(kind, _scheduled(group), made_with) for kind, group, made_with in _groups(optimizer)],
+        "groups": [
+            (kind, _scheduled(group), made_with) for kind, group, made_with in _groups(optimizer)
+        ],
         "loss_scaler": scalers[0].state_dict() if scalers else {},
         "scheduler": None if scheduler is None else _without_numpy(scheduler.state_dict()),
     }
@@ -120,20 +137,38 @@ def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
 
 
 def restore_settings(optimizer: Any, scheduler: Any, state: dict[str, Any]) -> None:
-    """The loss scale, and each group's learning rate. Expert parallelism splits groups, so they match by kind."""
+    """The loss scale, and each group's learning rate.
+
+    Expert parallelism splits groups, so they match by kind.
+    """
     for scaler in loss_scalers(optimizer):
         if state["loss_scaler"]:
-            scaler.load_state_dict(state["loss_scaler"] | {"scale": state["loss_scaler"]["scale"].clone()})
+            scaler.load_state_dict(
+                state["loss_scaler"] | {"scale": state["loss_scaler"]["scale"].clone()}
+            )
     if is_megatrons_scheduler(scheduler):
-        return  # it has set the groups, and may have been told to override the checkpoint's schedule
+        # The scheduler has set the groups, and may have been told to override the checkpoint's
+        # schedule.
+        return
     seen: list[Any] = []
     for kind, group, made_with in _groups(optimizer):
-        alike = [(values, first) for stored_kind, values, first in state["groups"] if stored_kind == kind]
+        alike = [
+            (values, first) for stored_kind, values, first in state["groups"] if stored_kind == kind
+        ]
         if alike:
             values, first_made_with = alike[min(seen.count(kind), len(alike) - 1)]
             group.update(values)
-            changed = [name for name, value in first_made_with.items() if made_with.get(name, value) != value]
+            changed = [
+                name
+                for name, value in first_made_with.items()
+                if made_with.get(name, value) != value
+            ]
             for name in changed:
-                message = f"the optimizer was made with {name}={made_with[name]}, but goes on with the checkpoint's"
-                warnings.warn(f"{message}; to change that, set it in optimizer.param_groups now", stacklevel=1)
+                message = (
+                    f"the optimizer was made with {name}={made_with[name]}, "
+                    "but goes on with the checkpoint's"
+                )
+                warnings.warn(
+                    f"{message}; to change that, set it in optimizer.param_groups now", stacklevel=1
+                )
         seen.append(kind)

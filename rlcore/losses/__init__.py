@@ -1,4 +1,7 @@
-"""Losses and advantages. A loss is `loss_fn(scores, batch, totals) -> (loss, metrics)` on whole sequences."""
+"""Losses and advantages.
+
+A loss is `loss_fn(scores, batch, totals) -> (loss, metrics)` on whole sequences.
+"""
 
 from ._advantages import gae, group_advantages, whiten
 from ._contract import LossFn, Max, Metrics, Min, MissingScoresError, Scores, Totals

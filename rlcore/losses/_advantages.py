@@ -1,7 +1,8 @@
 """From rewards to advantages.
 
-Inputs are tensors, arrays or lists, and results are tensors. Masked places may hold anything, and come back as 0.
-Any other value that is not finite is an error, which costs one wait for the device per call.
+Inputs are tensors, arrays or lists, and results are tensors. Masked places may hold anything, and
+come back as 0. Any other value that is not finite is an error, which costs one wait for the device
+per call.
 """
 
 from __future__ import annotations
@@ -33,7 +34,11 @@ def _as_tensor(name: str, data: Numbers) -> Tensor:
         return data
     wanted = f"{name} must be a tensor, an array or a rectangular list of numbers"
     try:
-        if isinstance(data, list | tuple) and data and all(isinstance(item, Tensor) for item in data):
+        if (
+            isinstance(data, list | tuple)
+            and data
+            and all(isinstance(item, Tensor) for item in data)
+        ):
             return torch.stack(list(data))
         array = np.array(data, dtype=np.float64, order="C")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -45,12 +50,23 @@ def _as_tensor(name: str, data: Numbers) -> Tensor:
 
 def _read(name: str, data: Numbers, mask: Numbers | None) -> _Masked:
     values = _as_tensor(name, data)
-    live = torch.ones_like(values, dtype=torch.bool) if mask is None else _as_tensor("mask", mask) != 0
-    if live.shape != values.shape and (live.numel() or values.numel()):  # an empty list has no width to compare
+    live = (
+        torch.ones_like(values, dtype=torch.bool) if mask is None else _as_tensor("mask", mask) != 0
+    )
+    # An empty list has no width to compare.
+    if live.shape != values.shape and (live.numel() or values.numel()):
         raise ValueError(f"mask must be {list(values.shape)}, not {list(live.shape)}")
     live = live.to(values.device).reshape(values.shape)
-    double = data.dtype == np.float64 if isinstance(data, np.ndarray) else getattr(data, "dtype", None) is torch.float64
-    return _Masked(torch.where(live, values.detach().double(), 0), live, torch.float64 if double else torch.float32)
+    double = (
+        data.dtype == np.float64
+        if isinstance(data, np.ndarray)
+        else getattr(data, "dtype", None) is torch.float64
+    )
+    return _Masked(
+        torch.where(live, values.detach().double(), 0),
+        live,
+        torch.float64 if double else torch.float32,
+    )
 
 
 def _check_finite(**tensors: Tensor) -> None:
@@ -60,7 +76,10 @@ def _check_finite(**tensors: Tensor) -> None:
         values = torch.atleast_1d(values)
         for place in (~values.isfinite()).nonzero()[:1].tolist():
             where = f"row {place[0]}" + (f", column {place[1]}" if len(place) > 1 else "")
-            raise ValueError(f"{name} has {values[tuple(place)].item()} at {where}; replace it, or mask it with mask=")
+            raise ValueError(
+                f"{name} has {values[tuple(place)].item()} at {where}; replace it, "
+                "or mask it with mask="
+            )
 
 
 def group_advantages(
@@ -74,8 +93,9 @@ def group_advantages(
 ) -> Tensor:
     """Each reward less its group's mean, over the group's sample standard deviation if `normalize`.
 
-    A group is `group_size` adjacent rewards, by default the last dimension. With `leave_one_out`, the mean is that of
-    the others. Masked episodes count in no statistic. A group whose rewards are all equal gets exact zeros.
+    A group is `group_size` adjacent rewards, by default the last dimension. With `leave_one_out`,
+    the mean is that of the others. Masked episodes count in no statistic. A group whose rewards are
+    all equal gets exact zeros.
     """
     check_int("group_size", group_size, optional=True)
     values, live, dtype = _read("rewards", rewards, mask)
@@ -85,23 +105,33 @@ def group_advantages(
     if values.numel() % size:
         raise ValueError(f"{values.numel()} rewards do not divide into groups of {size}")
     values, live = values.reshape(-1, size), live.reshape(-1, size)
-    values = torch.where(live, values - torch.where(live, values, -math.inf).amax(1, keepdim=True), 0)
+    values = torch.where(
+        live, values - torch.where(live, values, -math.inf).amax(1, keepdim=True), 0
+    )
     count = live.sum(1, keepdim=True)
     centred = (values - values.sum(1, keepdim=True) / count.clamp(min=1)) * live
     others = (count - 1).clamp(min=1)
     advantages = centred * count / others if leave_one_out else centred
     if normalize:
-        advantages = advantages / ((centred.square().sum(1, keepdim=True) / others).sqrt() + eps).clamp(min=1e-300)
+        advantages = advantages / (
+            (centred.square().sum(1, keepdim=True) / others).sqrt() + eps
+        ).clamp(min=1e-300)
     return advantages.view(shape).to(dtype)
 
 
 def gae(
-    rewards: Numbers, values: Numbers, mask: Numbers | None = None, *, gamma: float = 1.0, lam: float = 0.95
+    rewards: Numbers,
+    values: Numbers,
+    mask: Numbers | None = None,
+    *,
+    gamma: float = 1.0,
+    lam: float = 0.95,
 ) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimation: advantages and returns, [B, S].
 
-    `values[:, t]` is the value before token t and `rewards[:, t]` the reward for it; rewards of shape [B] go to each
-    row's last live token. Masked tokens, such as tool output, take no time. An episode ends at its last live token.
+    `values[:, t]` is the value before token t and `rewards[:, t]` the reward for it; rewards of
+    shape [B] go to each row's last live token. Masked tokens, such as tool output, take no time. An
+    episode ends at its last live token.
     """
     if not (0 <= gamma <= 1 and 0 <= lam <= 1):
         raise ValueError(f"gamma and lam must be in [0, 1], not {gamma} and {lam}")
@@ -130,7 +160,9 @@ def gae(
     return advantages.to(dtype), (advantages + values).to(dtype)
 
 
-def whiten(values: Numbers, mask: Numbers | None = None, *, group: Group = None, eps: float = 1e-8) -> Tensor:
+def whiten(
+    values: Numbers, mask: Numbers | None = None, *, group: Group = None, eps: float = 1e-8
+) -> Tensor:
     """(values - mean) / sqrt(sample variance + eps), with statistics over all ranks of `group`.
 
     With a group it is a collective, and bad input on one rank raises the same error on all.
@@ -148,4 +180,6 @@ def whiten(values: Numbers, mask: Numbers | None = None, *, group: Group = None,
 
     count, summed = total(live, values)
     centred = (values - summed / count.clamp(min=1)) * live
-    return (centred / (total(centred.square())[0] / (count - 1).clamp(min=1) + eps).sqrt()).to(dtype)
+    return (centred / (total(centred.square())[0] / (count - 1).clamp(min=1) + eps).sqrt()).to(
+        dtype
+    )

@@ -16,7 +16,10 @@ LOG_RATIO_LIMIT = 20.0  # keeps exp finite
 
 @dataclass(frozen=True)
 class Totals:
-    """What is scored in the global batch: tokens, and rows with at least one of them. Each is at least 1."""
+    """What is scored in the global batch: tokens, and rows with at least one of them.
+
+    Each is at least 1.
+    """
 
     tokens: int
     sequences: int
@@ -28,7 +31,10 @@ class Totals:
 
 @dataclass(frozen=True)
 class Scores:
-    """Whole sequences as [b, s]: entry t is about token t, and 0 where `mask` is false. None if not computed."""
+    """Whole sequences as [b, s]: entry t is about token t, and 0 where `mask` is false.
+
+    None if not computed.
+    """
 
     mask: Tensor
     logprobs: Tensor = None  # type: ignore[assignment]
@@ -36,15 +42,17 @@ class Scores:
     entropy: Tensor = None  # type: ignore[assignment]
     candidate_logprobs: Tensor = None  # type: ignore[assignment]
     values: Tensor = None  # type: ignore[assignment]
-    # The field of kept sets that the scores are over. With one, `untruncated_logprobs` is None unless the loss
-    # declares `untruncated = True` or the post-processor is given it.
+    # The field of kept sets that the scores are over. With one, `untruncated_logprobs` is None
+    # unless the loss declares `untruncated = True` or the post-processor is given it.
     support: str | None = None
     # [b], from a sequence classifier. `mask` then marks the last token of each scored row.
     sequence_scores: Tensor = None  # type: ignore[assignment]
 
 
 class MissingScoresError(ValueError):
-    """A built-in loss needs scores that were not computed, as when a loss of the user's calls it."""
+    """A built-in loss needs scores that were not computed, as when a loss of the user's
+    calls it.
+    """
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,10 @@ LossFn = Callable[[Scores, Mapping[str, Any], Totals], tuple[Tensor, Metrics]]
 
 
 def masked(value: Tensor, mask: Tensor) -> Tensor:
-    """`value`, [b] or [b, s], as [b, s] in float32 or wider with 0 outside `mask`. A product would let NaN in."""
+    """`value`, [b] or [b, s], as [b, s] in float32 or wider with 0 outside `mask`.
+
+    A product would let NaN in.
+    """
     value = value[:, None] if value.ndim == 1 else value
     return torch.where(mask, value.to(torch.promote_types(value.dtype, torch.float32)), 0)
 

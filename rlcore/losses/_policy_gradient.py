@@ -1,4 +1,6 @@
-"""What all policy losses share: the sampler's correction, the KL penalty, the entropy bonus, averaging and metrics."""
+"""What all policy losses share: the sampler's correction, the KL penalty, the entropy bonus,
+averaging and metrics.
+"""
 
 from __future__ import annotations
 
@@ -70,10 +72,13 @@ class PolicyGradientLoss:
         check_choice("kl_estimator", self.kl_estimator, ("k1", "k2", "k3"))
         check_type("correction", self.correction, SamplerCorrection, optional=True)
         if self.correction is not None and self.importance_cap is not None:
-            raise ValueError("pass correction or importance_cap, not both; a cap C is truncate=(0, C)")
+            raise ValueError(
+                "pass correction or importance_cap, not both; a cap C is truncate=(0, C)"
+            )
         if self.kl_coef and self.kl_estimator == "k1" and not self.unbiased_kl:
             warnings.warn(
-                "the gradient of a k1 penalty is 0 on average and does not depend on the reference; "
+                "the gradient of a k1 penalty is 0 on average and does not depend on the "
+                "reference; "
                 "pass unbiased_kl=True",
                 stacklevel=3,
             )
@@ -107,12 +112,25 @@ class PolicyGradientLoss:
 
     @property
     def _correction(self) -> SamplerCorrection | None:
-        return self.correction if self.importance_cap is None else SamplerCorrection(truncate=(0, self.importance_cap))
+        return (
+            self.correction
+            if self.importance_cap is None
+            else SamplerCorrection(truncate=(0, self.importance_cap))
+        )
 
-    def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+    def __call__(
+        self, scores: Scores, batch: Mapping[str, Any], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
         old = scores.logprobs.detach() if self.on_policy else batch["old_logprobs"]
-        mask, metrics = reachable(scores, old, *([batch["reference_logprobs"]] if self.kl_coef else []))
-        tokens = PolicyTokens(mask, masked(scores.logprobs, mask), masked(old, mask), masked(batch["advantages"], mask))
+        mask, metrics = reachable(
+            scores, old, *([batch["reference_logprobs"]] if self.kl_coef else [])
+        )
+        tokens = PolicyTokens(
+            mask,
+            masked(scores.logprobs, mask),
+            masked(old, mask),
+            masked(batch["advantages"], mask),
+        )
 
         def token_mean(values: Tensor) -> Tensor:
             return masked(values.detach(), mask).sum() / totals.tokens
@@ -129,44 +147,58 @@ class PolicyGradientLoss:
         weights: Tensor | float = 1.0
         if "sampler_logprobs" in batch:
             mismatch = (tokens.old_logprobs - masked(batch["sampler_logprobs"], mask)).abs()
-            metrics |= {"sampler_mismatch": token_mean(mismatch), "sampler_mismatch_max": Max(mismatch.amax())}
+            metrics |= {
+                "sampler_mismatch": token_mean(mismatch),
+                "sampler_mismatch_max": Max(mismatch.amax()),
+            }
         if (correction := self._correction) is not None:
             weights, out_of_range = correction.weights(old, batch["sampler_logprobs"], mask)
             metrics["sampler_out_of_range"] = token_mean(out_of_range)
         losses = -gains * weights
 
         # 3. The KL penalty.
-        if "reference_logprobs" in batch and (own := self._untruncated_logprobs(scores)) is not None:
+        if (
+            "reference_logprobs" in batch
+            and (own := self._untruncated_logprobs(scores)) is not None
+        ):
             to_reference = masked(own, mask) - masked(batch["reference_logprobs"], mask)
             metrics["kl"] = token_mean(_divergence(to_reference, self.kl_estimator))
             if self.kl_coef:
                 losses = losses + self.kl_coef * self._kl_penalty(to_reference, tokens, weights)
 
         # 4. The entropy bonus. Without the entropy, the sampled tokens estimate it for free.
-        metrics["entropy"] = token_mean(-tokens.logprobs if scores.entropy is None else scores.entropy)
+        metrics["entropy"] = token_mean(
+            -tokens.logprobs if scores.entropy is None else scores.entropy
+        )
         if self.entropy_coef:
             losses = losses - self.entropy_coef * masked(scores.entropy, mask)
 
         return self._average(losses, scores.mask.bool(), totals), metrics
 
     def _untruncated_logprobs(self, scores: Scores) -> Tensor | None:
-        """Logprobs over kept sets cannot stand in for them: they would differ from an equal reference's."""
+        """Logprobs over kept sets cannot stand in for them: they would differ from an equal
+        reference's.
+        """
         if scores.untruncated_logprobs is not None:
             return scores.untruncated_logprobs
         if scores.support is None:
             return scores.logprobs
         if self.kl_coef:
             raise MissingScoresError(
-                "a KL penalty needs untruncated_logprobs, which are not computed with support= unless asked for; "
+                "a KL penalty needs untruncated_logprobs, "
+                "which are not computed with support= unless asked for; "
                 "pass untruncated=True to LossPostProcessor"
             )
         return None
 
-    def _kl_penalty(self, to_reference: Tensor, tokens: PolicyTokens, weights: Tensor | float) -> Tensor:
+    def _kl_penalty(
+        self, to_reference: Tensor, tokens: PolicyTokens, weights: Tensor | float
+    ) -> Tensor:
         penalty = _divergence(to_reference, self.kl_estimator)
         if self.unbiased_kl:
-            # The gradient of KL(p || q) is the mean of (log p - log q) grad log p over samples of p. Differentiating
-            # an estimate misses that the samples depend on p. So the estimate gives only the value.
+            # The gradient of KL(p || q) is the mean of (log p - log q) grad log p over samples of
+            # p. Differentiating an estimate misses that the samples depend on p. So the estimate
+            # gives only the value.
             constant = to_reference.detach()
             penalty = penalty.detach() + constant * (to_reference - constant)
             # The samples are the sampler's: weigh them on to the old policy, and from there to p.

@@ -18,20 +18,24 @@ from ._contract import Metrics, MissingScoresError, Scores, Totals, masked, reac
 class NLLLoss:
     """The mean negative log-likelihood of the scored tokens."""
 
-    def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+    def __call__(
+        self, scores: Scores, batch: Mapping[str, Any], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
         mask, metrics = reachable(scores)
         return -masked(scores.logprobs, mask).sum() / totals.tokens, metrics
 
 
 @dataclass(frozen=True)
 class DPOLoss:
-    """Direct preference optimisation, averaged over pairs. Each chosen row is followed by its rejected row.
+    """Direct preference optimisation, averaged over pairs.
 
-    Reads `reference_logprobs` [B, S]. A pair in which a row has nothing to score adds nothing, but its
-    other row still counts in `totals`, so mask pairs whole.
+    Each chosen row is followed by its rejected row.
 
-    `length_average` divides each row's log ratio by its number of scored tokens. `sft_coef` adds the chosen row's
-    negative log-likelihood: per token, or without `sft_length_average` in total.
+    Reads `reference_logprobs` [B, S]. A pair in which a row has nothing to score adds nothing, but
+    its other row still counts in `totals`, so mask pairs whole.
+
+    `length_average` divides each row's log ratio by its number of scored tokens. `sft_coef` adds
+    the chosen row's negative log-likelihood: per token, or without `sft_length_average` in total.
     """
 
     beta: float = 0.1
@@ -50,7 +54,9 @@ class DPOLoss:
         if not 0 <= self.label_smoothing < 0.5:
             raise ValueError(f"label_smoothing must be in [0, 0.5), not {self.label_smoothing}")
 
-    def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+    def __call__(
+        self, scores: Scores, batch: Mapping[str, Any], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
         mask, metrics = reachable(scores, batch["reference_logprobs"])
         lengths = scores.mask.bool().sum(1)
         whole = (lengths > 0).view(-1, 2).all(1)
@@ -60,11 +66,18 @@ class DPOLoss:
         def per_row(values: Tensor, average: bool) -> Tensor:
             return values.sum(1) / lengths.clamp(min=1) if average else values.sum(1)
 
-        rewards = self.beta * per_row(logprobs - masked(batch["reference_logprobs"], mask), self.length_average)
+        rewards = self.beta * per_row(
+            logprobs - masked(batch["reference_logprobs"], mask), self.length_average
+        )
         margin = rewards[0::2] - rewards[1::2]
-        losses = -(1 - self.label_smoothing) * logsigmoid(margin) - self.label_smoothing * logsigmoid(-margin)
+        losses = -(1 - self.label_smoothing) * logsigmoid(
+            margin
+        ) - self.label_smoothing * logsigmoid(-margin)
         pairs = totals.sequences / 2
-        metrics |= {"accuracy": (margin > 0).sum() / pairs, "reward_margin": margin.detach().sum() / pairs}
+        metrics |= {
+            "accuracy": (margin > 0).sum() / pairs,
+            "reward_margin": margin.detach().sum() / pairs,
+        }
         if self.sft_coef:
             sft_losses = -per_row(logprobs, self.sft_length_average)[0::2]
             metrics["sft_loss"] = sft_losses.detach().sum() / pairs
@@ -78,8 +91,8 @@ class BradleyTerryLoss:
 
     Each chosen row is followed by its rejected row. As in `DPOLoss`, mask pairs whole.
 
-    `margin` is a number, or the name of a [B] field that is read at the chosen rows. `center_coef` adds that much of
-    (chosen score + rejected score) squared, which keeps the scores around 0.
+    `margin` is a number, or the name of a [B] field that is read at the chosen rows. `center_coef`
+    adds that much of (chosen score + rejected score) squared, which keeps the scores around 0.
     """
 
     margin: float | str = 0.0
@@ -96,12 +109,18 @@ class BradleyTerryLoss:
     def required_fields(self) -> Mapping[str, str]:
         return {self.margin: "B"} if isinstance(self.margin, str) else {}
 
-    def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+    def __call__(
+        self, scores: Scores, batch: Mapping[str, Any], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
         if scores.sequence_scores is None:
-            raise MissingScoresError("BradleyTerryLoss needs one score per row, from a SequenceLossPostProcessor")
+            raise MissingScoresError(
+                "BradleyTerryLoss needs one score per row, from a SequenceLossPostProcessor"
+            )
         whole = scores.mask.bool().any(1).view(-1, 2).all(1, keepdim=True)
         chosen, rejected = masked(scores.sequence_scores.reshape(-1, 2), whole).split(1, dim=1)
-        margin = masked(batch[self.margin][0::2], whole) if isinstance(self.margin, str) else self.margin
+        margin = (
+            masked(batch[self.margin][0::2], whole) if isinstance(self.margin, str) else self.margin
+        )
         lead = chosen - rejected
         losses = -logsigmoid(lead - margin) + self.center_coef * (chosen + rejected).square()
         pairs = totals.sequences / 2
@@ -117,12 +136,13 @@ class BradleyTerryLoss:
 class DistillationLoss:
     """The mean KL divergence between a teacher and the model, on the teacher's top k tokens.
 
-    Reads `topk_indices` and `topk_logprobs` [B, S, k], as `TopkLogitsPostProcessor` returns them. "forward" is
-    KL(teacher || model), and "mixed" is `forward_weight` of that and the remainder of "reverse". With `renormalize`,
-    both are conditioned on the k tokens; without, the rest of the vocabulary counts as one more token.
+    Reads `topk_indices` and `topk_logprobs` [B, S, k], as `TopkLogitsPostProcessor` returns them.
+    "forward" is KL(teacher || model), and "mixed" is `forward_weight` of that and the remainder of
+    "reverse". With `renormalize`, both are conditioned on the k tokens; without, the rest of the
+    vocabulary counts as one more token.
 
-    Give `teacher_vocab_size` if the teacher's vocabulary is the model's with more ids at its end. Otherwise such ids
-    are refused, since they may also mean a teacher with another tokenizer.
+    Give `teacher_vocab_size` if the teacher's vocabulary is the model's with more ids at its end.
+    Otherwise such ids are refused, since they may also mean a teacher with another tokenizer.
     """
 
     direction: str = "forward"
@@ -146,17 +166,26 @@ class DistillationLoss:
     def candidate_vocab_size(self) -> int | None:
         return self.teacher_vocab_size
 
-    def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+    def __call__(
+        self, scores: Scores, batch: Mapping[str, Any], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
         mask = scores.mask.bool()[..., None]
-        teacher, student = masked(batch["topk_logprobs"], mask), masked(scores.candidate_logprobs, mask)
+        teacher, student = (
+            masked(batch["topk_logprobs"], mask),
+            masked(scores.candidate_logprobs, mask),
+        )
         metrics: Metrics = {}
         if self.teacher_vocab_size is not None or scores.support is not None:
-            metrics["unreachable_teacher_mass"] = masked(teacher.exp(), student.isneginf()).sum() / totals.tokens
-        # A candidate that either side has truncated away, or that the model lacks, joins the rest of the vocabulary.
+            metrics["unreachable_teacher_mass"] = (
+                masked(teacher.exp(), student.isneginf()).sum() / totals.tokens
+            )
+        # A candidate that either side has truncated away, or that the model lacks, joins the rest
+        # of the vocabulary.
         shared = mask & ~(teacher.isneginf() | student.isneginf())
         teacher, student = (self._distribution(side, shared) for side in (teacher, student))
         forward = {"forward": 1.0, "reverse": 0.0, "mixed": self.forward_weight}[self.direction]
-        # KL(teacher || student) weighs the log ratio by the teacher; the reverse weighs its negative by the student.
+        # KL(teacher || student) weighs the log ratio by the teacher; the reverse weighs its
+        # negative by the student.
         weights = forward * teacher.exp() - (1 - forward) * student.exp()
         return (weights * (teacher - student)).sum() / totals.tokens, metrics
 
@@ -164,5 +193,6 @@ class DistillationLoss:
         logprobs = torch.where(shared, logprobs, -1e4)
         if self.renormalize:
             return logprobs.log_softmax(-1)
-        rest = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=1e-6)  # smaller is rounding error
+        # A smaller rest is rounding error.
+        rest = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=1e-6)
         return torch.cat([logprobs, rest.log()], -1)

@@ -15,7 +15,8 @@ from ._contract import Metrics, Scores, Totals, masked
 
 @dataclass(frozen=True)
 class ClippedValueLoss:
-    """PPO's value loss: half the larger squared error of the value and of the value kept within `clip` of the old one.
+    """PPO's value loss: half the larger squared error of the value and of the value kept within
+    `clip` of the old one.
 
     Reads `returns` [B, S] or [B] and, unless `clip` is None, `old_values` [B, S].
     """
@@ -29,7 +30,9 @@ class ClippedValueLoss:
     def required_fields(self) -> Mapping[str, str]:
         return {"returns": "B|BS"} | ({} if self.clip is None else {"old_values": "BS"})
 
-    def __call__(self, scores: Scores, batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+    def __call__(
+        self, scores: Scores, batch: Mapping[str, Any], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
         mask = scores.mask.bool()
         values, returns = masked(scores.values, mask), masked(batch["returns"], mask)
         error = clipped_error = (values - returns).square()

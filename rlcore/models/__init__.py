@@ -18,7 +18,9 @@ from .weights import export_weights, load_weights
 if TYPE_CHECKING:
     from ..sync import receive_weights, send_weights, weight_group
 else:
-    __getattr__ = forwarding(__name__, dict.fromkeys(["receive_weights", "send_weights", "weight_group"], "sync"))
+    __getattr__ = forwarding(
+        __name__, dict.fromkeys(["receive_weights", "send_weights", "weight_group"], "sync")
+    )
 
 __all__ = [
     "Family",

@@ -1,4 +1,7 @@
-"""What rlcore has to know of a model family. The files in `families/` say how each differs from a plain Llama."""
+"""What rlcore has to know of a model family.
+
+The files in `families/` say how each differs from a plain Llama.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,11 @@ from .._megatron.build import set_bias
 class StoredTensor(NamedTuple):
     """A tensor of a checkpoint's layer. Names leave out `model.layers.N.`.
 
-    An expert's `name` has {} for its number, and `stack` names the tensor in which transformers holds all experts.
-    Without {}, `name` is that of the stack, and files hold nothing else.
+    An expert's `name` has {} for its number, and `stack` names the tensor in which transformers
+    holds all experts. Without {}, `name` is that of the stack, and files hold nothing else.
 
-    `arrange` returns a view of Megatron's parameter with the checkpoint's order of elements. If it has one axis more,
-    then `dim` and the next count as one.
+    `arrange` returns a view of Megatron's parameter with the checkpoint's order of elements. If it
+    has one axis more, then `dim` and the next count as one.
     """
 
     name: str
@@ -27,15 +30,19 @@ class StoredTensor(NamedTuple):
     arrange: Callable[[Tensor], Tensor] | None = None
 
 
-# By the name of a parameter or buffer in Megatron's layer, without an expert's number. `linear_qkv` may hold three
-# tensors, and another parameter several of equal size, one after another.
+# By the name of a parameter or buffer in Megatron's layer, without an expert's number. `linear_qkv`
+# may hold three tensors, and another parameter several of equal size, one after another.
 TensorNames = Mapping[str, Sequence[StoredTensor]]
 
 
 def mlp_tensors(megatron: str, stored: str) -> TensorNames:
     return {
-        f"{megatron}.linear_fc1.weight": [StoredTensor(f"{stored}.{half}_proj.weight", 0) for half in ("gate", "up")],
-        f"{megatron}.linear_fc1.bias": [StoredTensor(f"{stored}.{half}_proj.bias", 0) for half in ("gate", "up")],
+        f"{megatron}.linear_fc1.weight": [
+            StoredTensor(f"{stored}.{half}_proj.weight", 0) for half in ("gate", "up")
+        ],
+        f"{megatron}.linear_fc1.bias": [
+            StoredTensor(f"{stored}.{half}_proj.bias", 0) for half in ("gate", "up")
+        ],
         f"{megatron}.linear_fc2.weight": [StoredTensor(f"{stored}.down_proj.weight", 1)],
         f"{megatron}.linear_fc2.bias": [StoredTensor(f"{stored}.down_proj.bias")],
     }
@@ -47,8 +54,12 @@ _USUAL_TENSORS: TensorNames = {
     "self_attention.linear_qkv.layer_norm_weight": [StoredTensor("input_layernorm.weight")],
     "pre_mlp_layernorm.weight": [StoredTensor("post_attention_layernorm.weight")],
     "mlp.linear_fc1.layer_norm_weight": [StoredTensor("post_attention_layernorm.weight")],
-    "self_attention.linear_qkv.weight": [StoredTensor(f"self_attn.{letter}_proj.weight", 0) for letter in "qkv"],
-    "self_attention.linear_qkv.bias": [StoredTensor(f"self_attn.{letter}_proj.bias", 0) for letter in "qkv"],
+    "self_attention.linear_qkv.weight": [
+        StoredTensor(f"self_attn.{letter}_proj.weight", 0) for letter in "qkv"
+    ],
+    "self_attention.linear_qkv.bias": [
+        StoredTensor(f"self_attn.{letter}_proj.bias", 0) for letter in "qkv"
+    ],
     "self_attention.q_layernorm.weight": [StoredTensor("self_attn.q_norm.weight")],
     "self_attention.k_layernorm.weight": [StoredTensor("self_attn.k_norm.weight")],
     "self_attention.linear_proj.weight": [StoredTensor("self_attn.o_proj.weight", 1)],
@@ -66,15 +77,19 @@ _USUAL_TENSORS: TensorNames = {
 
 
 class Family:
-    """How a family of transformers' models maps to Megatron's `GPTModel`. Subclass it for `register_family`.
+    """How a family of transformers' models maps to Megatron's `GPTModel`.
 
-    As it is, it describes a Llama without biases. `config` is transformers' config, with its defaults filled in.
+    Subclass it for `register_family`.
+
+    As it is, it describes a Llama without biases. `config` is transformers' config, with its
+    defaults filled in.
     """
 
     model_type: ClassVar[str]  # as in config.json
     class_name: ClassVar[str]  # how transformers' classes begin, such as "Llama"
     tensors: ClassVar[TensorNames] = _USUAL_TENSORS
-    partial_rotary: ClassVar[bool] = False  # whether transformers heeds `partial_rotary_factor` in this family
+    # Whether transformers heeds `partial_rotary_factor` in this family.
+    partial_rotary: ClassVar[bool] = False
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -82,7 +97,10 @@ class Family:
     @property
     def head_size(self) -> int:
         """Of a query."""
-        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+        return (
+            getattr(self.config, "head_dim", None)
+            or self.config.hidden_size // self.config.num_attention_heads
+        )
 
     @property
     def output_bias(self) -> bool:
@@ -90,7 +108,10 @@ class Family:
         return False
 
     def settings(self) -> dict[str, Any]:
-        """Fields of Megatron's `TransformerConfig`. Raise a ValueError if they would not give transformers' model."""
+        """Fields of Megatron's `TransformerConfig`.
+
+        Raise a ValueError if they would not give transformers' model.
+        """
         config = self.config
         refuse({f"hidden_act={config.hidden_act!r}": config.hidden_act not in ("silu", "swish")})
         return {
@@ -112,7 +133,9 @@ class Family:
         }
 
     def edit_layer(self, layer: Any, megatron_config: Any) -> None:
-        """Changes Megatron's `TransformerLayerSubmodules` in place, before any layer is built from them."""
+        """Changes Megatron's `TransformerLayerSubmodules` in place, before any layer is built from
+        them.
+        """
         attention, all_biases = layer.self_attention.submodules, megatron_config.add_bias_linear
         if all_biases and not megatron_config.add_qkv_bias:
             attention.linear_qkv = set_bias(attention.linear_qkv, False)
@@ -136,17 +159,24 @@ def refuse(unsupported: Mapping[str, Any]) -> None:
 
 def window_settings(window: int | None, layer_types: Sequence[str] | None = None) -> dict[str, Any]:
     """Without `layer_types`, all layers slide if there is a window."""
-    slides = None if layer_types is None else [int(kind == "sliding_attention") for kind in layer_types]
+    slides = (
+        None if layer_types is None else [int(kind == "sliding_attention") for kind in layer_types]
+    )
     if window is None or not any(slides or [True]):
         return {}
     refuse({f"sliding_window={window}": window < 1})
-    return {"window_size": (window - 1, 0), "window_attn_skip_freq": slides}  # Megatron counts the earlier keys
+    # Megatron counts the earlier keys.
+    return {"window_size": (window - 1, 0), "window_attn_skip_freq": slides}
 
 
-def expert_settings(config: Any, *, experts: int, columns: int, is_sparse: Callable[[int], bool]) -> dict[str, Any]:
+def expert_settings(
+    config: Any, *, experts: int, columns: int, is_sparse: Callable[[int], bool]
+) -> dict[str, Any]:
     """What all families with experts share."""
     # As in transformers, the auxiliary loss is off unless the config asks for the router's logits.
-    coefficient = getattr(config, "router_aux_loss_coef", 0.0) if config.output_router_logits else 0.0
+    coefficient = (
+        getattr(config, "router_aux_loss_coef", 0.0) if config.output_router_logits else 0.0
+    )
     return {
         "num_moe_experts": experts,
         "moe_ffn_hidden_size": columns,

@@ -13,7 +13,10 @@ from .._megatron.step import CausalAttention
 
 
 def _replicated(value: Tensor, config: Any) -> nn.Parameter:
-    """A parameter that every TP rank holds whole. Megatron sums its gradient if each saw only part of the tokens."""
+    """A parameter that every TP rank holds whole.
+
+    Megatron sums its gradient if each saw only part of the tokens.
+    """
     parameter = nn.Parameter(value.to(config.params_dtype))
     parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
     return parameter
@@ -28,7 +31,11 @@ class Norm(nn.Module):
             raise ValueError("layernorm_zero_centered_gamma needs Transformer Engine")
         self.eps = eps
         self.weight = _replicated(torch.ones(hidden_size), config)
-        self.bias = None if config.normalization == "RMSNorm" else _replicated(torch.zeros(hidden_size), config)
+        self.bias = (
+            None
+            if config.normalization == "RMSNorm"
+            else _replicated(torch.zeros(hidden_size), config)
+        )
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.weight.dtype)
@@ -50,9 +57,12 @@ class ReplicatedLinear(nn.Module):
 
 
 class ValueHead(nn.Module):
-    """One float32 value per token, in place of a `GPTModel`'s `output_layer`. The model's embeddings must be untied.
+    """One float32 value per token, in place of a `GPTModel`'s `output_layer`.
 
-    Starts from the same small weights on every rank. `group` is the tensor-parallel group, by default Megatron's.
+    The model's embeddings must be untied.
+
+    Starts from the same small weights on every rank. `group` is the tensor-parallel group, by
+    default Megatron's.
     """
 
     out_features = 1
@@ -61,7 +71,9 @@ class ValueHead(nn.Module):
     def __init__(self, config: Any, group: Any = None) -> None:
         super().__init__()
         self._sequence_parallel, self._group = config.sequence_parallel, group
-        weight = torch.randn(1, config.hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
+        weight = torch.randn(
+            1, config.hidden_size, generator=torch.Generator().manual_seed(0), device="cpu"
+        )
         self.weight = _replicated(weight / (config.hidden_size + 1), config)
         self.bias = _replicated(weight.new_zeros(1), config)
 
@@ -70,22 +82,27 @@ class ValueHead(nn.Module):
         if self._sequence_parallel:
             from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
-            values = gather_from_sequence_parallel_region(values, tensor_parallel_output_grad=False, group=self._group)
+            values = gather_from_sequence_parallel_region(
+                values, tensor_parallel_output_grad=False, group=self._group
+            )
         return values, None
 
 
 def layer_spec(config: Any, vp_stage: int | None = None) -> Any:
-    """A `transformer_layer_spec` for `GPTModel` that can pack and do sequence and context parallelism.
+    """A `transformer_layer_spec` for `GPTModel` that can pack and do sequence and context
+    parallelism.
 
-    For a 16-bit model on CUDA, it has Transformer Engine's layers if that is installed. Otherwise it has rlcore's
-    attention and norm: Transformer Engine's fused attention takes no float32.
+    For a 16-bit model on CUDA, it has Transformer Engine's layers if that is installed. Otherwise
+    it has rlcore's attention and norm: Transformer Engine's fused attention takes no float32.
     """
     use_te = uses_transformer_engine(config.params_dtype)
     with quiet_fallbacks():
         from megatron.core.models.gpt import gpt_layer_specs
 
         define_router_gemm()
-        block = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_te, config.normalization, vp_stage=vp_stage)
+        block = gpt_layer_specs.get_gpt_decoder_block_spec(
+            config, use_te, config.normalization, vp_stage=vp_stage
+        )
     if not use_te:
         block.layer_norm = Norm
         for layer in block.layer_specs:

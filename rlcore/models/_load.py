@@ -43,7 +43,8 @@ from .hf import (
     warn_of_unused_tensors,
 )
 
-# Settings that may differ between pipeline stages, by how their names begin, and between any two ranks.
+# Settings that may differ between pipeline stages, by how their names begin, and between any two
+# ranks.
 _PER_STAGE = ("recompute_", "distribute_saved_activations", "moe_layer_recompute", "cpu_offloading")
 _PER_RANK = ("config_logger_dir", "use_cpu_initialization")
 
@@ -55,14 +56,19 @@ def load_pretrained(
     head: str = "lm",
     **config_overrides: Any,
 ) -> list[Any]:
-    """`AutoModelForCausalLM.from_pretrained`, as this rank's Megatron chunks. Every rank must call it alike.
+    """`AutoModelForCausalLM.from_pretrained`, as this rank's Megatron chunks.
 
-    Reads a built-in or registered family from safetensors, in a folder or on the hub. `head="value"` puts a
-    `ValueHead` in place of the output layer. `dtype="auto"` takes the checkpoint's own; on a GPU, 16 bits bring the
-    tensor cores and Transformer Engine. `config_overrides` go to Megatron's `TransformerConfig`.
+    Every rank must call it alike.
+
+    Reads a built-in or registered family from safetensors, in a folder or on the hub.
+    `head="value"` puts a `ValueHead` in place of the output layer. `dtype="auto"` takes the
+    checkpoint's own; on a GPU, 16 bits bring the tensor cores and Transformer Engine.
+    `config_overrides` go to Megatron's `TransformerConfig`.
     """
     if megatron_group("data") is None:
-        raise RuntimeError("load_pretrained needs Megatron's process groups; call rlcore.init_distributed() first")
+        raise RuntimeError(
+            "load_pretrained needs Megatron's process groups; call rlcore.init_distributed() first"
+        )
     from megatron.core.transformer import TransformerConfig
 
     world = [or_world(None)]
@@ -87,7 +93,9 @@ def load_pretrained(
         with quiet_fallbacks():
             chunks = [_build(architecture, config, head, stage) for stage in vp_stages]
         tokenizer_files = read_tokenizer_files(folder.path) if own_rank() == 0 else {}
-        source = Source(folder.path, folder.config, architecture.family, folder.eos_token_ids, tokenizer_files)
+        source = Source(
+            folder.path, folder.config, architecture.family, folder.eos_token_ids, tokenizer_files
+        )
         for chunk in chunks:
             record_of(chunk).source = source
         copy_weights(folder, ModelView(chunks), tied=architecture.tied)
@@ -95,14 +103,17 @@ def load_pretrained(
     return list(map(in_16_bits, chunks)) if config.bf16 or config.fp16 else chunks
 
 
-def _choose_settings(architecture: Architecture, dtype: torch.dtype, overrides: dict[str, Any]) -> dict[str, Any]:
+def _choose_settings(
+    architecture: Architecture, dtype: torch.dtype, overrides: dict[str, Any]
+) -> dict[str, Any]:
     from megatron.core import parallel_state
 
     tp = parallel_state.get_tensor_model_parallel_world_size()
+    vpp = parallel_state.get_virtual_pipeline_model_parallel_world_size()
     settings = architecture.settings | {
         "tensor_model_parallel_size": tp,
         "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
-        "virtual_pipeline_model_parallel_size": parallel_state.get_virtual_pipeline_model_parallel_world_size(),
+        "virtual_pipeline_model_parallel_size": vpp,
         "context_parallel_size": parallel_state.get_context_parallel_world_size(),
         "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
         "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
@@ -114,9 +125,15 @@ def _choose_settings(architecture: Architecture, dtype: torch.dtype, overrides: 
         "use_cpu_initialization": not on_cuda(),
         "perform_initialization": False,
     }
-    for name in ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"):
+    for name in (
+        "tensor_model_parallel_size",
+        "pipeline_model_parallel_size",
+        "context_parallel_size",
+    ):
         if overrides.get(name, settings[name]) != settings[name]:
-            raise ValueError(f"{name}={overrides[name]}, but the process groups were set up for {settings[name]}")
+            raise ValueError(
+                f"{name}={overrides[name]}, but the process groups were set up for {settings[name]}"
+            )
     for name, value in architecture.settings.items():
         if isinstance(value, list) and "num_layers" in overrides:  # it has an entry for each layer
             settings[name] = value[: overrides["num_layers"]]
@@ -128,15 +145,25 @@ def _choose_settings(architecture: Architecture, dtype: torch.dtype, overrides: 
 
 
 def _compare_requests(
-    ranks: collectively, folder: ModelFolder, architecture: Architecture, head: str, settings: dict[str, Any]
+    ranks: collectively,
+    folder: ModelFolder,
+    architecture: Architecture,
+    head: str,
+    settings: dict[str, Any],
 ) -> None:
     """By content, since paths may differ between nodes, and a default may be spelled out."""
     from megatron.core import parallel_state
     from megatron.core.transformer import TransformerConfig
 
     defaults = defaults_of(TransformerConfig)
-    given = {name: value for name, value in settings.items() if _is_plain(value) and value != defaults[name]}
-    config = {name: given.get(name, "the default") for name in given | defaults if name not in _PER_RANK}
+    given = {
+        name: value
+        for name, value in settings.items()
+        if _is_plain(value) and value != defaults[name]
+    }
+    config = {
+        name: given.get(name, "the default") for name in given | defaults if name not in _PER_RANK
+    }
     of_stage = {name: config.pop(name) for name in list(config) if name.startswith(_PER_STAGE)}
     activation = settings["activation_func"]
     model = {
@@ -146,11 +173,19 @@ def _compare_requests(
         "tie_word_embeddings": architecture.tied,
         "rope_parameters": architecture.rope_parameters,
     }
-    model |= config | {"activation_func": getattr(activation, "__name__", type(activation).__name__)}
-    weights = {"the checksum of the checkpoint's weights": folder.sample_checksum(settings["params_dtype"])}
+    model |= config | {
+        "activation_func": getattr(activation, "__name__", type(activation).__name__)
+    }
+    weights = {
+        "the checksum of the checkpoint's weights": folder.sample_checksum(settings["params_dtype"])
+    }
 
-    # Replicas that only score or generate may be meant to hold different models, unless they share experts.
-    replica, stage = parallel_state.get_data_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
+    # Replicas that only score or generate may be meant to hold different models, unless they share
+    # experts.
+    replica, stage = (
+        parallel_state.get_data_parallel_rank(),
+        parallel_state.get_pipeline_model_parallel_rank(),
+    )
     team = None if settings["expert_model_parallel_size"] > 1 else replica
     ranks.compare(model, team=team)
     ranks.compare({"expert_model_parallel_size": model["expert_model_parallel_size"]})
@@ -192,7 +227,9 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
     if architecture.rotary_scale != 1:
         width = 2 * len(architecture.inverse_frequencies)
         for layer in model.decoder.layers:
-            scale_rotated_columns(layer.self_attention.core_attention, width, architecture.rotary_scale)
+            scale_rotated_columns(
+                layer.self_attention.core_attention, width, architecture.rotary_scale
+            )
     mark_sharded_parameters(model)
     mark_grouped_experts(model)
     reduce_experts_over_tp(model)
@@ -202,8 +239,10 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
 
 def _family_spec(family: Family, config: Any, vp_stage: int | None) -> Any:
     block = layer_spec(config, vp_stage)
-    for layer in {id(layer): layer.submodules for layer in block.layer_specs}.values():  # layers share their specs
-        # Transformer Engine's attention takes windows and sinks only with some kernels, and not with its usual CP.
+    # Layers share their specs.
+    for layer in {id(layer): layer.submodules for layer in block.layer_specs}.values():
+        # Transformer Engine's attention takes windows and sinks only with some kernels, and not
+        # with its usual CP.
         if config.window_size or config.softmax_type != "vanilla":
             layer.self_attention.submodules.core_attention = CausalAttention
         family.edit_layer(layer, config)

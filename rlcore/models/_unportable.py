@@ -50,7 +50,10 @@ def defaults_of(config: Any) -> dict[str, Any]:
 
 
 def settings_in_use(config: Any, names: Iterable[str]) -> list[str]:
-    """As `name=value`, those that have an effect. A name that this version of Megatron lacks has none."""
+    """As `name=value`, those that have an effect.
+
+    A name that this version of Megatron lacks has none.
+    """
     defaults = defaults_of(config)
     found = []
     for name in names:

@@ -11,13 +11,21 @@ from .._megatron.build import parameters_by_expert
 from .._megatron.step import freeze_tied_copies_alike
 
 # Ranks that differ in one of these would make different collectives.
-_SHARED_SETTINGS = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather", "grad_reduce_in_fp32")
+_SHARED_SETTINGS = (
+    "use_distributed_optimizer",
+    "overlap_grad_reduce",
+    "overlap_param_gather",
+    "grad_reduce_in_fp32",
+)
 
 
 def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
-    """Wraps each chunk in Megatron's DDP, ready for `get_megatron_optimizer`. By default, gradients are float32.
+    """Wraps each chunk in Megatron's DDP, ready for `get_megatron_optimizer`.
 
-    Every rank of the model must call it, after freezing what is not to train. DDP takes the model's process groups.
+    By default, gradients are float32.
+
+    Every rank of the model must call it, after freezing what is not to train. DDP takes the model's
+    process groups.
     """
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
@@ -30,7 +38,9 @@ def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
             raise ValueError("the model is already wrapped in DDP")
         view.check_resident(training=False)
         stage = group_rank(view.pp)
-        ranks.compare({f"{name} of stage {stage}": getattr(ddp_config, name) for name in _SHARED_SETTINGS})
+        ranks.compare(
+            {f"{name} of stage {stage}": getattr(ddp_config, name) for name in _SHARED_SETTINGS}
+        )
 
     freeze_tied_copies_alike(view)
     groups = view.groups if _has_own_data_groups(view) else None
@@ -43,8 +53,14 @@ def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
 
 
 def _has_own_data_groups(view: ModelView) -> bool:
-    """If not, DDP takes Megatron's global groups, since a model's collection may lack some that it needs."""
+    """If not, DDP takes Megatron's global groups, since a model's collection may lack some that it
+    needs.
+    """
     if view.dp is None:
         return False
-    own = {"data": view.dp, "context": view.cp, "expert_data": getattr(view.groups, "expt_dp", None)}
+    own = {
+        "data": view.dp,
+        "context": view.cp,
+        "expert_data": getattr(view.groups, "expt_dp", None),
+    }
     return differ_from_megatrons(own)

@@ -1,6 +1,9 @@
-"""Torch reads an emptied storage through a null pointer. So while it is away, its tensors get a class that refuses.
+"""Torch reads an emptied storage through a null pointer.
 
-Views of a flat buffer lie all over Megatron's DDP and optimizers, so they are searched for, not listed.
+So while it is away, its tensors get a class that refuses.
+
+Views of a flat buffer lie all over Megatron's DDP and optimizers, so they are searched for, not
+listed.
 """
 
 from __future__ import annotations
@@ -24,11 +27,38 @@ from ._storage import is_away
 # What goes on working, since it neither reads the data nor hands it to something that will.
 _METADATA = frozenset(
     (
-        *("size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__", "stride", "storage_offset"),
-        *("is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "is_inference"),
+        *(
+            "size",
+            "dim",
+            "ndimension",
+            "numel",
+            "nelement",
+            "element_size",
+            "__len__",
+            "stride",
+            "storage_offset",
+        ),
+        *(
+            "is_contiguous",
+            "is_floating_point",
+            "is_complex",
+            "is_signed",
+            "is_conj",
+            "is_neg",
+            "is_inference",
+        ),
         *("get_device", "storage", "untyped_storage", "__dir__"),
         *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook"),
-        *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"),
+        *(
+            "empty_like",
+            "zeros_like",
+            "ones_like",
+            "full_like",
+            "new_empty",
+            "new_zeros",
+            "new_ones",
+            "new_full",
+        ),
     )
 )
 _VIEW_ATTRIBUTES = frozenset(("T", "mT", "H", "mH", "real", "imag"))
@@ -44,7 +74,8 @@ def guard_tensors(refusals: Mapping[UntypedStorage, str], owners: list[Any]) -> 
     with torch._C.DisableTorchFunction():
         views = _views(_reachable_tensors(owners), refusals)
         found = Counter(tensor.untyped_storage() for tensor in views.values())
-        if not all(_view_count(storage) == found[storage] for storage in refusals):  # the caller holds some more
+        # A count that is higher means that the caller holds more views.
+        if not all(_view_count(storage) == found[storage] for storage in refusals):
             views |= _views(_all_tensors(), refusals)
         for tensor in views.values():
             _guard(tensor, refusals[tensor.untyped_storage()])
@@ -60,7 +91,8 @@ def _views(tensors: Iterable[Tensor], storages: Mapping[UntypedStorage, str]) ->
     """By id."""
     views = {}
     for tensor in tensors:
-        with contextlib.suppress(RuntimeError, ValueError):  # sparse, or some other kind without a storage
+        # A sparse tensor, among others, has no storage.
+        with contextlib.suppress(RuntimeError, ValueError):
             if tensor.untyped_storage() in storages:
                 views[id(tensor)] = tensor
     return views
@@ -110,18 +142,31 @@ def _offloaded_class(kind: type, refusal: str) -> type[Tensor]:
     def refuse(*_: Any) -> None:
         raise RuntimeError(refusal)
 
-    members = {"__slots__": (), "__torch_function__": classmethod(_call_or_refuse), "refusal": refusal}
-    members["as_subclass"] = refuse  # the one method that does not ask __torch_function__ and gives a view
+    members = {
+        "__slots__": (),
+        "__torch_function__": classmethod(_call_or_refuse),
+        "refusal": refusal,
+    }
+    # The one method that does not ask __torch_function__ and gives a view.
+    members["as_subclass"] = refuse
     return type(f"Offloaded{kind.__name__}", (kind,), members)
 
 
 def _call_or_refuse(cls: Any, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name = getattr(func, "__name__", "")
-    attribute = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__", "__delete__") else None
+    attribute = (
+        getattr(func.__self__, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__")
+        else None
+    )
     if name in ("__repr__", "__format__"):
         return f"offloaded tensor(size={tuple(args[0].shape)}, dtype={args[0].dtype})"
     names_its_type = name == "type" and len(args) == 1 and not kwargs
-    if not (name in _METADATA or names_its_type or (attribute is not None and attribute not in _VIEW_ATTRIBUTES)):
+    if not (
+        name in _METADATA
+        or names_its_type
+        or (attribute is not None and attribute not in _VIEW_ATTRIBUTES)
+    ):
         raise RuntimeError(cls.refusal)
     with torch._C.DisableTorchFunctionSubclass():
         result = func(*args, **kwargs or {})

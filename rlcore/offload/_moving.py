@@ -1,6 +1,9 @@
-"""Makes room on the device, and takes it back. Each call is idempotent, and they are safe in any order.
+"""Makes room on the device, and takes it back.
 
-Under `overlap_param_gather`, all but `prepare_for_training` are data-parallel collectives. Otherwise they are local.
+Each call is idempotent, and they are safe in any order.
+
+Under `overlap_param_gather`, all but `prepare_for_training` are data-parallel collectives.
+Otherwise they are local.
 """
 
 from __future__ import annotations
@@ -15,10 +18,24 @@ from .._checks import check_choice
 from .._distributed import collectively
 from .._megatron import chunks_of
 from .._megatron.state import refuse_while_offloaded
-from .._megatron.step import ddp_setting, gather_parameters, gradient_buffers, parameter_gather_groups, torch_optimizers
+from .._megatron.step import (
+    ddp_setting,
+    gather_parameters,
+    gradient_buffers,
+    parameter_gather_groups,
+    torch_optimizers,
+)
 from .._memory import is_offloaded
 from ._guards import guard_tensors, unguard_tensors
-from ._storage import all_zero, host_bytes, is_away, release_storage, restore_storage, return_memory, storages_of
+from ._storage import (
+    all_zero,
+    host_bytes,
+    is_away,
+    release_storage,
+    restore_storage,
+    return_memory,
+    storages_of,
+)
 
 _FOR_TRAINING = "rlcore.prepare_for_training(model, optimizer)"
 _FOR_ANY_USE = f"rlcore.prepare_for_lp_inference(model) or {_FOR_TRAINING}"
@@ -27,7 +44,8 @@ _FOR_ANY_USE = f"rlcore.prepare_for_lp_inference(model) or {_FOR_TRAINING}"
 def offload_before_refit(model: Any, optimizer: Any = None, *, grads: str = "keep") -> None:
     """Moves gradients and optimizer state to the host. The parameters stay where they are.
 
-    `grads="keep"` holds gradients that are not all zero on the host; "discard" brings them back as zeros.
+    `grads="keep"` holds gradients that are not all zero on the host; "discard" brings them back as
+    zeros.
     """
     _offload(model, optimizer, grads, parameters=False)
 
@@ -57,10 +75,15 @@ def prepare_for_training(model: Any, optimizer: Any = None) -> None:
 def memory_report(model: Any, optimizer: Any = None) -> dict[str, dict[str, int]]:
     """This rank's bytes of "parameters", "gradients" and "optimizer" state.
 
-    Each has "device", "host", and "reserved" for host copies that hold nothing now but are kept for the next offload.
+    Each has "device", "host", and "reserved" for host copies that hold nothing now but are kept for
+    the next offload.
     """
     memory, report = _Memory(model, optimizer), {}
-    kinds = {"parameters": memory.parameters, "gradients": memory.gradients, "optimizer": memory.optimizer}
+    kinds = {
+        "parameters": memory.parameters,
+        "gradients": memory.gradients,
+        "optimizer": memory.optimizer,
+    }
     for kind, storages in kinds.items():
         on_host = list(map(host_bytes, storages))
         report[kind] = {
@@ -78,8 +101,12 @@ def _offload(model: Any, optimizer: Any, grads: str, *, parameters: bool) -> Non
         check_choice("grads", grads, ("keep", "discard"))
         list(torch_optimizers(optimizer))  # refuses what is none
         if any(ddp_setting(chunk, "nccl_ub") for chunk in chunks):
-            raise ValueError("nccl_ub registers DDP's buffers with NCCL, and they would come back unregistered")
-        resident = ranks.gather(not any(is_offloaded(x) for chunk in chunks for x in chunk.parameters()))
+            raise ValueError(
+                "nccl_ub registers DDP's buffers with NCCL, and they would come back unregistered"
+            )
+        resident = ranks.gather(
+            not any(is_offloaded(x) for chunk in chunks for x in chunk.parameters())
+        )
 
     if all(resident):  # if a rank lacks its parameters, they were made whole before they left
         gather_parameters(chunks)
@@ -87,19 +114,31 @@ def _offload(model: Any, optimizer: Any, grads: str, *, parameters: bool) -> Non
 
 
 class _Memory:
-    """The storages of a model and its optimizer. One that serves twice counts as the first of the three kinds."""
+    """The storages of a model and its optimizer.
+
+    One that serves twice counts as the first of the three kinds.
+    """
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         self.chunks, self._optimizer = chunks_of(model), optimizer
         weights = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
         self.device = weights[0].device
         buffers = [buffer for chunk in self.chunks for _, buffer in chunk.named_buffers()]
-        gradients = [buffer.grad_data for chunk in self.chunks for buffer in gradient_buffers(chunk)]
-        gradients += [getattr(weight, name, None) for weight in weights for name in ("grad", "main_grad")]
+        gradients = [
+            buffer.grad_data for chunk in self.chunks for buffer in gradient_buffers(chunk)
+        ]
+        gradients += [
+            getattr(weight, name, None) for weight in weights for name in ("grad", "main_grad")
+        ]
         masters, states = [], []
         for inner in torch_optimizers(optimizer):
             masters += [parameter for group in inner.param_groups for parameter in group["params"]]
-            states += [value for state in inner.state.values() for value in state.values() if isinstance(value, Tensor)]
+            states += [
+                value
+                for state in inner.state.values()
+                for value in state.values()
+                if isinstance(value, Tensor)
+            ]
         gradients += [master.grad for master in masters if master.is_leaf]
         self._seen: set[torch.UntypedStorage] = set()
         self.parameters = self._claim(weights + buffers)
@@ -107,7 +146,9 @@ class _Memory:
         self.optimizer = self._claim(masters + states)
 
     def _claim(self, tensors: list[Any]) -> dict[torch.UntypedStorage, torch.dtype]:
-        on_device = [tensor for tensor in tensors if tensor is not None and tensor.device == self.device]
+        on_device = [
+            tensor for tensor in tensors if tensor is not None and tensor.device == self.device
+        ]
         found = storages_of(on_device)
         claimed = {storage: dtype for storage, dtype in found.items() if storage not in self._seen}
         self._seen.update(claimed)
@@ -149,4 +190,6 @@ class _Memory:
             {storage: self._refusal(storage) for storage in storages if is_away(storage)}
             for storages in (self.parameters, self.gradients, self.optimizer)
         )
-        refuse_while_offloaded(self.chunks, self._optimizer, parameters=parameters, gradients=gradients, state=state)
+        refuse_while_offloaded(
+            self.chunks, self._optimizer, parameters=parameters, gradients=gradients, state=state
+        )

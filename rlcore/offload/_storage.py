@@ -1,4 +1,7 @@
-"""Moves storages to the host and back. Tensors keep their identity, so every view of a flat buffer stays valid."""
+"""Moves storages to the host and back.
+
+Tensors keep their identity, so every view of a flat buffer stays valid.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,8 @@ _SMALLEST_PIECE = 1 << 20
 @dataclass
 class _HostCopy:
     size: int
-    pieces: list[Tensor] = field(default_factory=list)  # the host copy; kept for reuse, since pinning is slow
+    # They are kept for reuse, since pinning is slow.
+    pieces: list[Tensor] = field(default_factory=list)
     away: bool = False
     zero: bool = False  # comes back as zeros, whatever the host copy holds
 
@@ -34,7 +38,11 @@ _host_copies: weakref.WeakKeyDictionary[UntypedStorage, _HostCopy] = weakref.Wea
 
 def storages_of(tensors: Iterable[Tensor | None]) -> dict[UntypedStorage, torch.dtype]:
     """Leaves out tensors that have no data of their own, which so stay on the device."""
-    plain = (tensor for tensor in tensors if tensor is not None and tensor.numel() and owns_storage(tensor))
+    plain = (
+        tensor
+        for tensor in tensors
+        if tensor is not None and tensor.numel() and owns_storage(tensor)
+    )
     return {tensor.untyped_storage(): tensor.dtype for tensor in plain}
 
 
@@ -57,7 +65,10 @@ def all_zero(storage: UntypedStorage, dtype: torch.dtype) -> bool:
 
 def release_storage(storage: UntypedStorage, *, keep: bool = True) -> None:
     if not storage.resizable():
-        warnings.warn("a tensor that shares memory with numpy or a file cannot be offloaded, and stays", stacklevel=1)
+        warnings.warn(
+            "a tensor that shares memory with numpy or a file cannot be offloaded, and stays",
+            stacklevel=1,
+        )
         return
     record = _host_copies.setdefault(storage, _HostCopy(storage.nbytes()))
     if record.away:
@@ -90,7 +101,10 @@ def restore_storage(storage: UntypedStorage) -> None:
 
 
 def piece_sizes(total: int) -> list[int]:
-    """Torch rounds each pinned allocation up to a power of two. So all pieces but a small last one are such powers."""
+    """Torch rounds each pinned allocation up to a power of two.
+
+    So all pieces but a small last one are such powers.
+    """
     sizes, rest = [], total
     while rest > max(_SMALLEST_PIECE, total // 64):
         sizes.append(1 << (rest.bit_length() - 1))
@@ -99,7 +113,9 @@ def piece_sizes(total: int) -> list[int]:
 
 
 def return_memory(device: torch.device) -> None:
-    """Waits for the copies, and hands freed memory back to the driver, where another engine can have it."""
+    """Waits for the copies, and hands freed memory back to the driver, where another engine can
+    have it.
+    """
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()

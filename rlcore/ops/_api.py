@@ -59,8 +59,8 @@ def token_logprobs(
     then over those alone, in place of top-k and top-p, and no other logit is read. So
     `untruncated_logprobs` is None, unless `untruncated` asks for it.
 
-    One all-gather of per-token numbers in forward, a few more with top-p alone or a top-k above 256,
-    and none in backward.
+    One all-gather of per-token numbers in forward, a few more with top-p alone or a top-k above
+    256, and none in backward.
     """
     _check_floats("logits", logits)
     options = make_options(
@@ -89,7 +89,10 @@ def token_topk(
     chunk_size: int | None = None,
     backend: str | None = None,
 ) -> TopK:
-    """`logits.float().topk(k)` and those ids' logprobs, both differentiable. Otherwise as `token_logprobs`."""
+    """`logits.float().topk(k)` and those ids' logprobs, both differentiable.
+
+    Otherwise as `token_logprobs`.
+    """
     _check_floats("logits", logits)
     options = make_options(
         logits.shape[-1],
@@ -123,7 +126,8 @@ def linear_logprobs(
     support: Tensor | None = None,
     untruncated: bool = False,
 ) -> TokenScores:
-    """`token_logprobs(F.linear(hidden, weight, bias), targets)`, with no work on rows that do not matter.
+    """`token_logprobs(F.linear(hidden, weight, bias), targets)`, with no work on rows that do not
+    matter.
 
     `hidden` is [..., H], the same on every rank, and `weight` is [V/tp, H]. Masked rows enter no
     GEMM, and rows whose upstream gradient is zero no backward GEMM. Up to `cache_bytes` of logits
@@ -216,9 +220,11 @@ def _head(
         dtypes = f"hidden is {hidden.dtype} and weight {weight.dtype}"
         raise TypeError(f"{dtypes}; pass logits_dtype=torch.float32 to mix")
     if logits_dtype not in (None, dtype, torch.float32):
-        raise ValueError(f"logits_dtype must be None, the inputs' dtype or torch.float32, not {logits_dtype}")
-    # Autocast does not reach GEMMs with `out=`, so cast as it would for `F.linear`. The sparse products
-    # read any dtype, and are spared a copy of the whole weight.
+        raise ValueError(
+            f"logits_dtype must be None, the inputs' dtype or torch.float32, not {logits_dtype}"
+        )
+    # Autocast does not reach GEMMs with `out=`, so cast as it would for `F.linear`. The sparse
+    # products read any dtype, and are spared a copy of the whole weight.
     if autocast and not float32_head and not sparse:
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
@@ -231,7 +237,9 @@ def _head(
         differentiable=requires_grad and torch.is_grad_enabled(),  # grad mode is off inside `apply`
         untruncated=bool(untruncated),
     )
-    return Head(hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1]), weight, bias, head_options)
+    return Head(
+        hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1]), weight, bias, head_options
+    )
 
 
 def _token_scores(
@@ -243,7 +251,11 @@ def _token_scores(
     untruncated: bool,
     options: Options,
 ) -> TokenScores:
-    flat = (_flat_targets(targets, inputs), _flat_mask(mask, inputs), _flat_support(support, inputs))
+    flat = (
+        _flat_targets(targets, inputs),
+        _flat_mask(mask, inputs),
+        _flat_support(support, inputs),
+    )
     scores = score_targets(source, *flat, untruncated, options)
     whole = scores.untruncated_logprobs
     return TokenScores(
@@ -253,19 +265,27 @@ def _token_scores(
     )
 
 
-def _top_k(source: Logits | Head, inputs: Tensor, k: int, mask: Tensor | None, options: Options) -> TopK:
+def _top_k(
+    source: Logits | Head, inputs: Tensor, k: int, mask: Tensor | None, options: Options
+) -> TopK:
     check_int("k", k)
     if options.vocab_size is not None and k > options.vocab_size:
         raise ValueError(f"k = {k} is more than the vocabulary of {options.vocab_size}")
     top = score_top(source, k, _flat_mask(mask, inputs), options)
     shape = (*inputs.shape[:-1], k)
-    return TopK(logits=top.logits.view(shape), logprobs=top.logprobs.view(shape), indices=top.indices.view(shape))
+    return TopK(
+        logits=top.logits.view(shape),
+        logprobs=top.logprobs.view(shape),
+        indices=top.indices.view(shape),
+    )
 
 
 def _check_floats(name: str, tensor: Tensor) -> None:
     check_type(name, tensor, Tensor)
     if is_dtensor(tensor):
-        raise TypeError(f"{name} is a DTensor; pass its to_local(), with shard= if the vocabulary is split")
+        raise TypeError(
+            f"{name} is a DTensor; pass its to_local(), with shard= if the vocabulary is split"
+        )
     if tensor.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
     if tensor.ndim == 0:
@@ -301,7 +321,9 @@ def _flat_targets(targets: Tensor, inputs: Tensor) -> Tensor:
     _check_ids("targets", targets, inputs)
     positions = inputs.shape[:-1]
     if positions not in (targets.shape, targets.shape[:-1]):
-        raise ValueError(f"targets must be {list(positions)}, or that and K, not {list(targets.shape)}")
+        raise ValueError(
+            f"targets must be {list(positions)}, or that and K, not {list(targets.shape)}"
+        )
     per_position = 1 if targets.shape == positions else targets.shape[-1]
     return targets.long().reshape(positions.numel(), per_position).contiguous()
 
@@ -312,7 +334,9 @@ def _flat_support(support: Tensor | None, inputs: Tensor) -> Tensor | None:
     _check_ids("support", support, inputs)
     positions = inputs.shape[:-1]
     if support.ndim == 0 or support.shape[:-1] != positions:
-        raise ValueError(f"support must be {list(positions)} and then a token's ids, not {list(support.shape)}")
+        raise ValueError(
+            f"support must be {list(positions)} and then a token's ids, not {list(support.shape)}"
+        )
     return support.long().reshape(positions.numel(), support.shape[-1]).contiguous()
 
 
@@ -326,14 +350,19 @@ def _flat_mask(mask: Tensor | None, inputs: Tensor) -> Tensor | None:
 
 
 def _whole_tensor(name: str, value: Any, shard: VocabShard | None) -> Any:
-    """Gathers a DTensor. Its gradient is the mean over its mesh, as FSDP's is. Anything else comes back as it is.
+    """Gathers a DTensor.
 
-    The module of a head that FSDP2 has sharded is never called, so nothing else gathers its parameters.
+    Its gradient is the mean over its mesh, as FSDP's is. Anything else comes back as it is.
+
+    The module of a head that FSDP2 has sharded is never called, so nothing else gathers its
+    parameters.
     """
     if not is_dtensor(value):
         return value
     if getattr(shard, "group", None) is not None:
-        raise TypeError(f"{name} is a DTensor, and shard= says that it is this rank's part; pass its to_local()")
+        raise TypeError(
+            f"{name} is a DTensor, and shard= says that it is this rank's part; pass its to_local()"
+        )
     from torch.distributed.tensor import Partial
 
     mesh = value.device_mesh

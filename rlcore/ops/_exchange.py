@@ -31,7 +31,9 @@ class _Message(NamedTuple):
 
 
 def gather_scans(local: Scan, targets: Tensor, k: int, tokens: Tokens, options: Options) -> Scan:
-    """Every rank's stats as [ranks, rows, 3], each target's logit, and the best candidates, sorted."""
+    """Every rank's stats as [ranks, rows, 3], each target's logit, and the best
+    candidates, sorted.
+    """
     spans = [[options.vocab_start, options.local_vocab_size]]
     if group_size(options.group) == 1:
         scan = local._replace(stats=local.stats[None])
@@ -50,14 +52,18 @@ def gather_scans(local: Scan, targets: Tensor, k: int, tokens: Tokens, options: 
     return scan
 
 
-def gather_target_logits(local: Tensor, targets: Tensor, tokens: Tokens, options: Options) -> Tensor:
+def gather_target_logits(
+    local: Tensor, targets: Tensor, tokens: Tokens, options: Options
+) -> Tensor:
     """As `gather_scans`, for a pass that has read nothing but its targets' logits."""
     nothing = targets[:, :0]
     scan = Scan(stats=nothing, target_logits=local, top_keys=nothing, spilled=nothing)
     return gather_scans(scan, targets, 0, tokens, options).target_logits
 
 
-def _exchange(local: Scan, targets: Tensor, tokens: Tokens, options: Options) -> tuple[_Message, Tensor]:
+def _exchange(
+    local: Scan, targets: Tensor, tokens: Tokens, options: Options
+) -> tuple[_Message, Tensor]:
     """Returns every rank's message, as [ranks, rows, ...], and its (start, columns), as [ranks, 2].
 
     A message has a row for every token and carries the targets, so ranks that were given different
@@ -69,7 +75,9 @@ def _exchange(local: Scan, targets: Tensor, tokens: Tokens, options: Options) ->
     start = targets.new_full((), options.vocab_start)
     columns = targets.new_full((), options.local_vocab_size)
 
-    *parts, spans = all_gather([*map(tokens.scatter, message), torch.stack([start, columns])], options.group)
+    *parts, spans = all_gather(
+        [*map(tokens.scatter, message), torch.stack([start, columns])], options.group
+    )
     received = _Message(*parts)
     if targets.is_cpu:
         _check_same_targets(received.mask_and_targets, options)
@@ -92,7 +100,9 @@ def _merge(received: _Message, spans: Tensor, targets: Tensor) -> Scan:
     top_keys, spilled = received.top_keys[0], received.spilled[0]
     if count := top_keys.shape[1]:
         by_rank = received.top_keys.transpose(0, 1)
-        top_keys, spilled = _ordering.merge_candidates(by_rank.flatten(1), count, by_rank.amin(2), received.spilled.T)
+        top_keys, spilled = _ordering.merge_candidates(
+            by_rank.flatten(1), count, by_rank.amin(2), received.spilled.T
+        )
     return Scan(received.stats, target_logits, top_keys, spilled)
 
 
@@ -101,7 +111,9 @@ def _check_same_targets(mask_and_targets: Tensor, options: Options) -> None:
     if len(differing):
         rank, position = differing[0].tolist()
         what = "targets or masks" if options.support_from is None else "targets, support or masks"
-        raise ValueError(f"ranks 0 and {rank} of the group have different {what} at token {position}")
+        raise ValueError(
+            f"ranks 0 and {rank} of the group have different {what} at token {position}"
+        )
 
 
 def _check_shards(options: Options, spans: list[list[int]]) -> int:
@@ -113,7 +125,9 @@ def _check_shards(options: Options, spans: list[list[int]]) -> int:
             size = start + columns
     # Without a stated size, ranks of unequal width would each guess their own.
     if not adjacent or size != (options.vocab_size or size):
-        raise ValueError(f"the shards (start, columns) = {spans} do not tile the vocabulary; check VocabShard")
+        raise ValueError(
+            f"the shards (start, columns) = {spans} do not tile the vocabulary; check VocabShard"
+        )
     return size
 
 
@@ -122,7 +136,9 @@ def _check_targets(targets: Tensor, tokens: Tokens, vocab_size: int, options: Op
     if len(found := outside.nonzero()):
         row, slot = found[0].tolist()
         position = row if tokens.positions is None else tokens.positions[row]
-        problem = f"{targets[row, slot]} at token {position} is outside the vocabulary of {vocab_size}"
+        problem = (
+            f"{targets[row, slot]} at token {position} is outside the vocabulary of {vocab_size}"
+        )
         if options.support_from is not None and slot >= options.support_from:
             raise ValueError(f"support id {problem}; pad with -1")
         raise ValueError(f"target {problem}; mask it")

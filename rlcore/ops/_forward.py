@@ -28,13 +28,23 @@ class Reading(NamedTuple):
     truncation: Truncation | None
 
     def finish(self, mask: Tensor | None, options: Options) -> tuple[Softmax, Outputs]:
-        return options.kernels.finish_softmax(self.scan, self.targets, self.truncation, mask, options.transform)
+        return options.kernels.finish_softmax(
+            self.scan, self.targets, self.truncation, mask, options.transform
+        )
 
 
 def read_logits(
-    tiles: LogitsTiles, options: Options, *, targets: Tensor | None = None, k: int = 0, candidates: int = 0
+    tiles: LogitsTiles,
+    options: Options,
+    *,
+    targets: Tensor | None = None,
+    k: int = 0,
+    candidates: int = 0,
 ) -> Reading:
-    """For `targets` [rows, K], or else each row's `k` likeliest ids. It finds at least `candidates`."""
+    """For `targets` [rows, K], or else each row's `k` likeliest ids.
+
+    It finds at least `candidates`.
+    """
     tokens = tiles.tokens
     if targets is None:
         targets = torch.empty(tokens.num_rows, 0, dtype=torch.int64, device=tiles.device)

@@ -28,7 +28,8 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
 
 def operand_dtype(hidden: Tensor, weight: Tensor, logits_dtype: torch.dtype) -> torch.dtype:
     """What each tile of the operands is converted to."""
-    # Tensor cores sum in float32, and can return that sum. In float16, the logits' gradient would underflow.
+    # Tensor cores sum in float32, and can return that sum. In float16, the logits' gradient would
+    # underflow.
     if hidden.is_cuda and hidden.dtype == weight.dtype == torch.bfloat16:
         return torch.bfloat16
     if hidden.is_cpu and not _cpu_multiplies(logits_dtype):
@@ -47,7 +48,10 @@ def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, for a float32 total. On CUDA, the product is never rounded to 16 bits."""
+    """total += left @ right, for a float32 total.
+
+    On CUDA, the product is never rounded to 16 bits.
+    """
     if left.dtype == torch.float32:
         total.addmm_(left, right)
     elif not total.is_cuda:  # there is no `out_dtype` here
@@ -84,7 +88,9 @@ def _native_product() -> Callable[[Tensor, Tensor], Tensor] | None:
     return few_rows_product
 
 
-def few_rows_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **_: object) -> Tensor:
+def few_rows_linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, **_: object
+) -> Tensor:
     """`F.linear` without autograd. On a CPU, it should take no longer than reading the weight."""
     rows = input.shape[:-1].numel()
     if not input.is_cpu or not 1 <= rows <= _FEW_ROWS or input.shape[-1] != weight.shape[1]:

@@ -36,7 +36,9 @@ class HeadGrads:
     bias: Tensor | None  # float32
 
     @staticmethod
-    def allocate(needed: Sequence[bool], rows: int, weight: Tensor, written_later: int = 0) -> HeadGrads:
+    def allocate(
+        needed: Sequence[bool], rows: int, weight: Tensor, written_later: int = 0
+    ) -> HeadGrads:
         """Zeros, but for the first `written_later` rows of the weight's."""
         need_hidden, need_weight, need_bias, *_ = needed
         grads = HeadGrads(None, None, None)
@@ -49,8 +51,13 @@ class HeadGrads:
             grads.bias = weight.new_zeros(len(weight), dtype=torch.float32)
         return grads
 
-    def add_sparse(self, ids: Tensor, grad_logits: Tensor, hidden: Tensor, weight: Tensor, options: Options) -> None:
-        """For a G that is `grad_logits` at `ids`, both [rows, n], and 0 elsewhere. This is a host sync."""
+    def add_sparse(
+        self, ids: Tensor, grad_logits: Tensor, hidden: Tensor, weight: Tensor, options: Options
+    ) -> None:
+        """For a G that is `grad_logits` at `ids`, both [rows, n], and 0 elsewhere.
+
+        This is a host sync.
+        """
         columns = ids - options.vocab_start
         matters = (columns >= 0) & (columns < options.local_vocab_size) & (grad_logits != 0)
         rows, slots = matters.nonzero().unbind(1)
@@ -65,10 +72,16 @@ class HeadGrads:
         if self.weight is not None:
             options.kernels.add_sparse_product(self.weight, transposed, hidden)
         if self.bias is not None:
-            options.kernels.add_sparse_product(self.bias[:, None], transposed, hidden.new_ones(len(hidden), 1))
+            options.kernels.add_sparse_product(
+                self.bias[:, None], transposed, hidden.new_ones(len(hidden), 1)
+            )
 
-    def finish(self, tokens: Tokens, dtype: torch.dtype, options: Options, reduce: bool) -> list[Tensor | None]:
-        """Sums the hidden gradient over the ranks: for all tokens, so that its size cannot differ between them."""
+    def finish(
+        self, tokens: Tokens, dtype: torch.dtype, options: Options, reduce: bool
+    ) -> list[Tensor | None]:
+        """Sums the hidden gradient over the ranks: for all tokens, so that its size cannot differ
+        between them.
+        """
         hidden = self.hidden
         if hidden is not None:
             hidden = tokens.scatter(hidden)
@@ -84,14 +97,22 @@ class _RowGroup(NamedTuple):
 
 
 def dense_backward(
-    head: HeadTiles, gradient: LogitsGradient, rows: Tensor, cache_index: Tensor, needed: Sequence[bool]
+    head: HeadTiles,
+    gradient: LogitsGradient,
+    rows: Tensor,
+    cache_index: Tensor,
+    needed: Sequence[bool],
 ) -> HeadGrads:
-    """Through GEMMs, with one tile of G at a time. The hidden gradient has only the given `rows` of forward's.
+    """Through GEMMs, with one tile of G at a time.
+
+    The hidden gradient has only the given `rows` of forward's.
 
     They lie at `cache_index` in the cache.
     """
     options = head.options
-    grads = HeadGrads.allocate(needed, len(rows), head.weight, options.local_vocab_size if len(rows) else 0)
+    grads = HeadGrads.allocate(
+        needed, len(rows), head.weight, options.local_vocab_size if len(rows) else 0
+    )
     if not len(rows):
         return grads
     groups = list(_row_groups(head, rows))
@@ -171,7 +192,10 @@ def nucleus_width(options: Options) -> int:
 
 
 class Nuclei(NamedTuple):
-    """Under top-k and top-p, a row's gradient has only its kept columns. Most rows can list them."""
+    """Under top-k and top-p, a row's gradient has only its kept columns.
+
+    Most rows can list them.
+    """
 
     top_keys: Tensor  # [rows, candidates], sorted
     listed: Tensor  # bool [rows]: whether the candidates include every kept logit
@@ -179,16 +203,26 @@ class Nuclei(NamedTuple):
     @staticmethod
     def of(scan: Scan, thresholds: Tensor) -> Nuclei:
         last = _ordering.logits_of(scan.top_keys[:, -1])
-        return Nuclei(scan.top_keys, (last < thresholds) | ((last == thresholds) & (scan.spilled == 0)))
+        return Nuclei(
+            scan.top_keys, (last < thresholds) | ((last == thresholds) & (scan.spilled == 0))
+        )
 
     def sparse_rows(self, gradient: LogitsGradient, upstream: OutputGrads) -> Tensor:
-        """bool [rows]. The untruncated logprobs depend on every column, and a spoiled row is NaN in each."""
-        sparse = gradient.active & self.listed & (Coefficients(*gradient.coefficients.T).softmax == 0)
-        if upstream.untruncated_logprobs is not None:  # in `softmax`, those of a row's targets may have cancelled
+        """bool [rows].
+
+        The untruncated logprobs depend on every column, and a spoiled row is NaN in each.
+        """
+        sparse = (
+            gradient.active & self.listed & (Coefficients(*gradient.coefficients.T).softmax == 0)
+        )
+        # In `softmax`, those of a row's targets may have cancelled.
+        if upstream.untruncated_logprobs is not None:
             sparse &= ~upstream.untruncated_logprobs.any(1)
         return sparse
 
-    def gradient(self, gradient: LogitsGradient, rows: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    def gradient(
+        self, gradient: LogitsGradient, rows: Tensor, options: Options
+    ) -> tuple[Tensor, Tensor]:
         """The candidates' ids, and dL/dx at them in the `rows` that are true.
 
         The candidates make a small tile of their own, whose columns are their slots.
@@ -196,7 +230,11 @@ class Nuclei(NamedTuple):
         ids, order = _ordering.unpack(self.top_keys)[1].sort()
         logits = _ordering.logits_of(self.top_keys.gather(1, order))
         slots, found = find_slots(ids, gradient.targets)
-        tile = Tile(logits[None], first_id=0, mask=rows, transform=options.transform, most_elements=None)
+        tile = Tile(
+            logits[None], first_id=0, mask=rows, transform=options.transform, most_elements=None
+        )
         grad_logits = torch.empty_like(logits)
-        options.kernels.write_gradient(tile, gradient._replace(targets=slots.where(found, -1)), grad_logits[None])
+        options.kernels.write_gradient(
+            tile, gradient._replace(targets=slots.where(found, -1)), grad_logits[None]
+        )
         return ids, grad_logits

@@ -32,7 +32,9 @@ class HeadOptions:
     untruncated: bool = False  # whether a gradient is expected through the untruncated logprobs
 
 
-def _tile_shape(rows: int, options: Options, device: torch.device, save_memory: bool) -> tuple[int, int]:
+def _tile_shape(
+    rows: int, options: Options, device: torch.device, save_memory: bool
+) -> tuple[int, int]:
     """Rows and columns. A bound on the elements narrows a tile before it shortens it.
 
     Every further block of rows reads the weight again, and makes its gradient a sum.
@@ -62,7 +64,9 @@ def _even_parts(length: int, longest: int) -> int:
 
 
 class HeadTiles:
-    """The logits of `hidden @ weight.T + bias`, a block of columns at a time. `hidden` has only the live rows.
+    """The logits of `hidden @ weight.T + bias`, a block of columns at a time.
+
+    `hidden` has only the live rows.
 
     With columns outermost, backward finishes each row of the weight gradient once and never rounds
     a partial sum.
@@ -85,7 +89,9 @@ class HeadTiles:
         self.gemm_dtype = operand_dtype(hidden, weight, self.dtype)
 
         budget = head_options.cache_bytes
-        self.height, self.width = _tile_shape(len(hidden), options, self.device, save_memory=budget == 0)
+        self.height, self.width = _tile_shape(
+            len(hidden), options, self.device, save_memory=budget == 0
+        )
 
         # The cache holds the first blocks of columns, whole and one after another.
         self.cache: Tensor | None = None
@@ -115,7 +121,9 @@ class HeadTiles:
         smaller = self._new_cache(len(rows))
         cached_columns = self._cached_columns if len(rows) else 0
         for columns in _blocks(cached_columns, self.width):
-            torch.index_select(self._slot(self.cache, columns), 0, rows, out=self._slot(smaller, columns))
+            torch.index_select(
+                self._slot(self.cache, columns), 0, rows, out=self._slot(smaller, columns)
+            )
         self.cache = smaller
 
     def _new_cache(self, rows: int) -> Tensor:
@@ -125,7 +133,9 @@ class HeadTiles:
     def _slot(cache: Tensor | None, columns: slice) -> Tensor:
         assert cache is not None
         rows = len(cache)
-        return cache.view(-1)[rows * columns.start : rows * columns.stop].view(rows, columns.stop - columns.start)
+        return cache.view(-1)[rows * columns.start : rows * columns.stop].view(
+            rows, columns.stop - columns.start
+        )
 
     def cached_logits(self, columns: slice) -> Tensor | None:
         return self._slot(self.cache, columns) if columns.stop <= self._cached_columns else None
@@ -146,14 +156,18 @@ class HeadTiles:
             self._converted_rows = rows, self._hidden_scratch.convert(self.hidden[rows])
         return self._converted_rows[1]
 
-    def compute_logits(self, hidden: Tensor, weight: Tensor, columns: slice, out: Tensor | None = None) -> Tensor:
+    def compute_logits(
+        self, hidden: Tensor, weight: Tensor, columns: slice, out: Tensor | None = None
+    ) -> Tensor:
         """From a block of each operand. Without `out`, the result is valid until the next call."""
         if out is None:
             out = self.logits_scratch.take(len(hidden), len(weight))
         bias = None if self.bias is None else self.bias[columns]
         if self.gemm_dtype.itemsize <= self.dtype.itemsize:
             return write_product(out, hidden, weight.T, bias)
-        return out.copy_(write_product(self.operand_scratch.take(*out.shape), hidden, weight.T, bias))
+        return out.copy_(
+            write_product(self.operand_scratch.take(*out.shape), hidden, weight.T, bias)
+        )
 
     def __iter__(self) -> Iterator[tuple[slice, Tile]]:
         if not len(self.hidden):

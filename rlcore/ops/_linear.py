@@ -40,9 +40,12 @@ class ScoreHidden(torch.autograd.Function):
             tokens = tokens.only(mask.nonzero()[:, 0])
         hidden, targets = tokens.gather(hidden), None if targets is None else tokens.gather(targets)
 
-        # 2. Score the rest, caching logits that will be read again: by a dense backward, or by a search.
+        # 2. Score the rest, caching logits that will be read again: by a dense backward, or by a
+        #    search.
         differentiable = head_options.differentiable
-        candidates = nucleus_width(options) if differentiable and not head_options.untruncated else 0
+        candidates = (
+            nucleus_width(options) if differentiable and not head_options.untruncated else 0
+        )
         head = HeadTiles(hidden, weight, bias, tokens, options, head_options)
         if (differentiable and not candidates) or needs_search(options):
             head.start_caching()
@@ -54,7 +57,9 @@ class ScoreHidden(torch.autograd.Function):
         if candidates:
             top_keys, listed = Nuclei.of(reading.scan, softmax.threshold)
             # Shrinking the cache copies it, which pays only if that frees much.
-            if head.cache is not None and 2 * len(unlisted := (~listed).nonzero()[:, 0]) <= len(hidden):
+            if head.cache is not None and 2 * len(unlisted := (~listed).nonzero()[:, 0]) <= len(
+                hidden
+            ):
                 head.shrink_cache(unlisted)
                 cached_rows = unlisted
 
@@ -69,12 +74,17 @@ class ScoreHidden(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, positions, cache, cached_rows, top_keys, listed, *softmax = ctx.saved_tensors
+        hidden, weight, bias, positions, cache, cached_rows, top_keys, listed, *softmax = (
+            ctx.saved_tensors
+        )
         tokens = Tokens(ctx.num_tokens, positions=positions)
         options, head_options = ctx.options, ctx.head_options
 
-        # 1. Describe the gradient of the logits, and find the rows that need all its columns: a host sync.
-        upstream = OutputGrads(*(None if grad is None else tokens.gather(grad) for grad in output_grads[:-1]))
+        # 1. Describe the gradient of the logits, and find the rows that need all its columns: a
+        #    host sync.
+        upstream = OutputGrads(
+            *(None if grad is None else tokens.gather(grad) for grad in output_grads[:-1])
+        )
         gradient = options.kernels.logits_gradient(
             Softmax(*softmax), upstream, None, options.transform, options.truncated
         )
@@ -104,9 +114,13 @@ class ScoreHidden(torch.autograd.Function):
         else:
             if grads.hidden is not None:
                 grads.hidden = Tokens(len(hidden)).only(rows).scatter(grads.hidden)
-            grads.add_sparse(*nuclei.gradient(gradient, is_sparse, options), hidden, weight, options)
+            grads.add_sparse(
+                *nuclei.gradient(gradient, is_sparse, options), hidden, weight, options
+            )
 
-        return *grads.finish(tokens, hidden.dtype, options, head_options.reduce_hidden_grad), *[None] * 5
+        return *grads.finish(tokens, hidden.dtype, options, head_options.reduce_hidden_grad), *[
+            None
+        ] * 5
 
 
 class PickFromHidden(torch.autograd.Function):
@@ -127,7 +141,8 @@ class PickFromHidden(torch.autograd.Function):
             logits = options.kernels.sampled_product(hidden, weight[:width], columns)
             if bias is not None:
                 logits += bias[columns.clamp(0, width - 1)]
-            logits = logits.to(head_options.logits_dtype).float()  # rounded as the whole product would be
+            # Rounded as the whole product would be.
+            logits = logits.to(head_options.logits_dtype).float()
         else:
             logits = torch.full_like(targets, math.nan, dtype=torch.float32)
         ctx.save_for_backward(hidden, weight, targets)
@@ -141,4 +156,9 @@ class PickFromHidden(torch.autograd.Function):
         grads = HeadGrads.allocate(ctx.needs_input_grad, len(hidden), weight)
         grads.add_sparse(targets, grad, hidden, weight, ctx.options)
         reduce = ctx.head_options.reduce_hidden_grad
-        return *grads.finish(Tokens(len(hidden)), hidden.dtype, ctx.options, reduce), None, None, None
+        return (
+            *grads.finish(Tokens(len(hidden)), hidden.dtype, ctx.options, reduce),
+            None,
+            None,
+            None,
+        )

@@ -26,15 +26,20 @@ class Options:
     top_p: float
     entropy: bool
     most_elements: int | None  # in a temporary with a vocabulary dimension
-    support_from: int | None = None  # the targets from this slot on are a kept set's ids; for messages
+    # The targets from this slot on are a kept set's ids; for messages.
+    support_from: int | None = None
 
     @property
     def truncated(self) -> bool:
         return self.top_k is not None or self.top_p < 1
 
     def tile(self, logits: Tensor, first_column: int = 0, mask: Tensor | None = None) -> Tile:
-        """`logits` is [outer, inner, columns], and holds this rank's columns from `first_column` on."""
-        return Tile(logits, self.vocab_start + first_column, mask, self.transform, self.most_elements)
+        """`logits` is [outer, inner, columns], and holds this rank's columns from `first_column`
+        on.
+        """
+        return Tile(
+            logits, self.vocab_start + first_column, mask, self.transform, self.most_elements
+        )
 
 
 def make_options(
@@ -59,7 +64,8 @@ def make_options(
     ranks = group_size(shard.group)
     start = group_rank(shard.group) * width if shard.start is None else shard.start
     vocab_size = shard.vocab_size
-    if shard.start is None or ranks == 1:  # the shards are equally wide, so this rank knows them all
+    # The shards are equally wide, so this rank knows them all.
+    if shard.start is None or ranks == 1:
         vocab_size = vocab_size or ranks * width
         if vocab_size > ranks * width or (ranks == 1 and start):
             raise ValueError(

@@ -30,19 +30,28 @@ def sample_tokens(
     per-row numbers cross the group.
     """
     options = make_options(
-        logits.shape[1], logits.device, shard=shard, sampling=sampling, softcap=softcap, backend=backend
+        logits.shape[1],
+        logits.device,
+        shard=shard,
+        sampling=sampling,
+        softcap=softcap,
+        backend=backend,
     )
     tiles = GivenLogits(logits, None, options)
     reading = read_logits(tiles, options, k=1 if uniforms is None else 0)
     if uniforms is not None:
         fractions = 1 - uniforms  # above 0, so never on a token of probability 0
         ids, drawn_logits = _draw(tiles, options, reading, fractions)
-        reading = reading._replace(targets=ids, scan=reading.scan._replace(target_logits=drawn_logits))
+        reading = reading._replace(
+            targets=ids, scan=reading.scan._replace(target_logits=drawn_logits)
+        )
     _, outputs = reading.finish(None, options)
     return reading.targets[:, 0], outputs.logprobs[:, 0]
 
 
-def _draw(tiles: GivenLogits, options: Options, reading: Reading, fractions: Tensor) -> tuple[Tensor, Tensor]:
+def _draw(
+    tiles: GivenLogits, options: Options, reading: Reading, fractions: Tensor
+) -> tuple[Tensor, Tensor]:
     """The id and the raw logit at a fraction of each row's kept probability, both [rows, 1]."""
     thresholds, stats = reading.truncation or (None, reading.scan.stats)
     if group_size(options.group) == 1:
@@ -70,10 +79,16 @@ def _draw(tiles: GivenLogits, options: Options, reading: Reading, fractions: Ten
 
 
 def _draw_from_shard(
-    tiles: GivenLogits, options: Options, max_logits: Tensor, thresholds: Tensor | None, fractions: Tensor
+    tiles: GivenLogits,
+    options: Options,
+    max_logits: Tensor,
+    thresholds: Tensor | None,
+    fractions: Tensor,
 ) -> tuple[Tensor, Tensor]:
     for _, tile in tiles:
-        columns = options.kernels.draw_columns(tile, max_logits.float(), thresholds, fractions)[:, None]
+        columns = options.kernels.draw_columns(tile, max_logits.float(), thresholds, fractions)[
+            :, None
+        ]
         return columns + tile.first_id, tile.logits[0].gather(1, columns).float()
     nothing = fractions.new_zeros(len(fractions), 1)  # there are no rows, or only padding columns
     return nothing.long(), nothing.float()

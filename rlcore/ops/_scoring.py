@@ -1,4 +1,7 @@
-"""Which pass serves a call. Here the tokens are flat: targets are [tokens, K], and the mask is [tokens]."""
+"""Which pass serves a call.
+
+Here the tokens are flat: targets are [tokens, K], and the mask is [tokens].
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,9 @@ class Logits(NamedTuple):
     values: Tensor  # [outer, inner, V/tp]
     inplace: bool
 
-    def score(self, targets: Tensor | None, k: int, mask: Tensor | None, options: Options) -> tuple[Outputs, Tensor]:
+    def score(
+        self, targets: Tensor | None, k: int, mask: Tensor | None, options: Options
+    ) -> tuple[Outputs, Tensor]:
         """Reads the whole vocabulary. Also returns the ids of the top `k`."""
         *outputs, ids = ScoreLogits.apply(self.values, targets, k, mask, options, self.inplace)
         return Outputs(*outputs), ids
@@ -40,7 +45,9 @@ class Head(NamedTuple):
     bias: Tensor | None
     options: HeadOptions
 
-    def score(self, targets: Tensor | None, k: int, mask: Tensor | None, options: Options) -> tuple[Outputs, Tensor]:
+    def score(
+        self, targets: Tensor | None, k: int, mask: Tensor | None, options: Options
+    ) -> tuple[Outputs, Tensor]:
         with torch.autocast(self.hidden.device.type, enabled=False):
             inputs = (self.hidden, self.weight, self.bias)
             *outputs, ids = ScoreHidden.apply(*inputs, targets, k, mask, options, self.options)
@@ -48,7 +55,9 @@ class Head(NamedTuple):
 
     def pick(self, targets: Tensor, options: Options) -> Tensor:
         with torch.autocast(self.hidden.device.type, enabled=False):
-            return PickFromHidden.apply(self.hidden, self.weight, self.bias, targets, options, self.options)
+            return PickFromHidden.apply(
+                self.hidden, self.weight, self.bias, targets, options, self.options
+            )
 
 
 def score_top(source: Logits | Head, k: int, mask: Tensor | None, options: Options) -> TopK:
@@ -66,18 +75,32 @@ def score_targets(
 ) -> TokenScores:
     if support_ids is None:
         outputs, _ = source.score(targets, 0, mask, options)
-        return TokenScores(outputs.logprobs, outputs.untruncated_logprobs, outputs.entropy if options.entropy else None)
+        return TokenScores(
+            outputs.logprobs,
+            outputs.untruncated_logprobs,
+            outputs.entropy if options.entropy else None,
+        )
 
     # One pass fetches the logits of the targets and of the support, and so checks the ids of both.
     support, count = Support.of(support_ids, mask), targets.shape[1]
     fetch = dataclasses.replace(options, top_k=None, top_p=1.0, entropy=False, support_from=count)
     if untruncated:
-        # Id 0 stands in for padding, since a target that no rank holds would spoil the row's gradient.
-        outputs, _ = source.score(torch.cat([targets, support.ids.where(support.counted, 0)], 1), 0, mask, fetch)
-        logits, untruncated_logprobs = outputs.target_logits, outputs.untruncated_logprobs[:, :count]
+        # Id 0 stands in for padding, since a target that no rank holds would spoil the row's
+        # gradient.
+        outputs, _ = source.score(
+            torch.cat([targets, support.ids.where(support.counted, 0)], 1), 0, mask, fetch
+        )
+        logits, untruncated_logprobs = (
+            outputs.target_logits,
+            outputs.untruncated_logprobs[:, :count],
+        )
     else:
         scored = targets if mask is None else targets.where(mask[:, None], NO_TARGET)
-        logits = source.pick(torch.cat([scored, support.ids.where(support.counted, NO_TARGET)], 1), fetch)
+        logits = source.pick(
+            torch.cat([scored, support.ids.where(support.counted, NO_TARGET)], 1), fetch
+        )
         untruncated_logprobs = None
     outputs = score_support(support, logits[:, count:], targets, logits[:, :count], mask, options)
-    return TokenScores(outputs.logprobs, untruncated_logprobs, outputs.entropy if options.entropy else None)
+    return TokenScores(
+        outputs.logprobs, untruncated_logprobs, outputs.entropy if options.entropy else None
+    )

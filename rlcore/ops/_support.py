@@ -1,4 +1,7 @@
-"""A softmax over given ids alone. Their logits make a small vocabulary of their own, which every rank holds whole."""
+"""A softmax over given ids alone.
+
+Their logits make a small vocabulary of their own, which every rank holds whole.
+"""
 
 from __future__ import annotations
 
@@ -46,13 +49,18 @@ def score_support(
     if targets.is_cpu:
         empty = ~support.counted.any(1) if mask is None else mask & ~support.counted.any(1)
         if empty.any():
-            raise ValueError(f"the support of token {empty.nonzero()[0].item()} is empty; mask that token")
+            raise ValueError(
+                f"the support of token {empty.nonzero()[0].item()} is empty; mask that token"
+            )
 
-    # The soft cap comes first, since it would lift the padding's -inf. No gradient may pass through a NaN.
+    # The soft cap comes first, since it would lift the padding's -inf. No gradient may pass through
+    # a NaN.
     logits, softcap = support_logits, options.transform.softcap
     if softcap is not None:
         broken = logits.isnan()
-        logits = logits.where(broken, Transform(1, softcap)(logits.masked_fill(broken, 0).double()).float())
+        logits = logits.where(
+            broken, Transform(1, softcap)(logits.masked_fill(broken, 0).double()).float()
+        )
     logits = logits.where(support.counted, -math.inf)
 
     # A target outside the set takes the first slot, and so scores -inf with no gradient.

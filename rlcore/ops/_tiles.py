@@ -1,4 +1,6 @@
-"""Logits as a sequence of tiles, so that the forward pass need not know whether they exist whole."""
+"""Logits as a sequence of tiles, so that the forward pass need not know whether they
+exist whole.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +16,10 @@ from ._options import Options
 
 
 class Tokens(NamedTuple):
-    """Which of a call's tokens the rows are. Masked ones are either flagged in `mask` or left out."""
+    """Which of a call's tokens the rows are.
+
+    Masked ones are either flagged in `mask` or left out.
+    """
 
     total: int
     mask: Tensor | None = None  # bool [rows]
@@ -32,13 +37,17 @@ class Tokens(NamedTuple):
         """From [rows, ...] to [tokens, ...], with zeros for the tokens that were left out."""
         if self.positions is None:
             return values
-        return values.new_zeros(self.total, *values.shape[1:]).index_copy_(0, self.positions, values)
+        return values.new_zeros(self.total, *values.shape[1:]).index_copy_(
+            0, self.positions, values
+        )
 
     def only(self, rows: Tensor) -> Tokens:
         """`rows` are distinct and sorted."""
         if len(rows) == self.num_rows:
             return self
-        return Tokens(self.total, positions=rows if self.positions is None else self.positions[rows])
+        return Tokens(
+            self.total, positions=rows if self.positions is None else self.positions[rows]
+        )
 
 
 class LogitsTiles(Protocol):

@@ -62,7 +62,9 @@ class PickLogits(torch.autograd.Function):
     """The raw logits at `targets` [rows, K], in float32. No other column is read."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, options: Options, inplace: bool) -> Tensor:
+    def forward(
+        ctx: Any, logits: Tensor, targets: Tensor, options: Options, inplace: bool
+    ) -> Tensor:
         tiles = GivenLogits(logits, None, options)
         local = torch.full_like(targets, math.nan, dtype=torch.float32)
         for _, tile in tiles:
@@ -79,14 +81,20 @@ class PickLogits(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ctx.memory.check_intact()
         targets, logits = ctx.saved_tensors
-        out = empty_large(ctx.shape, ctx.dtype, grad.device) if logits is None else ctx.memory.take(logits)
+        out = (
+            empty_large(ctx.shape, ctx.dtype, grad.device)
+            if logits is None
+            else ctx.memory.take(logits)
+        )
         out.zero_()
         if width := ctx.options.local_vocab_size:
             # The other ranks' targets add zeros: filtering them would be a host sync.
             shape = (*out.shape[:2], targets.shape[1])
             columns = targets.view(shape) - ctx.options.vocab_start
             clamped = columns.clamp(0, width - 1)
-            out.scatter_add_(2, clamped, grad.reshape(shape).where(clamped == columns, 0).to(out.dtype))
+            out.scatter_add_(
+                2, clamped, grad.reshape(shape).where(clamped == columns, 0).to(out.dtype)
+            )
         return out, None, None, None
 
 
@@ -101,7 +109,9 @@ class _GradientMemory:
 
     def check_intact(self) -> None:
         if self._overwritten:
-            raise RuntimeError("a second backward needs the logits, which inplace_backward=True has overwritten")
+            raise RuntimeError(
+                "a second backward needs the logits, which inplace_backward=True has overwritten"
+            )
 
     def take(self, logits: Tensor) -> Tensor:
         if not (self.inplace and _can_overwrite(logits)):

@@ -1,7 +1,8 @@
 """Finds each row's threshold: the lowest raw logit that top-k and top-p keep.
 
-Soft cap and temperature preserve order, so one number per row describes the kept set, ties included.
-For a small k the candidates give it, with the sums. Otherwise a radix search finds it, without a sort.
+Soft cap and temperature preserve order, so one number per row describes the kept set, ties
+included. For a small k the candidates give it, with the sums. Otherwise a radix search finds it,
+without a sort.
 """
 
 from __future__ import annotations
@@ -38,14 +39,18 @@ def truncate(tiles: LogitsTiles, options: Options, scan: Scan) -> Truncation:
     """From every rank's stats and the sorted candidates of the whole vocabulary."""
     if top_k := candidates_needed(options):
         return options.kernels.truncate_candidates(scan, top_k, options.top_p, options.transform)
-    thresholds = torch.full((tiles.tokens.num_rows,), -math.inf, dtype=torch.float32, device=tiles.device)
+    thresholds = torch.full(
+        (tiles.tokens.num_rows,), -math.inf, dtype=torch.float32, device=tiles.device
+    )
     if options.top_k is not None:
         thresholds, _ = _radix_search(tiles, options, thresholds, max_logits=None)
     if options.top_p < 1:  # on what top-k left
         max_logits = RowStats(*scan.stats.unbind(2)).max_logit.amax(0)
         thresholds, kept = _radix_search(tiles, options, thresholds, max_logits.float())
         if not options.entropy:  # the search has summed all that is needed
-            stats = RowStats(max_logits, kept.double() / FIXED_POINT_ONE, torch.zeros_like(max_logits))
+            stats = RowStats(
+                max_logits, kept.double() / FIXED_POINT_ONE, torch.zeros_like(max_logits)
+            )
             return Truncation(thresholds, torch.stack(stats, 1)[None])
     return Truncation(thresholds, sum_kept(tiles, options, thresholds))
 
@@ -75,7 +80,9 @@ def _radix_search(
     prefix = torch.full_like(lowest, -(2**31), dtype=torch.int64)
     lows, highs = lowest, torch.full_like(lowest, math.inf)
     # Terms this small add up to at most half of what top-p drops, so none is the threshold.
-    negligible = (1 - options.top_p) / (2 * group_size(options.group) * max(options.local_vocab_size, 1))
+    negligible = (1 - options.top_p) / (
+        2 * group_size(options.group) * max(options.local_vocab_size, 1)
+    )
     needed = None  # how much the kept logits must supply
     supplied = torch.zeros_like(prefix[:, None])  # by those above `highs`
     last_bin = HISTOGRAM_BINS - 1

@@ -12,7 +12,8 @@ from .._distributed import Group
 
 @dataclass(frozen=True)
 class Sampling:
-    """The distribution that tokens are drawn from: temperature, then top-k, then top-p on what top-k left.
+    """The distribution that tokens are drawn from: temperature, then top-k, then top-p on what
+    top-k left.
 
     Top-p keeps the smallest set whose mass reaches p. Ties at either threshold are all kept.
     """
@@ -24,7 +25,8 @@ class Sampling:
     def __post_init__(self) -> None:
         if self.temperature == 0:
             raise ValueError(
-                "temperature 0 defines no logprobs; to decode greedily, use MegatronGeneration(greedy=True)"
+                "temperature 0 defines no logprobs; to decode greedily, "
+                "use MegatronGeneration(greedy=True)"
             )
         check_positive("temperature", self.temperature)
         check_int("top_k", self.top_k, optional=True)
@@ -37,8 +39,9 @@ class Sampling:
 class VocabShard:
     """Which columns of the vocabulary this rank holds.
 
-    `group` is the tensor-parallel group; None means unsharded, never the world. Columns at or past `vocab_size` are
-    padding. `start` is the id of the first local column, by default rank x local width.
+    `group` is the tensor-parallel group; None means unsharded, never the world. Columns at or past
+    `vocab_size` are padding. `start` is the id of the first local column, by default rank x local
+    width.
     """
 
     group: Group = None
@@ -47,17 +50,23 @@ class VocabShard:
 
     def __post_init__(self) -> None:
         if self.group is not None and not hasattr(self.group, "rank"):
-            raise TypeError(f"group must be a process group that holds this rank, not {self.group!r}")
+            raise TypeError(
+                f"group must be a process group that holds this rank, not {self.group!r}"
+            )
         check_int("vocab_size", self.vocab_size, optional=True)
         check_int("start", self.start, 0, optional=True)
 
 
 @dataclass(frozen=True)
 class TokenScores:
-    """float32, and 0 where masked. Logprobs have the targets' shape; `entropy` has one value per position."""
+    """float32, and 0 where masked.
+
+    Logprobs have the targets' shape; `entropy` has one value per position.
+    """
 
     logprobs: Tensor
-    untruncated_logprobs: Tensor | None  # over the whole vocabulary; with `support`, only if asked for
+    # Over the whole vocabulary; with `support`, only if asked for.
+    untruncated_logprobs: Tensor | None
     entropy: Tensor | None = None
 
 

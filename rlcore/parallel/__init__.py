@@ -1,4 +1,7 @@
-"""Broadcasts whose errors every rank agrees on. Those of Python objects use pickle, and so trust every rank."""
+"""Broadcasts whose errors every rank agrees on.
+
+Those of Python objects use pickle, and so trust every rank.
+"""
 
 from ._pipeline import (
     broadcast_loss_metrics_from_last_stage,

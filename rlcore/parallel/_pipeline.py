@@ -13,7 +13,9 @@ from .._distributed import Group, collectively, or_pipeline
 from ._rollouts import broadcast_items
 
 
-def broadcast_object_across_pp(obj: Any, *, group: Group = None, allow_replicas: bool = False) -> Any:
+def broadcast_object_across_pp(
+    obj: Any, *, group: Group = None, allow_replicas: bool = False
+) -> Any:
     """Returns `obj` from the one stage where it is not None.
 
     With `allow_replicas`, several stages may hold it, and all get the first one's.
@@ -26,14 +28,19 @@ def broadcast_object_across_pp(obj: Any, *, group: Group = None, allow_replicas:
     if not owners:
         raise ValueError(f"the object is None on all of ranks {ranks}; one stage must own it")
     if len(owners) > 1 and not all(allowed for _, allowed in claims):
-        raise ValueError(f"ranks {owners} all own the object; pass allow_replicas=True to take the first")
+        raise ValueError(
+            f"ranks {owners} all own the object; pass allow_replicas=True to take the first"
+        )
     return broadcast_items([obj], owners[0], group)[0]
 
 
 def broadcast_tensors_from_last_stage(
     tensors: Mapping[str, Tensor | None] | None, *, group: Group = None
 ) -> dict[str, Tensor | None]:
-    """Returns the last stage's tensors, whose values may be None. What other stages pass is ignored."""
+    """Returns the last stage's tensors, whose values may be None.
+
+    What other stages pass is ignored.
+    """
     group = or_pipeline(group)
     last = dist.get_process_group_ranks(group)[-1]
 
@@ -50,6 +57,9 @@ def broadcast_tensors_from_last_stage(
 
 
 def broadcast_loss_metrics_from_last_stage(metrics: Any, *, group: Group = None) -> Any:
-    """Returns the last stage's metrics: any picklable value, None included. What other stages pass is ignored."""
+    """Returns the last stage's metrics: any picklable value, None included.
+
+    What other stages pass is ignored.
+    """
     group = or_pipeline(group)
     return broadcast_items([metrics], dist.get_process_group_ranks(group)[-1], group)[0]

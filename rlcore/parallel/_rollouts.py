@@ -17,12 +17,17 @@ DEFAULT_MAX_BYTES = 16 << 20
 
 
 def broadcast_rollouts(
-    rollouts: Sequence[Any] | None, src_rank: int = 0, group: Group = None, *, max_bytes: int = DEFAULT_MAX_BYTES
+    rollouts: Sequence[Any] | None,
+    src_rank: int = 0,
+    group: Group = None,
+    *,
+    max_bytes: int = DEFAULT_MAX_BYTES,
 ) -> list[Any]:
-    """`dist.broadcast_object_list` for a list of any length, with no payload message over `max_bytes`.
+    """`dist.broadcast_object_list` for a list of any length, with no payload message over
+    `max_bytes`.
 
-    `src_rank` is a global rank, `group` defaults to the world, and receivers pass None. Tensors and arrays are sent
-    without a pickled copy. The source gets its own objects back.
+    `src_rank` is a global rank, `group` defaults to the world, and receivers pass None. Tensors and
+    arrays are sent without a pickled copy. The source gets its own objects back.
     """
     group = or_world(group)
     check_rollouts = functools.partial(_check_list, "rollouts", rollouts)
@@ -31,9 +36,16 @@ def broadcast_rollouts(
 
 
 def scatter_rollouts(
-    parts: Sequence[Sequence[Any]] | None, src_rank: int = 0, group: Group = None, *, max_bytes: int = DEFAULT_MAX_BYTES
+    parts: Sequence[Sequence[Any]] | None,
+    src_rank: int = 0,
+    group: Group = None,
+    *,
+    max_bytes: int = DEFAULT_MAX_BYTES,
 ) -> list[Any]:
-    """`dist.scatter_object_list`: the group's i-th rank receives the list `parts[i]`. Else as `broadcast_rollouts`."""
+    """`dist.scatter_object_list`: the group's i-th rank receives the list `parts[i]`.
+
+    Else as `broadcast_rollouts`.
+    """
     group = or_world(group)
     ranks = dist.get_process_group_ranks(group)
 
@@ -49,7 +61,10 @@ def scatter_rollouts(
     if dist.get_rank() != src_rank:
         return _receive(functools.partial(dist.recv, src=src_rank, group=group), group, max_bytes)
     assert parts is not None
-    links = [(part, functools.partial(dist.send, dst=rank, group=group)) for part, rank in zip(parts, ranks)]
+    links = [
+        (part, functools.partial(dist.send, dst=rank, group=group))
+        for part, rank in zip(parts, ranks)
+    ]
     own, _ = links.pop(group.rank())
     _send(links, group, max_bytes)
     return list(own)
@@ -75,7 +90,9 @@ def _check_list(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a list, not {type(value).__name__}")
 
 
-def _agree_on_transfer(call: str, check_data: Callable[[], None], src_rank: int, group: Group, max_bytes: int) -> int:
+def _agree_on_transfer(
+    call: str, check_data: Callable[[], None], src_rank: int, group: Group, max_bytes: int
+) -> int:
     """Returns the smallest of the ranks' message budgets."""
     members = dist.get_process_group_ranks(group)
     with collectively([group]) as ranks:
@@ -85,7 +102,10 @@ def _agree_on_transfer(call: str, check_data: Callable[[], None], src_rank: int,
             raise ValueError(f"src_rank {src_rank} is not among the group's global ranks {members}")
         if dist.get_rank() == src_rank:
             check_data()
-        ranks.compare({"make different calls": call, "disagree on src_rank": int(src_rank)}, rule=_same_transfer)
+        ranks.compare(
+            {"make different calls": call, "disagree on src_rank": int(src_rank)},
+            rule=_same_transfer,
+        )
         budgets = ranks.gather(int(max_bytes))
     return min(budgets)
 

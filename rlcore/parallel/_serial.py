@@ -1,7 +1,9 @@
-"""Lists of Python objects over a stream. Tensors and arrays travel beside the pickle, never inside it.
+"""Lists of Python objects over a stream.
 
-The stream is a series of records, each a piece of pickle, a tensor or an array. The data of a tensor goes out while
-it is being pickled, and so arrives before the pickle that refers to it.
+Tensors and arrays travel beside the pickle, never inside it.
+
+The stream is a series of records, each a piece of pickle, a tensor or an array. The data of a
+tensor goes out while it is being pickled, and so arrives before the pickle that refers to it.
 """
 
 from __future__ import annotations
@@ -23,19 +25,27 @@ from .._memory import empty_large, is_offloaded
 from ._stream import Reader, Writer
 from ._tensor import DEVICE_TYPES, DTYPES, OFFLOADED, is_dense
 
-_ITEMS_PER_PICKLE = 256  # a pickler remembers every object it has seen, which would grow with the list
-_EARLY_BYTES = 256 << 10  # sent without waiting for a full message, so that readers unpickle while the writer pickles
+# A pickler remembers every object it has seen, which would grow with the list.
+_ITEMS_PER_PICKLE = 256
+# This much is sent at once, so that readers unpickle while the writer pickles.
+_EARLY_BYTES = 256 << 10
 _PICKLE, _TENSOR, _ARRAY = range(3)
-_RECORD = struct.Struct("<BBB?q")  # kind, dtype, device type, requires_grad, and a count of bytes or dimensions
+# Kind, dtype, device type, requires_grad, and a count of bytes or dimensions.
+_RECORD = struct.Struct("<BBB?q")
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
 def _next_buffer() -> Any:
-    """Stands in the pickle for the next tensor or array record. `_Unpickler` substitutes the real thing."""
+    """Stands in the pickle for the next tensor or array record.
+
+    `_Unpickler` substitutes the real thing.
+    """
     raise pickle.UnpicklingError("this pickle refers to data outside it")
 
 
-def _with_attributes(data: Tensor, kind: type, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
+def _with_attributes(
+    data: Tensor, kind: type, requires_grad: bool, attributes: dict[str, Any]
+) -> Tensor:
     tensor = data.requires_grad_(requires_grad) if kind is Tensor else kind(data, requires_grad)
     vars(tensor).update(attributes)
     return tensor
@@ -61,8 +71,15 @@ class _Pickler(pickle.Pickler):
         if type(value) is Tensor and not value.__dict__ and is_dense(value):
             if is_offloaded(value):  # by a framework that leaves its tensors unguarded
                 raise RuntimeError(OFFLOADED)
-            codes = (_DTYPE_CODES[value.dtype], DEVICE_TYPES.index(value.device.type), value.requires_grad)
-            self._stream.write(_RECORD.pack(_TENSOR, *codes, value.ndim) + struct.pack(f"<{value.ndim}q", *value.shape))
+            codes = (
+                _DTYPE_CODES[value.dtype],
+                DEVICE_TYPES.index(value.device.type),
+                value.requires_grad,
+            )
+            self._stream.write(
+                _RECORD.pack(_TENSOR, *codes, value.ndim)
+                + struct.pack(f"<{value.ndim}q", *value.shape)
+            )
             for piece in _pieces(value.detach(), self._stream.max_bytes):
                 self._stream.write_tensor(piece.resolve_conj().resolve_neg().contiguous())
         elif type(value) in (Tensor, torch.nn.Parameter) and is_dense(value):
@@ -148,7 +165,8 @@ def read_items(stream: Reader) -> list[Any]:
     file = io.BufferedReader(_Records(stream), 64 << 10)
     items: list[Any] = []
     collecting = gc.isenabled()
-    gc.disable()  # it would search the new objects again and again, for half of the time, and find no garbage
+    # The collector would take half of the time, searching the new objects again and again.
+    gc.disable()
     try:
         while len(items) < count:
             items += _Unpickler(file).load()

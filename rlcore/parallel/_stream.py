@@ -1,4 +1,7 @@
-"""A stream of bytes from one rank to others, in messages of bounded size. Each is announced by its length."""
+"""A stream of bytes from one rank to others, in messages of bounded size.
+
+Each is announced by its length.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,18 @@ from .._distributed import Group, wire_device
 from .._memory import as_bytes
 
 CONTROL_BYTES = 8
-_STAGING_BYTES = 4 << 20  # small writes share a message of this size; larger ones travel from where they lie
+# Small writes share a message of this size; larger ones travel from where they lie.
+_STAGING_BYTES = 4 << 20
 _END = -1
 
 Move = Callable[[Tensor], object]  # sends the tensor on the writer, and fills it on the readers
 
 
 def memory_of(data: Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor. Going through numpy would stop its storage from ever being offloaded."""
+    """The bytes of a contiguous CPU tensor.
+
+    Going through numpy would stop its storage from ever being offloaded.
+    """
     return memoryview((ctypes.c_char * data.nbytes).from_address(data.data_ptr())).cast("B")
 
 
@@ -65,7 +72,8 @@ class Writer(_Stream):
             self._send(self._staging[:used])
 
     def _send(self, data: Tensor) -> None:
-        data = data.to(self._wire)  # first, so that running out of memory here leaves no message half sent
+        # The copy comes first, so that running out of memory leaves no message half sent.
+        data = data.to(self._wire)
         self._move(torch.tensor([len(data)], device=self._wire))
         self._move(data)
 
@@ -97,7 +105,9 @@ class Reader(_Stream):
                 self._receive(piece)
 
     def close(self) -> None:
-        """Takes whatever the writer still sends, so that a reader that failed leaves nobody waiting."""
+        """Takes whatever the writer still sends, so that a reader that failed leaves nobody
+        waiting.
+        """
         try:
             while True:
                 length = self._announced or self._next_length()
@@ -117,7 +127,9 @@ class Reader(_Stream):
         return length
 
     def _receive(self, target: Tensor) -> None:
-        landing = target if target.device == self._wire else torch.empty_like(target, device=self._wire)
+        landing = (
+            target if target.device == self._wire else torch.empty_like(target, device=self._wire)
+        )
         self._move(landing)
         self._announced = 0
         if landing is not target:

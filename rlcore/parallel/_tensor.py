@@ -13,7 +13,9 @@ from .._checks import is_dtensor
 from .._distributed import Group, all_gather, or_world, own_device, wire_device
 from .._memory import as_bytes, is_offloaded
 
-DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
+DTYPES = sorted(
+    {value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str
+)
 DEVICE_TYPES = ("cpu", "cuda", "xpu")
 OFFLOADED = "a tensor is offloaded; call rlcore.prepare_for_training(model, optimizer) first"
 _MAX_DIMENSIONS = 64
@@ -38,10 +40,12 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def broadcast_tensor(tensor: Tensor | None, src_rank: int, group: Group = None) -> Tensor:
-    """`dist.broadcast`, where receivers may pass None instead of a buffer of the source's shape and dtype.
+    """`dist.broadcast`, where receivers may pass None instead of a buffer of the source's shape and
+    dtype.
 
-    `src_rank` is a global rank, and `group` defaults to the world. The source gets its own tensor back; a receiver
-    gets its buffer, or a new tensor on its own device of the source's type. Two collectives and no pickle.
+    `src_rank` is a global rank, and `group` defaults to the world. The source gets its own tensor
+    back; a receiver gets its buffer, or a new tensor on its own device of the source's type. Two
+    collectives and no pickle.
     """
     group = or_world(group)
     ranks = dist.get_process_group_ranks(group)
@@ -52,16 +56,22 @@ def broadcast_tensor(tensor: Tensor | None, src_rank: int, group: Group = None) 
         tensor = torch.empty(source.shape, dtype=DTYPES[source.dtype], device=device)
     if tensor.numel() == 0 or len(ranks) == 1:
         return tensor
-    # Chosen by the source's device type, so that in a group with two back ends all ranks use the same.
+    # Chosen by the source's device type, so that in a group with two back ends all ranks use the
+    # same.
     wire = wire_device(group, device)
-    direct = tensor.device == wire and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    direct = (
+        tensor.device == wire
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
     if sending or direct:
         data = as_bytes(tensor).to(wire)
     else:
         data = torch.empty(tensor.nbytes, dtype=torch.uint8, device=wire)
     dist.broadcast(data, int(src_rank), group)
     if not sending and not direct:
-        with torch.inference_mode(tensor.is_inference()):  # such a buffer cannot be written outside it
+        # An inference tensor can be written only in inference mode.
+        with torch.inference_mode(tensor.is_inference()):
             tensor.detach().copy_(data.view(tensor.dtype).view(tensor.shape))
     return tensor
 
@@ -81,12 +91,25 @@ def _describe(tensor: object, src_rank: object) -> _Header:
     expanded = any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride()))
     if expanded and tensor.numel() and dist.get_rank() != source:
         return _Header(_OVERLAPS, source)
-    return _Header(_TENSOR, source, DTYPES.index(tensor.dtype), DEVICE_TYPES.index(tensor.device.type), tensor.shape)
+    return _Header(
+        _TENSOR,
+        source,
+        DTYPES.index(tensor.dtype),
+        DEVICE_TYPES.index(tensor.device.type),
+        tensor.shape,
+    )
 
 
 def _exchange(header: _Header, group: Group) -> list[_Header]:
     unused = [-1] * (_MAX_DIMENSIONS - len(header.shape))
-    numbers = [header.state, header.source, header.dtype, header.device_type, *header.shape, *unused]
+    numbers = [
+        header.state,
+        header.source,
+        header.dtype,
+        header.device_type,
+        *header.shape,
+        *unused,
+    ]
     (rows,) = all_gather([torch.tensor(numbers, device=wire_device(group))], group)
     return [
         _Header(state, source, dtype, device_type, tuple(size for size in shape if size >= 0))
@@ -102,17 +125,26 @@ def _check(headers: list[_Header], ranks: list[int]) -> _Header:
         if header.state == _NOT_A_TENSOR:
             raise TypeError(f"rank {rank}: tensor must be a Tensor or None")
         if header.state == _NOT_DENSE:
-            raise TypeError(f"rank {rank}: sparse, quantized, nested and meta tensors cannot be broadcast")
+            raise TypeError(
+                f"rank {rank}: sparse, quantized, nested and meta tensors cannot be broadcast"
+            )
         if header.state == _SHARDED:
-            raise TypeError(f"rank {rank}: a DTensor cannot be broadcast; pass its to_local() or full_tensor()")
+            raise TypeError(
+                f"rank {rank}: a DTensor cannot be broadcast; pass its to_local() or full_tensor()"
+            )
         if header.state == _OFFLOADED:
             raise RuntimeError(f"rank {rank}: {OFFLOADED}")
         if header.state == _OVERLAPS:
             raise ValueError(f"rank {rank}: the buffer is expanded, so it cannot be written")
         if header.source != headers[0].source:
-            raise ValueError(f"rank {rank}: src_rank is {header.source}, but {headers[0].source} on rank {ranks[0]}")
+            raise ValueError(
+                f"rank {rank}: src_rank is {header.source}, "
+                f"but {headers[0].source} on rank {ranks[0]}"
+            )
     if headers[0].source not in ranks:
-        raise ValueError(f"src_rank {headers[0].source} is not among the group's global ranks {ranks}")
+        raise ValueError(
+            f"src_rank {headers[0].source} is not among the group's global ranks {ranks}"
+        )
     source = headers[ranks.index(headers[0].source)]
     if source.state == _NONE:
         raise ValueError(f"rank {source.source}: the source passed None instead of a tensor")

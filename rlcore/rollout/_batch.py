@@ -31,19 +31,24 @@ class _Turn(NamedTuple):
 
 
 def rollouts_to_batch(episodes: Iterable[Rollout | Iterable[Rollout]]) -> dict[str, Tensor]:
-    """One row per episode, padded on the right, as CPU tensors. Add the advantages, and train on it.
+    """One row per episode, padded on the right, as CPU tensors.
 
-    An episode is a `Rollout`, or a list of turns: rollouts whose prompts each begin with the prompt and the tokens of
-    the one before. Entry t of a field is about token t.
+    Add the advantages, and train on it.
+
+    An episode is a `Rollout`, or a list of turns: rollouts whose prompts each begin with the prompt
+    and the tokens of the one before. Entry t of a field is about token t.
 
     - `input_ids` [B, S] and `input_lengths` [B].
     - `token_mask` [B, S]: the generated tokens of all turns.
     - `sampler_logprobs` [B, S]: 0 where masked.
-    - `kept_ids` [B, S, K] and `routed_experts` [B, S, layers, k], padded with -1, if the rollouts have them.
-      Where turns overlap, a position's routes are those of the earliest turn that has them.
+    - `kept_ids` [B, S, K] and `routed_experts` [B, S, layers, k], padded with -1, if the rollouts
+      have them. Where turns overlap, a position's routes are those of the earliest turn that has
+      them.
     """
     if not isinstance(episodes, Iterable):
-        raise TypeError(f"episodes must be a list, with a Rollout or a list of them each, not {_kind(episodes)}")
+        raise TypeError(
+            f"episodes must be a list, with a Rollout or a list of them each, not {_kind(episodes)}"
+        )
     rows = [_read_episode(episode, row) for row, episode in enumerate(episodes)]
     turns = [turn for row in rows for turn in row]
     lengths = np.array([len(row[-1].ids) for row in rows], np.int64)
@@ -54,7 +59,12 @@ def rollouts_to_batch(episodes: Iterable[Rollout | Iterable[Rollout]]) -> dict[s
         ids[turn.row, : len(turn.ids)] = turn.ids
         mask[turn.row, turn.completion] = True
         logprobs[turn.row, turn.completion] = turn.logprobs
-    batch = {"input_ids": ids, "input_lengths": lengths, "token_mask": mask, "sampler_logprobs": logprobs}
+    batch = {
+        "input_ids": ids,
+        "input_lengths": lengths,
+        "token_mask": mask,
+        "sampler_logprobs": logprobs,
+    }
     if kept_sets := _recorded(turns, "kept_ids"):
         batch["kept_ids"] = _join_kept_sets(kept_sets, shape)
     if routes := _recorded(turns, "routed_experts"):
@@ -63,15 +73,23 @@ def rollouts_to_batch(episodes: Iterable[Rollout | Iterable[Rollout]]) -> dict[s
 
 
 def _recorded(turns: list[_Turn], field: str) -> list[tuple[_Turn, np.ndarray]]:
-    """The turns that have `field`, with its value. One that was aborted before its first token may lack it."""
+    """The turns that have `field`, with its value.
+
+    One that was aborted before its first token may lack it.
+    """
     found = [(turn, value) for turn in turns if (value := getattr(turn, field)) is not None]
     lacking = [turn for turn in turns if getattr(turn, field) is None and len(turn.logprobs)]
     if found and lacking:
-        raise ValueError(f"{found[0][0].name} has {field}, but {lacking[0].name} has none; record them for all or none")
+        raise ValueError(
+            f"{found[0][0].name} has {field}, but {lacking[0].name} has none; "
+            "record them for all or none"
+        )
     return found
 
 
-def _join_kept_sets(kept_sets: list[tuple[_Turn, np.ndarray]], shape: tuple[int, int]) -> np.ndarray:
+def _join_kept_sets(
+    kept_sets: list[tuple[_Turn, np.ndarray]], shape: tuple[int, int]
+) -> np.ndarray:
     largest = max(1, *(sets.shape[1] for _, sets in kept_sets))
     field = np.full((*shape, largest), -1, np.int32)
     for turn, sets in kept_sets:
@@ -84,9 +102,13 @@ def _join_routes(routes: list[tuple[_Turn, np.ndarray]], shape: tuple[int, int])
     field = np.full((*shape, *first.shape[1:]), -1, np.int16)
     for turn, experts in routes:
         if experts.shape[1:] != first.shape[1:]:
-            sizes = f"{list(first.shape[1:])} in {first_turn.name}, but {list(experts.shape[1:])} in {turn.name}"
+            sizes = (
+                f"{list(first.shape[1:])} in {first_turn.name}, "
+                f"but {list(experts.shape[1:])} in {turn.name}"
+            )
             raise ValueError(f"the layers and k of routed_experts are {sizes}")
-        # An earlier turn's routes are those under which its tokens were drawn, so later turns only fill gaps.
+        # An earlier turn's routes are those under which its tokens were drawn, so later turns only
+        # fill gaps.
         known = field[turn.row, : len(experts)]
         np.copyto(known, experts, where=(known < 0).all(axis=2, keepdims=True))
     return field
@@ -97,7 +119,10 @@ def _read_episode(episode: Any, row: int) -> list[_Turn]:
         return [_read_turn(episode, row, f"episode {row}")]
     if not isinstance(episode, Iterable):
         raise TypeError(f"episode {row} must be a Rollout or a list of them, not {_kind(episode)}")
-    turns = [_read_turn(rollout, row, f"episode {row}, turn {index}") for index, rollout in enumerate(episode)]
+    turns = [
+        _read_turn(rollout, row, f"episode {row}, turn {index}")
+        for index, rollout in enumerate(episode)
+    ]
     if not turns:
         raise ValueError(f"episode {row} has no turn")
     for before, turn in itertools.pairwise(turns):
@@ -115,8 +140,10 @@ def _check_extends(history: np.ndarray, turn: _Turn) -> None:
     else:
         return
     raise ValueError(
-        f"{turn.name} does not extend the turn before: {difference}. Re-tokenizing the history, or a chat template "
-        "that rewrites it, often causes this. Append to the earlier turn's ids, or pass this turn as its own episode"
+        f"{turn.name} does not extend the turn before: {difference}. Re-tokenizing the history, "
+        "or a chat template "
+        "that rewrites it, often causes this. Append to the earlier turn's ids, "
+        "or pass this turn as its own episode"
     )
 
 
@@ -130,12 +157,18 @@ def _read_turn(rollout: Any, row: int, name: str) -> _Turn:
         if prompt.ndim != 1 or tokens.ndim != 1:
             raise ValueError("prompt_ids and token_ids must have one dimension")
         if logprobs.shape != tokens.shape:
-            raise ValueError(f"logprobs must be [{len(tokens)}], one per token, not {list(logprobs.shape)}")
+            raise ValueError(
+                f"logprobs must be [{len(tokens)}], one per token, not {list(logprobs.shape)}"
+            )
         kept_ids = _read_kept_sets(rollout.kept_ids, len(tokens))
         routes = _read_routes(rollout.routed_experts, len(prompt), len(tokens))
     except (TypeError, ValueError) as error:
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
-    return _Turn(name, row, np.concatenate([prompt, tokens]), len(prompt), logprobs, kept_ids, routes)
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            f"{name}: {error}"
+        ) from None
+    return _Turn(
+        name, row, np.concatenate([prompt, tokens]), len(prompt), logprobs, kept_ids, routes
+    )
 
 
 def _read_kept_sets(value: Any, tokens: int) -> np.ndarray | None:
@@ -170,7 +203,9 @@ def _read_array(name: str, value: Any, dtype: type[np.number]) -> np.ndarray:
         raise ValueError(f"{name} must be rectangular") from None
     integers = np.issubdtype(dtype, np.integer)
     if array.size and array.dtype.kind not in ("iu" if integers else "iuf"):
-        raise TypeError(f"{name} must hold {'integers' if integers else 'numbers'}, not {value!r:.60}")
+        raise TypeError(
+            f"{name} must hold {'integers' if integers else 'numbers'}, not {value!r:.60}"
+        )
     converted = array.astype(dtype, copy=False)
     if integers and converted is not array and len(wrapped := array[converted != array]):
         raise ValueError(f"{name} has {wrapped[0]}, which does not fit {dtype.__name__}")

@@ -33,14 +33,17 @@ class _Needs(NamedTuple):
 class RolloutCollector:
     """Generates batches of `groups` prompts with `samples` rollouts each, per replica.
 
-    `draw(count)` returns the next prompt's ids, or `{"prompt_ids": ..., "metadata": ...}`, whose metadata goes onto
-    its rollouts. `count` is the number of prompts submitted before, and is saved. The ranks of a replica draw alike.
+    `draw(count)` returns the next prompt's ids, or `{"prompt_ids": ..., "metadata": ...}`, whose
+    metadata goes onto its rollouts. `count` is the number of prompts submitted before, and is
+    saved. The ranks of a replica draw alike.
 
-    With `max_age` 0 exactly one batch is generated at a time. Each further version of age runs one batch ahead.
+    With `max_age` 0 exactly one batch is generated at a time. Each further version of age runs one
+    batch ahead.
 
-    `take` is a collective, since a replica that has its batch may have to go on stepping for the others. With a
-    `MegatronGeneration` it uses the model's own groups, and `group` replaces the data-parallel one. With any other
-    engine it uses `group` alone, so pass one if that engine's ranks step together.
+    `take` is a collective, since a replica that has its batch may have to go on stepping for the
+    others. With a `MegatronGeneration` it uses the model's own groups, and `group` replaces the
+    data-parallel one. With any other engine it uses `group` alone, so pass one if that engine's
+    ranks step together.
     """
 
     def __init__(
@@ -55,13 +58,20 @@ class RolloutCollector:
     ) -> None:
         check_type("engine", engine, Generation)
         if not callable(draw):
-            raise TypeError(f"draw must be a function from a count to a prompt, not {type(draw).__name__}")
+            raise TypeError(
+                f"draw must be a function from a count to a prompt, not {type(draw).__name__}"
+            )
         check_int("groups", groups)
         check_int("samples", samples)
         self.buffer = ReplayBuffer(max_age)
         self.unclaimed: list[Rollout] = []  # what others submitted to the engine; theirs to remove
         self.aborted = 0  # groups that were aborted before any token, and replaced
-        self._engine, self._draw, self._groups, self._samples = engine, draw, int(groups), int(samples)
+        self._engine, self._draw, self._groups, self._samples = (
+            engine,
+            draw,
+            int(groups),
+            int(samples),
+        )
 
         view = getattr(engine, "_view", None)
         self._own_engine = isinstance(view, ModelView)
@@ -76,9 +86,12 @@ class RolloutCollector:
         self._metadata: dict[int, Any] = {}
 
     def take(self, version: int) -> list[Rollout]:
-        """Generates until every replica has a batch for weights of `version`. Returns this one's, group after group.
+        """Generates until every replica has a batch for weights of `version`.
 
-        An aborted rollout stays in its group, with its `finish_reason`. An error in `draw` arrives on all ranks.
+        Returns this one's, group after group.
+
+        An aborted rollout stays in its group, with its `finish_reason`. An error in `draw` arrives
+        on all ranks.
         """
         first_new = self._drawn
         finished: list[Rollout] | None = None
@@ -87,27 +100,39 @@ class RolloutCollector:
             try:
                 if finished is not None:
                     self._file_step(finished, version, first_new)
-                needs = _Needs(rollouts=self.buffer.ready(version) < self._groups, prompts=self._room() > 0)
+                needs = _Needs(
+                    rollouts=self.buffer.ready(version) < self._groups, prompts=self._room() > 0
+                )
             except Exception as error:
                 needs, failure = _Needs(to_raise=True), error
             needs = _Needs(*map(bool, all_reduce_max(needs, self._ranks)))  # of any rank
             if needs.to_raise:
                 raise_on_all(failure, self._ranks)
             if not needs.rollouts:
-                return [rollout for group in self.buffer.take(self._groups, version) for rollout in group]
+                return [
+                    rollout
+                    for group in self.buffer.take(self._groups, version)
+                    for rollout in group
+                ]
             if needs.prompts:
                 self._top_up()
             finished = self._engine.step()
 
     def pause(self, in_flight: bool = True) -> None:
-        """Puts the engine to sleep for a training step. Unless `in_flight`, it finishes all requests first."""
+        """Puts the engine to sleep for a training step.
+
+        Unless `in_flight`, it finishes all requests first.
+        """
         check_colocated(self._engine)
         if not in_flight:
             self.add(self._engine.drain())
         self._engine.sleep()
 
     def add(self, rollouts: Iterable[Rollout]) -> None:
-        """Takes what your own call of the engine's `step` or `drain` returned. Others' rollouts go to `unclaimed`."""
+        """Takes what your own call of the engine's `step` or `drain` returned.
+
+        Others' rollouts go to `unclaimed`.
+        """
         foreign = empty = False
         for rollout in rollouts:
             key = self._group_of.pop(int(rollout.request_id), None)
@@ -127,12 +152,21 @@ class RolloutCollector:
                 empty = True
         # Only now, so that a warning that is turned into an error loses no rollout.
         if foreign:
-            warn_once("the engine returned rollouts that the RolloutCollector did not submit; see its `unclaimed`")
+            warn_once(
+                "the engine returned rollouts that the RolloutCollector did not submit; "
+                "see its `unclaimed`"
+            )
         if empty:
-            warn_once("a group was aborted before any token, and is replaced; see the RolloutCollector's `aborted`")
+            warn_once(
+                "a group was aborted before any token, and is replaced; "
+                "see the RolloutCollector's `aborted`"
+            )
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data. The unfinished requests are in the engine's state, so save and load the two together."""
+        """Plain data.
+
+        The unfinished requests are in the engine's state, so save and load the two together.
+        """
         return {
             "format": _FORMAT,
             "drawn": self._drawn,
@@ -145,14 +179,23 @@ class RolloutCollector:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Changes nothing if it raises. `groups` and `max_age` may differ from the saved run's, but not `samples`."""
+        """Changes nothing if it raises.
+
+        `groups` and `max_age` may differ from the saved run's, but not `samples`.
+        """
         check_type("state", state, Mapping)
         if state.get("format", _FORMAT) != _FORMAT:
-            raise ValueError(f"this rlcore reads collector state of format {_FORMAT}, not {state['format']!r}")
+            raise ValueError(
+                f"this rlcore reads collector state of format {_FORMAT}, not {state['format']!r}"
+            )
         if missing := [key for key in _REQUIRED_KEYS if key not in state]:
-            raise ValueError(f"the state lacks {missing[0]!r}; is it from another class's state_dict?")
+            raise ValueError(
+                f"the state lacks {missing[0]!r}; is it from another class's state_dict?"
+            )
         drawn, group_of = operator.index(state["drawn"]), dict(state["group_of"])
-        open_groups = {key: list(map(rollout_from_state, group)) for key, group in state["open"].items()}
+        open_groups = {
+            key: list(map(rollout_from_state, group)) for key, group in state["open"].items()
+        }
         metadata = from_plain(state.get("metadata", {}))
         unclaimed = list(map(rollout_from_state, state.get("unclaimed", [])))
 
@@ -160,16 +203,25 @@ class RolloutCollector:
         sizes = {len(group) + unfinished[key] for key, group in open_groups.items()}
         sizes |= set(map(len, state["buffer"].get("groups", [])))
         if other := sizes - {self._samples}:
-            raise ValueError(f"the state has groups of {min(other)} rollouts, but samples is {self._samples}")
+            raise ValueError(
+                f"the state has groups of {min(other)} rollouts, but samples is {self._samples}"
+            )
         self.buffer.load_state_dict(state["buffer"])
-        self._drawn, self._group_of, self._open, self._metadata = drawn, group_of, open_groups, metadata
+        self._drawn, self._group_of, self._open, self._metadata = (
+            drawn,
+            group_of,
+            open_groups,
+            metadata,
+        )
         self.unclaimed, self.aborted = unclaimed, state.get("aborted", 0)
 
     def _room(self) -> int:
         return self._groups * (1 + self.buffer.max_age) - len(self._open) - len(self.buffer)
 
     def _top_up(self) -> None:
-        """In two rounds, since a rank whose `draw` failed would leave the rest of its replica waiting in `submit`."""
+        """In two rounds, since a rank whose `draw` failed would leave the rest of its replica
+        waiting in `submit`.
+        """
         counts = range(self._drawn, self._drawn + self._room())
         with collectively(self._ranks):
             prompts = [_read_prompt(self._draw(count)) for count in counts]
@@ -185,7 +237,9 @@ class RolloutCollector:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"the engine refused the prompt of draw({self._drawn}): {error}") from error
         if len(set(request_ids) - self._group_of.keys()) != self._samples:
-            wanted = f"{self._samples} that are not in use; was its state loaded with the collector's?"
+            wanted = (
+                f"{self._samples} that are not in use; was its state loaded with the collector's?"
+            )
             raise RuntimeError(f"the engine gave the request ids {request_ids}, and not {wanted}")
         self._group_of |= dict.fromkeys(request_ids, self._drawn)
         self._open[self._drawn] = []
@@ -195,16 +249,29 @@ class RolloutCollector:
 
     def _file_step(self, finished: list[Rollout], version: int, first_new: int) -> None:
         """Also refuses the two states in which `take` would step for ever."""
-        new = [rollout for rollout in finished if self._group_of.get(int(rollout.request_id), -1) >= first_new]
+        new = [
+            rollout
+            for rollout in finished
+            if self._group_of.get(int(rollout.request_id), -1) >= first_new
+        ]
         self.add(finished)
 
-        # An engine on devices of its own may still catch up. One that shares them has no new weights until `wake`.
-        oldest = min((int(rollout.versions[0]) for rollout in new if len(rollout.versions)), default=version)
-        if version - oldest > self.buffer.max_age and getattr(self._engine, "can_share_devices", True):
-            raise RuntimeError(f"the engine draws with version {oldest}, which is too old; call wake({version}) first")
+        # An engine on devices of its own may still catch up. One that shares them has no new
+        # weights until `wake`.
+        oldest = min(
+            (int(rollout.versions[0]) for rollout in new if len(rollout.versions)), default=version
+        )
+        if version - oldest > self.buffer.max_age and getattr(
+            self._engine, "can_share_devices", True
+        ):
+            raise RuntimeError(
+                f"the engine draws with version {oldest}, which is too old; "
+                f"call wake({version}) first"
+            )
         if self._own_engine and self._group_of and not self._engine.unfinished:  # type: ignore[attr-defined]
             raise RuntimeError(
-                f"the engine no longer has request {min(self._group_of)}. Load its state with the collector's, "
+                f"the engine no longer has request {min(self._group_of)}. "
+                "Load its state with the collector's, "
                 "and pass what your own calls of step or drain return to the collector's add"
             )
 
@@ -213,7 +280,9 @@ def _read_prompt(drawn: Any) -> _Prompt:
     if not isinstance(drawn, Mapping):
         return _Prompt(drawn)
     if drawn.keys() - {"metadata"} != {"prompt_ids"}:
-        raise ValueError(f'a dict from draw has "prompt_ids" and perhaps "metadata", not {list(drawn)}')
+        raise ValueError(
+            f'a dict from draw has "prompt_ids" and perhaps "metadata", not {list(drawn)}'
+        )
     return _Prompt(**drawn)
 
 

@@ -21,7 +21,9 @@ _CLASS, _ARRAY = "__class__", "__ndarray__"  # keys that no field has
 def rollout_state(rollout: Rollout) -> dict[str, Any]:
     """A copy of every attribute, and the name of the class if it is a subclass."""
     kind = type(rollout)
-    attributes = {field.name: getattr(rollout, field.name) for field in dataclasses.fields(rollout)} | vars(rollout)
+    attributes = {
+        field.name: getattr(rollout, field.name) for field in dataclasses.fields(rollout)
+    } | vars(rollout)
     state = {name: to_plain(value, f"{kind.__name__}.{name}") for name, value in attributes.items()}
     return state if kind is Rollout else state | {_CLASS: [kind.__module__, kind.__qualname__]}
 
@@ -38,9 +40,13 @@ def rollout_from_state(state: dict[str, Any]) -> Rollout:
 
 
 def _find_class(module: str, name: str) -> type[Rollout]:
-    """Among those defined, since a file must not make us import. If it is gone, a Rollout takes all its attributes."""
+    """Among those defined, since a file must not make us import.
+
+    If it is gone, a Rollout takes all its attributes.
+    """
     named = [kind for kind in subclasses(Rollout) if kind.__qualname__ == name]
-    in_module = [kind for kind in named if kind.__module__ == module]  # a script's module has several names
+    # A script's module has several names.
+    in_module = [kind for kind in named if kind.__module__ == module]
     return (in_module or named or [Rollout])[-1]
 
 
@@ -54,7 +60,11 @@ def to_plain(value: Any, name: str) -> Any:
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, list) or type(value) is tuple:
-        items = value if _SCALARS.issuperset(map(type, value)) else (to_plain(item, name) for item in value)
+        items = (
+            value
+            if _SCALARS.issuperset(map(type, value))
+            else (to_plain(item, name) for item in value)
+        )
         return list(items) if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
         return {to_plain(key, name): to_plain(item, name) for key, item in value.items()}
@@ -70,7 +80,9 @@ def to_plain(value: Any, name: str) -> Any:
         return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     except Exception as error:
         remedy = "use plain data, or torch.serialization.add_safe_globals"
-        raise TypeError(f"{name} holds a {type(value).__name__}, which torch.load would refuse; {remedy}") from error
+        raise TypeError(
+            f"{name} holds a {type(value).__name__}, which torch.load would refuse; {remedy}"
+        ) from error
 
 
 def from_plain(value: Any) -> Any:
@@ -79,5 +91,9 @@ def from_plain(value: Any) -> Any:
     if type(value) is not dict:
         return value
     if _ARRAY in value:
-        return np.frombuffer(value[_ARRAY].cpu().numpy().tobytes(), value["dtype"]).reshape(value["shape"]).copy()
+        return (
+            np.frombuffer(value[_ARRAY].cpu().numpy().tobytes(), value["dtype"])
+            .reshape(value["shape"])
+            .copy()
+        )
     return {key: from_plain(item) for key, item in value.items()}

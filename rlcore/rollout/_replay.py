@@ -12,7 +12,10 @@ from ._types import STATE_FORMAT, Rollout, check_format
 
 
 class ReplayBuffer:
-    """Hands out each group once and whole, oldest first. A group's age counts from its oldest token."""
+    """Hands out each group once and whole, oldest first.
+
+    A group's age counts from its oldest token.
+    """
 
     def __init__(self, max_age: int = 1) -> None:
         check_int("max_age", max_age, 0)
@@ -52,7 +55,10 @@ class ReplayBuffer:
         return [group for _, group in taken]
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, which `torch.load` reads with `weights_only`. Refuses a field that cannot be made so."""
+        """Plain data, which `torch.load` reads with `weights_only`.
+
+        Refuses a field that cannot be made so.
+        """
         groups = [list(map(rollout_state, group)) for _, group in self._groups]
         return {"format": STATE_FORMAT, "evicted": int(self.evicted), "groups": groups}
 
@@ -60,7 +66,10 @@ class ReplayBuffer:
         """Changes nothing if it raises."""
         check_format(state, "evicted", "groups")
         groups = [list(map(rollout_from_state, group)) for group in state["groups"]]
-        self.evicted, self._groups = state["evicted"], [(_oldest_version(group), group) for group in groups]
+        self.evicted, self._groups = (
+            state["evicted"],
+            [(_oldest_version(group), group) for group in groups],
+        )
 
 
 def _oldest_version(group: Sequence[Rollout]) -> int:

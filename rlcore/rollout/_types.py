@@ -48,7 +48,8 @@ class Rollout:
 class Generation(Protocol):
     """What a loop needs from an engine. `MegatronGeneration` documents the methods.
 
-    An engine that cannot give up its devices while the model trains sets `can_share_devices = False`.
+    An engine that cannot give up its devices while the model trains sets
+    `can_share_devices = False`.
     """
 
     def generate(self, prompts: Sequence[Sequence[int]], n: int = 1) -> list[Rollout]: ...
@@ -76,7 +77,8 @@ def check_format(state: Mapping[str, Any], *keys: str, newest: int = STATE_FORMA
     known = range(1, newest + 1)
     if state.get("format") not in known:
         raise ValueError(
-            f"this rlcore reads state of format {' or '.join(map(str, known))}, not {state.get('format')!r}"
+            f"this rlcore reads state of format {' or '.join(map(str, known))}, "
+            f"not {state.get('format')!r}"
         )
     if missing := [key for key in keys if key not in state]:
         raise ValueError(f"the state lacks {missing[0]!r}; is it from another class's state_dict?")

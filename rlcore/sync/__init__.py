@@ -1,4 +1,7 @@
-"""Carries weights to another job. Only `send_weights` needs a model, so it is imported when it is first used."""
+"""Carries weights to another job.
+
+Only `send_weights` needs a model, so it is imported when it is first used.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,6 @@
-"""A process group between jobs. torch's registry never learns of it, so each job's own world stays as it is."""
+"""A process group between jobs. torch's registry never learns of it, so each job's own world stays
+as it is.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +56,9 @@ class WeightGroup:
 
     def check_open(self) -> None:
         if self._backend is None:
-            raise RuntimeError("the weight group is closed; every member must call weight_group again")
+            raise RuntimeError(
+                "the weight group is closed; every member must call weight_group again"
+            )
 
     def start_broadcast(self, data: Tensor) -> InFlight:
         """From member 0, in place."""
@@ -64,7 +68,8 @@ class WeightGroup:
 
     def wait(self, work: Any) -> None:
         with self._closing_on_failure():
-            work.wait(*([self._timeout] if self.device.type == "cuda" else []))  # gloo has the timeout already
+            # gloo has the timeout already.
+            work.wait(*([self._timeout] if self.device.type == "cuda" else []))
 
     def members_with(self, flag: bool) -> list[int]:
         """Every member calls it, and learns which of them passed true."""
@@ -99,11 +104,14 @@ def weight_group(
     timeout: timedelta | float = 300,
     device: torch.device | str | None = None,
 ) -> WeightGroup:
-    """Joins the trainer's first rank, as member 0, and `size - 1` receivers. It needs no default process group.
+    """Joins the trainer's first rank, as member 0, and `size - 1` receivers.
 
-    Member 0 listens on `host`, and each of the others on its own address on the way there. `timeout`, in seconds if a
-    number, bounds the joining and each later wait. `device` is where buckets arrive: by default this process's GPU,
-    through NCCL, or else the CPU, through gloo. Members are not authenticated.
+    It needs no default process group.
+
+    Member 0 listens on `host`, and each of the others on its own address on the way there.
+    `timeout`, in seconds if a number, bounds the joining and each later wait. `device` is where
+    buckets arrive: by default this process's GPU, through NCCL, or else the CPU, through gloo.
+    Members are not authenticated.
     """
     check_type("host", host, str)
     check_int("port", port)
@@ -132,9 +140,17 @@ def weight_group(
         if device.type == "cuda":
             backend = _nccl(store, rank, size, limit)
         else:
-            backend = _gloo(store, rank, size, limit, address if rank == 0 else _address_towards(family, address, port))
+            backend = _gloo(
+                store,
+                rank,
+                size,
+                limit,
+                address if rank == 0 else _address_towards(family, address, port),
+            )
     except RuntimeError as error:
-        failure = RuntimeError(f"not all {size} members joined at {host}:{port} within {seconds:g} s ({error})")
+        failure = RuntimeError(
+            f"not all {size} members joined at {host}:{port} within {seconds:g} s ({error})"
+        )
     except ValueError as error:
         failure = ValueError(str(error))  # type: ignore[assignment]
     else:
@@ -162,13 +178,20 @@ def _address_towards(family: socket.AddressFamily, address: str, port: int) -> s
         return probe.getsockname()[0]
 
 
-def _open_store(family: socket.AddressFamily, address: str, port: int, rank: int, timeout: timedelta) -> Any:
+def _open_store(
+    family: socket.AddressFamily, address: str, port: int, rank: int, timeout: timedelta
+) -> Any:
     if rank:
         return dist.TCPStore(address, port, timeout=timeout)
     # Left to itself, the store would listen on every interface.
     descriptor = socket.create_server((address, port), family=family).detach()
     return dist.TCPStore(
-        address, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=descriptor
+        address,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
     )
 
 
@@ -183,13 +206,16 @@ def _check_members(store: Any, rank: int, size: int, device: torch.device) -> No
     for member in others:
         settings = (theirs.get(member) or store.get(f"settings/{member}")).decode(errors="replace")
         if settings != own:
-            raise ValueError(f"member {rank} of the weight group has {own}, but member {member} has {settings}")
+            raise ValueError(
+                f"member {rank} of the weight group has {own}, but member {member} has {settings}"
+            )
 
 
 def _gloo(store: Any, rank: int, size: int, timeout: timedelta, address: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=address)]  # or gloo would choose an interface by the host's name
+    # Left to itself, gloo would choose an interface by the host's name.
+    options._devices = [gloo.create_device(hostname=address)]
     options._timeout = timeout
     options._threads = 1  # buckets that are queued travel in turn
     return gloo(store, rank, size, options)
@@ -198,7 +224,8 @@ def _gloo(store: Any, rank: int, size: int, timeout: timedelta, address: str) ->
 def _nccl(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    # By default torch's watchdog ends the process when a peer fails. Mode 2 only aborts the group, which reads it once.
+    # By default torch's watchdog ends the process when a peer fails. Mode 2 only aborts the group,
+    # which reads it once.
     variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     before = os.environ.get(variable)
     os.environ[variable] = "2"

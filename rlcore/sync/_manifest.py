@@ -1,4 +1,7 @@
-"""What comes before an update's buckets: a few integers, then JSON that names each tensor. Nothing is pickled."""
+"""What comes before an update's buckets: a few integers, then JSON that names each tensor.
+
+Nothing is pickled.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,9 @@ _MAGIC = int.from_bytes(b"rlcore.w", "little")
 _FORMAT = 1
 _MOST_JSON_BYTES = 64 << 20
 _MOST_BUCKET_BYTES = 256 << 30  # more than any device holds
-_DTYPES = {str(dtype): dtype for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)}
+_DTYPES = {
+    str(dtype): dtype for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+}
 
 
 class Manifest(NamedTuple):
@@ -30,7 +35,9 @@ def encode(manifest: Manifest) -> bytes:
     buckets = []
     for bucket in manifest.buckets:
         if str(bucket.dtype) not in _DTYPES:
-            raise ValueError(f"tensor {bucket.names[0]!r} is {bucket.dtype}, which weight sync does not carry")
+            raise ValueError(
+                f"tensor {bucket.names[0]!r} is {bucket.dtype}, which weight sync does not carry"
+            )
         indices = [shapes.setdefault(shape, len(shapes)) for shape in bucket.shapes]
         buckets.append([str(bucket.dtype), bucket.names, indices])
     return json.dumps([manifest.version, manifest.bucket_bytes, list(shapes), buckets]).encode()
@@ -39,7 +46,11 @@ def encode(manifest: Manifest) -> bytes:
 def send_manifest(group: WeightGroup, text: bytes) -> None:
     header = torch.tensor([_MAGIC, _FORMAT, len(text)], device=group.device)
     group.wait(group.start_broadcast(header).work)
-    group.wait(group.start_broadcast(torch.frombuffer(bytearray(text), dtype=torch.uint8).to(group.device)).work)
+    group.wait(
+        group.start_broadcast(
+            torch.frombuffer(bytearray(text), dtype=torch.uint8).to(group.device)
+        ).work
+    )
 
 
 def receive_manifest(group: WeightGroup) -> Manifest:
@@ -49,7 +60,9 @@ def receive_manifest(group: WeightGroup) -> Manifest:
     if magic != _MAGIC or not 0 < length <= _MOST_JSON_BYTES:
         raise ValueError("what member 0 sent is not the header of send_weights")
     if number != _FORMAT:
-        raise ValueError(f"the weights come in format {number}, but this rlcore reads format {_FORMAT}")
+        raise ValueError(
+            f"the weights come in format {number}, but this rlcore reads format {_FORMAT}"
+        )
     text = torch.empty(length, dtype=torch.uint8, device=group.device)
     group.wait(group.start_broadcast(text).work)
     try:
@@ -68,7 +81,11 @@ def _decode(text: bytes) -> Manifest:
         raise ValueError("no valid version and bucket size")
     shapes = dict(enumerate(map(tuple, listed_shapes)))
     for shape in shapes.values():
-        if len(shape) > 8 or not all(_is_count(size, 1) for size in shape) or math.prod(shape) > _MOST_BUCKET_BYTES:
+        if (
+            len(shape) > 8
+            or not all(_is_count(size, 1) for size in shape)
+            or math.prod(shape) > _MOST_BUCKET_BYTES
+        ):
             raise ValueError(f"a tensor of shape {shape[:9]}")
     buckets = []
     for dtype, names, indices in listed_buckets:

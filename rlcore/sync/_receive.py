@@ -15,7 +15,10 @@ from ._manifest import Manifest, receive_manifest
 
 
 class WeightStream:
-    """One update, to be iterated once. `version` and `shapes`, by name, are known before the first tensor."""
+    """One update, to be iterated once.
+
+    `version` and `shapes`, by name, are known before the first tensor.
+    """
 
     def __init__(self, group: WeightGroup, manifest: Manifest) -> None:
         self.version = manifest.version
@@ -30,7 +33,9 @@ class WeightStream:
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         if self._begun:
-            raise RuntimeError("an update can be iterated only once; keep it with dict(receive_weights(group))")
+            raise RuntimeError(
+                "an update can be iterated only once; keep it with dict(receive_weights(group))"
+            )
         self._begun = True
         return self._tensors()
 
@@ -38,7 +43,8 @@ class WeightStream:
         """Drops what is left, so that the other receivers can finish, and tells the sender so."""
         self._begun = True
         if self._group.stream is self:
-            with contextlib.suppress(RuntimeError):  # the group is closed then, which its next use will say
+            # The group is closed then, which its next use will say.
+            with contextlib.suppress(RuntimeError):
                 while self._pending or self._queue:
                     self._take()
                 self._finish(stopped=True)
@@ -49,7 +55,8 @@ class WeightStream:
                 self._check_current()
                 tensors = bucket.unpack(self._take())
                 yield next(tensors)
-                # Only now has the caller's loop let go of the bucket before, which makes room for later ones.
+                # Only now has the caller's loop let go of the bucket before, which makes room for
+                # later ones.
                 self._check_current()
                 room = 2 * self._bucket_bytes - bucket.nbytes
                 while self._pending and bytes_in(self._queue) + self._pending[0].nbytes <= room:
@@ -69,7 +76,9 @@ class WeightStream:
     def _ask_for_next(self) -> None:
         try:
             # Each bucket gets new memory, since the caller may keep its tensors.
-            self._queue.append(self._group.start_broadcast(self._pending.popleft().empty(self._group.device)))
+            self._queue.append(
+                self._group.start_broadcast(self._pending.popleft().empty(self._group.device))
+            )
         except RuntimeError:
             self._group.close()
             raise
@@ -89,8 +98,9 @@ class WeightStream:
 def receive_weights(group: WeightGroup) -> WeightStream:
     """Waits for the next `send_weights`. Returns an iterable of (name, tensor), with `.version`.
 
-    The tensors are on the group's device, and may be kept. Each is a view that holds its bucket's memory. Leaving the
-    loop early, or `.close()`, drops the rest and makes the sender raise; the group stays usable.
+    The tensors are on the group's device, and may be kept. Each is a view that holds its bucket's
+    memory. Leaving the loop early, or `.close()`, drops the rest and makes the sender raise; the
+    group stays usable.
     """
     check_type("group", group, WeightGroup)
     if group.rank == 0:

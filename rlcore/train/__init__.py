@@ -1,4 +1,7 @@
-"""Forward and backward passes over Megatron's schedules. Names outside `__all__` are for rlcore's own use."""
+"""Forward and backward passes over Megatron's schedules.
+
+Names outside `__all__` are for rlcore's own use.
+"""
 
 from typing import TYPE_CHECKING
 

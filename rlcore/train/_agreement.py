@@ -31,10 +31,13 @@ class Step:
     microbatches: list[np.ndarray]  # the rows of each; all replicas have equally many
     totals: Totals
     any_non_finite: bool  # on any replica
-    _layouts: dict[int, MicrobatchLayout] = field(default_factory=dict)  # that a later chunk will need again
+    # Those that a later chunk will need again.
+    _layouts: dict[int, MicrobatchLayout] = field(default_factory=dict)
 
     def layout(self, index: int, chunk: Any) -> MicrobatchLayout:
-        """A microbatch passes through this rank's chunks in their order, and is laid out for the first."""
+        """A microbatch passes through this rank's chunks in their order, and is laid out for the
+        first.
+        """
         call, view = self.call, self.call.view
         layout = self._layouts.pop(index, None) or MicrobatchLayout(
             call.rows,
@@ -66,7 +69,10 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
         replicas.speak_for(ranks)
 
         # 3. Each of them makes the same plan.
-        work, alignment = choose_work(call.rows, savings, call.traits, arguments.model_fields), _alignment(view)
+        work, alignment = (
+            choose_work(call.rows, savings, call.traits, arguments.model_fields),
+            _alignment(view),
+        )
         planner = Planner(
             work,
             alignment,
@@ -98,7 +104,9 @@ def _alignment(view: ModelView) -> Alignment:
     local_multiple = view.sequence_shards * (_FP8_MULTIPLE if view.config.fp8 else 1)
     # cuDNN builds a plan for each new width, which takes far longer than a few more columns.
     plans_per_width = view.device.type == "cuda" or view.has_module("TEDotProductAttention")
-    return Alignment.of(group_size(view.cp), local_multiple, _CUDA_WIDTH_MULTIPLE if plans_per_width else 1)
+    return Alignment.of(
+        group_size(view.cp), local_multiple, _CUDA_WIDTH_MULTIPLE if plans_per_width else 1
+    )
 
 
 def _step_settings(call: Call) -> Settings:

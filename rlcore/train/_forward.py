@@ -23,14 +23,19 @@ def model_forward(
     vocab_size: int | None = None,
     **model_kwargs: Any,
 ) -> Tensor | dict[str, Tensor]:
-    """`model(input_ids, position_ids, None, packed_seq_params=...)`, for a framework with its own forward step.
+    """`model(input_ids, position_ids, None, packed_seq_params=...)`, for a framework with its own
+    forward step.
 
-    Returns the activations on an earlier pipeline stage. On the last, returns the post-processor's per-token outputs,
-    aligned with `microbatch.targets`, or without one the sharded logits. It gathers nothing over CP and scales nothing.
+    Returns the activations on an earlier pipeline stage. On the last, returns the post-processor's
+    per-token outputs, aligned with `microbatch.targets`, or without one the sharded logits. It
+    gathers nothing over CP and scales nothing.
     """
     view = ModelView(model, vocab_size=vocab_size)
     if len(view.chunks) != 1:
-        raise ValueError(f"model_forward runs one chunk, not {len(view.chunks)}; pass the one that the schedule gave")
+        raise ValueError(
+            f"model_forward runs one chunk, not {len(view.chunks)}; "
+            "pass the one that the schedule gave"
+        )
     view.check_resident(training=False)
     traits = None if post_processor is None else read_processor(post_processor)
     if traits is not None and traits.needs_value_head is False:
@@ -39,11 +44,19 @@ def model_forward(
     output = run_microbatch(view, view.chunks[0], microbatch, fused_head, model_kwargs)
     if isinstance(output, Tensor):
         return output
-    return output.logits if post_processor is None else post_processor.token_outputs(output, microbatch)
+    return (
+        output.logits
+        if post_processor is None
+        else post_processor.token_outputs(output, microbatch)
+    )
 
 
 def run_microbatch(
-    view: ModelView, chunk: Any, microbatch: Microbatch, fused_head: bool, model_kwargs: dict[str, Any]
+    view: ModelView,
+    chunk: Any,
+    microbatch: Microbatch,
+    fused_head: bool,
+    model_kwargs: dict[str, Any],
 ) -> Tensor | ModelOutput:
     ids, positions = microbatch.input_ids, model_kwargs.get("position_ids")
     if positions is None:
@@ -53,5 +66,7 @@ def run_microbatch(
     arguments = {"input_ids": ids}
     if microbatch.packed_seq_params is not None:
         arguments["packed_seq_params"] = microbatch.packed_seq_params
-    output = run_chunk(view, chunk, arguments | model_kwargs | {"position_ids": positions}, fused_head=fused_head)
+    output = run_chunk(
+        view, chunk, arguments | model_kwargs | {"position_ids": positions}, fused_head=fused_head
+    )
     return output if isinstance(output, Tensor) else ModelOutput(output.head, output.shard)

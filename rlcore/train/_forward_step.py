@@ -33,7 +33,11 @@ class ForwardStep:
         trains_experts = call.training and call.view.config.num_moe_experts
         self.auxiliary = AuxiliaryLosses(call.view) if trains_experts else None
         record = call.arguments.record_routes
-        self.routing = Routing(call.view, call.rows, record=record) if record or call.rows.routes is not None else None
+        self.routing = (
+            Routing(call.view, call.rows, record=record)
+            if record or call.rows.routes is not None
+            else None
+        )
 
     def __call__(self, index: int, chunk: Any) -> Tensor:
         """Returns the activations, or on the last stage the loss."""
@@ -55,9 +59,13 @@ class ForwardStep:
             if call.savings.runs:
                 assert microbatch.position_ids is not None
                 plain = microbatch.packed_seq_params
-                model_kwargs["packed_seq_params"] = runs_params(layout.runs(), layout.longest, plain)
+                model_kwargs["packed_seq_params"] = runs_params(
+                    layout.runs(), layout.longest, plain
+                )
                 stack.enter_context(rotate_at_positions(unwrap(chunk), microbatch.position_ids[0]))
-            output = run_microbatch(call.view, chunk, microbatch, call.traits.fused_head, model_kwargs)
+            output = run_microbatch(
+                call.view, chunk, microbatch, call.traits.fused_head, model_kwargs
+            )
         if routing is not None:
             routing.note_choices(layout)
         if isinstance(output, ModelOutput):
@@ -75,7 +83,9 @@ class ForwardStep:
         except (TypeError, ValueError) as error:
             self.outcome.refusal = self.outcome.refusal or error
 
-    def _finish(self, layout: MicrobatchLayout, microbatch: Microbatch, output: ModelOutput) -> Tensor:
+    def _finish(
+        self, layout: MicrobatchLayout, microbatch: Microbatch, output: ModelOutput
+    ) -> Tensor:
         """Stores the scores or takes the loss. Returns what Megatron is to differentiate."""
         call = self._call
         own_outputs = call.arguments.post_processor.token_outputs(output, microbatch)
@@ -87,7 +97,8 @@ class ForwardStep:
             return output.logits[:0].sum().float()
 
         total = torch.zeros((), device=call.view.device)
-        # Empty sums tie every output into the graph, so all ranks run the same backward whatever the loss reads.
+        # Empty sums tie every output into the graph, so all ranks run the same backward whatever
+        # the loss reads.
         for value in outputs.values():
             if value.requires_grad:
                 total = total + value[:0].sum()
@@ -96,11 +107,15 @@ class ForwardStep:
         if call.traits.loss is None:
             layout.write(outputs, self.results)
         elif not layout.is_filler:
-            for which in similar_lengths(call.rows.lengths[layout.members], call.traits.rows_per_group):
+            for which in similar_lengths(
+                call.rows.lengths[layout.members], call.traits.rows_per_group
+            ):
                 total = total + self._loss(layout, outputs, which)
         return total
 
-    def _loss(self, layout: MicrobatchLayout, outputs: dict[str, Tensor], which: np.ndarray) -> Tensor | float:
+    def _loss(
+        self, layout: MicrobatchLayout, outputs: dict[str, Tensor], which: np.ndarray
+    ) -> Tensor | float:
         call, rows = self._call, self._call.rows
         assert call.traits.loss is not None
         sequences, mask = layout.unpack(outputs, which)
@@ -120,7 +135,9 @@ class ForwardStep:
 
 def _check_outputs(outputs: Any, microbatch: Microbatch) -> None:
     if not isinstance(outputs, Mapping):
-        raise TypeError(f"token_outputs must return a dict of tensors, not {type(outputs).__name__}")
+        raise TypeError(
+            f"token_outputs must return a dict of tensors, not {type(outputs).__name__}"
+        )
     for name, value in outputs.items():
         if not isinstance(value, Tensor) or value.shape[:2] != microbatch.targets.shape:
             shape = [*microbatch.targets.shape, "..."]
@@ -131,6 +148,8 @@ def _check_result(result: Any) -> tuple[Tensor, Mapping[str, Any]]:
     match result:
         case tuple([loss, Mapping() as metrics]):
             if not isinstance(loss, Tensor) or loss.numel() != 1:
-                raise TypeError("the loss must be a tensor with one element; sum it and divide by totals")
+                raise TypeError(
+                    "the loss must be a tensor with one element; sum it and divide by totals"
+                )
             return loss.reshape(()), metrics
     raise TypeError("a loss must return (loss, metrics), where metrics is a dict")

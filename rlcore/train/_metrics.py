@@ -38,10 +38,15 @@ class MetricLog:
 
     def _on_host(self, device: torch.device) -> list[Entry]:
         """Reads all tensors with one wait for the device."""
-        tensors = [entry.value.to(device, torch.float64) for entry in self._entries if isinstance(entry.value, Tensor)]
+        tensors = [
+            entry.value.to(device, torch.float64)
+            for entry in self._entries
+            if isinstance(entry.value, Tensor)
+        ]
         numbers = iter(torch.stack(tensors).tolist() if tensors else ())
         return [
-            entry._replace(value=next(numbers)) if isinstance(entry.value, Tensor) else entry for entry in self._entries
+            entry._replace(value=next(numbers)) if isinstance(entry.value, Tensor) else entry
+            for entry in self._entries
         ]
 
 
@@ -49,7 +54,9 @@ def reduce_metrics(entries_by_rank: Iterable[list[Entry]]) -> dict[str, float]:
     result: dict[str, float] = {}
     for name, _, value in _combine(entry for entries in entries_by_rank for entry in entries):
         if name in result:
-            raise ValueError(f"metric {name!r} is reduced in two ways; wrap it in the same Min or Max every time")
+            raise ValueError(
+                f"metric {name!r} is reduced in two ways; wrap it in the same Min or Max every time"
+            )
         result[name] = value
     return result
 
@@ -71,5 +78,6 @@ def _combine(entries: Iterable[Entry]) -> list[Entry]:
     for name, reduction, value in entries:
         values.setdefault((name, reduction), []).append(value)
     return [
-        Entry(name, reduction, float(_REDUCTIONS[reduction](numbers))) for (name, reduction), numbers in values.items()
+        Entry(name, reduction, float(_REDUCTIONS[reduction](numbers)))
+        for (name, reduction), numbers in values.items()
     ]

@@ -1,8 +1,9 @@
 """Gives MoE auxiliary losses one strength on every layout.
 
-The objective is the sum over layers and microbatches of the auxiliary loss times the microbatch's share of the
-scored tokens. The shares add up to 1 over ranks and accumulated calls, and a filler's is 0. Megatron keeps the loss
-scale and its log in globals, so both are switched whenever a microbatch starts its forward or its backward.
+The objective is the sum over layers and microbatches of the auxiliary loss times the microbatch's
+share of the scored tokens. The shares add up to 1 over ranks and accumulated calls, and a filler's
+is 0. Megatron keeps the loss scale and its log in globals, so both are switched whenever a
+microbatch starts its forward or its backward.
 """
 
 from __future__ import annotations
@@ -36,7 +37,8 @@ from ._metrics import MetricLog, reduce_metrics
 @dataclass(frozen=True)
 class MicrobatchWeight:
     share: float  # of the step's scored tokens
-    z_share: float  # turns the z-loss, a mean over this rank's tokens, into its part of the microbatch's mean
+    # Turns the z-loss, a mean over this rank's tokens, into its part of the microbatch's mean.
+    z_share: float
     has_tokens: bool
     padding_mask: Tensor | None  # for the model
 
@@ -48,7 +50,9 @@ class AuxiliaryLosses:
         self._z_coefficient = view.config.moe_z_loss_coeff
         self._shards = group_size(view.tp) * group_size(view.cp)
         self._log = MetricLog()
-        self._current = MicrobatchWeight(share=0.0, z_share=1.0, has_tokens=False, padding_mask=None)
+        self._current = MicrobatchWeight(
+            share=0.0, z_share=1.0, has_tokens=False, padding_mask=None
+        )
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -70,7 +74,8 @@ class AuxiliaryLosses:
         shards = view.sequence_shards
         own_padding = np.split(layout.padding, shards, 1)[group_rank(view.tp) % shards]
         own_tokens = max(1, int((~own_padding).sum()))
-        padding = layout.padding if core.pre_process else own_padding  # only the first stage shards it by itself
+        # Only the first stage shards the mask by itself.
+        padding = layout.padding if core.pre_process else own_padding
         return MicrobatchWeight(
             share,
             z_share=own_tokens * self._shards / tokens,

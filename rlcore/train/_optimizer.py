@@ -22,8 +22,9 @@ from .._megatron.step import (
 def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
     """Megatron's optimizer for a model that `wrap_ddp` has wrapped. Every rank must call it.
 
-    Precision and sharding are read from the model, and a float16 model gets loss scaling. `optimizer_config` goes to
-    Megatron's `OptimizerConfig`, whose defaults are Adam with `weight_decay=0.01` and `clip_grad=1.0`.
+    Precision and sharding are read from the model, and a float16 model gets loss scaling.
+    `optimizer_config` goes to Megatron's `OptimizerConfig`, whose defaults are Adam with
+    `weight_decay=0.01` and `clip_grad=1.0`.
     """
     view = view_or_raise(model)
     with quiet_fallbacks():
@@ -31,24 +32,34 @@ def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
     with collectively(view.all_ranks) as ranks:
         check_positive("lr", lr, or_zero=True)
         if not all(hasattr(chunk, "ddp_config") for chunk in view.chunks):
-            raise ValueError("Megatron's optimizer needs a model in DDP; call rlcore.wrap_ddp first")
+            raise ValueError(
+                "Megatron's optimizer needs a model in DDP; call rlcore.wrap_ddp first"
+            )
         view.check_resident(training=True)
         from_model = {name: getattr(view.config, name) for name in ("bf16", "fp16", "params_dtype")}
         for name in ("use_distributed_optimizer", "overlap_param_gather"):
             from_model[name] = ddp_setting(view.chunks[0], name)
         for name, value in from_model.items():
             if optimizer_config.get(name, value) != value:
-                raise ValueError(f"{name}={optimizer_config[name]}, but the model and its DDP have {value}")
+                raise ValueError(
+                    f"{name}={optimizer_config[name]}, but the model and its DDP have {value}"
+                )
         config = OptimizerConfig(lr=lr, **from_model | optimizer_config)
         numbers = {name: x for name, x in vars(config).items() if isinstance(x, int | float | str)}
         ranks.compare(numbers | {"config_logger_dir": None})
 
-    groups = {"pg_collection": view.groups, "use_gloo_process_groups": False} if _has_own_groups(view) else {}
+    groups = (
+        {"pg_collection": view.groups, "use_gloo_process_groups": False}
+        if _has_own_groups(view)
+        else {}
+    )
     optimizer = get_megatron_optimizer(config, view.chunks, **groups)
     param_groups = [group for inner in torch_optimizers(optimizer) for group in inner.param_groups]
     for group in param_groups:
-        group["weight_decay"] *= group.get("wd_mult", 1.0)  # only Megatron's scheduler would spare norms and biases
-        if group.get("min_lr", 0) is None:  # Megatron's scheduler would take that for its own, and fail after warm-up
+        # Only Megatron's scheduler would spare norms and biases.
+        group["weight_decay"] *= group.get("wd_mult", 1.0)
+        # Megatron's scheduler would take a None for its own, and fail after warm-up.
+        if group.get("min_lr", 0) is None:
             del group["min_lr"]
     if loss_scalers(optimizer):
         for core in view.cores:
@@ -62,10 +73,13 @@ def _has_own_groups(view: ModelView) -> bool:
 
 
 def optimizer_step(model: Any, optimizer: Any, scheduler: Any = None) -> dict[str, Any]:
-    """Updates the weights, advances the scheduler by one, and zeroes the gradients. Every rank must call it.
+    """Updates the weights, advances the scheduler by one, and zeroes the gradients.
 
-    Returns `grad_norm`, before clipping, and `updated`. If the norm is not finite, `updated` is False, and the weights
-    and the scheduler stay as they are. `scheduler` is Megatron's `OptimizerParamScheduler` or one of torch's.
+    Every rank must call it.
+
+    Returns `grad_norm`, before clipping, and `updated`. If the norm is not finite, `updated` is
+    False, and the weights and the scheduler stay as they are. `scheduler` is Megatron's
+    `OptimizerParamScheduler` or one of torch's.
     """
     view = view_or_raise(model)
 
@@ -74,7 +88,10 @@ def optimizer_step(model: Any, optimizer: Any, scheduler: Any = None) -> dict[st
         view.check_resident(training=True)
         if not all(hasattr(chunk, "zero_grad_buffer") for chunk in view.chunks):
             raise ValueError("model must be the chunks that wrap_ddp returned")
-        if isinstance(getattr(scheduler, "optimizer", None), torch.optim.Optimizer) and len(links) > 1:
+        if (
+            isinstance(getattr(scheduler, "optimizer", None), torch.optim.Optimizer)
+            and len(links) > 1
+        ):
             raise ValueError(
                 "a torch scheduler drives one torch optimizer, but the experts have another; "
                 "use Megatron's OptimizerParamScheduler"

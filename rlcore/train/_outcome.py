@@ -16,7 +16,9 @@ from ._metrics import MetricLog, reduce_metrics
 
 
 class LossGradient(NamedTuple):
-    """Two numbers that stand for the gradient of the loss with respect to the post-processor's outputs."""
+    """Two numbers that stand for the gradient of the loss with respect to the post-processor's
+    outputs.
+    """
 
     projection: float
     norm: float
@@ -25,7 +27,8 @@ class LossGradient(NamedTuple):
 class Outcome:
     """What a rank collects during the schedule.
 
-    Other ranks wait for it there. So what it has to refuse it keeps in `refusal`, and it goes on with a loss of zero.
+    Other ranks wait for it there. So what it has to refuse it keeps in `refusal`, and it goes on
+    with a loss of zero.
     """
 
     def __init__(self, view: ModelView, non_finite: str | None) -> None:
@@ -49,22 +52,28 @@ class Outcome:
         """Returns the metrics of all ranks, or raises what any of them had to refuse."""
         view = self._view
         with collectively([view.pp, view.dp]) as stages:
-            # Each TP and CP rank takes the whole loss, and differentiates it for its part of the model or the tokens.
+            # Each TP and CP rank takes the whole loss, and differentiates it for its part of the
+            # model or the tokens.
             with collectively([view.tp, view.cp]) as ranks:
                 if self.refusal is not None:
                     raise self.refusal
                 metrics, gradient = self.metrics.own(view.device), self._gradient()
                 loss = sum(entry.value for entry in metrics if entry.name == "loss")
                 if self._non_finite and not math.isfinite(loss + gradient.norm):
-                    raise ValueError(f"the loss or its gradient is not finite, and {self._non_finite}")
+                    raise ValueError(
+                        f"the loss or its gradient is not finite, and {self._non_finite}"
+                    )
                 ranks.compare({"gradient": gradient}, rule=_same_gradient)
-                # The value may differ and the gradient be right, as with a term of each rank's own weights.
+                # The value may differ and the gradient be right, as with a term of each rank's own
+                # weights.
                 ranks.compare({"loss": loss}, rule=_same_loss, warn=warn_once)
             by_stage = stages.gather(metrics)
         return reduce_metrics(by_stage)
 
     def _gradient(self) -> LossGradient:
-        projection, squares = torch.stack(self._gradients).sum(0).tolist() if self._gradients else (0.0, 0.0)
+        projection, squares = (
+            torch.stack(self._gradients).sum(0).tolist() if self._gradients else (0.0, 0.0)
+        )
         return LossGradient(projection, math.sqrt(squares))
 
 

@@ -10,13 +10,26 @@ from torch import Tensor
 from .._checks import warn_once
 from .._megatron import ModelView
 from .._megatron.step import DeferredHead, can_defer_head, keep_autograd_weight_gradient
-from ..ops import TokenScores, TopK, VocabShard, linear_logprobs, linear_topk, token_logprobs, token_topk
+from ..ops import (
+    TokenScores,
+    TopK,
+    VocabShard,
+    linear_logprobs,
+    linear_topk,
+    token_logprobs,
+    token_topk,
+)
 
-NEEDS_FUSED_HEAD = "logits_dtype needs the fused head, which is off or which this model does not allow"
+NEEDS_FUSED_HEAD = (
+    "logits_dtype needs the fused head, which is off or which this model does not allow"
+)
 
 
 class ModelOutput:
-    """The last stage's output for this rank's tokens. Scoring it skips the logits where the head allows."""
+    """The last stage's output for this rank's tokens.
+
+    Scoring it skips the logits where the head allows.
+    """
 
     def __init__(self, result: Tensor | DeferredHead, shard: VocabShard) -> None:
         self._result = result
@@ -28,14 +41,18 @@ class ModelOutput:
         return self._result if isinstance(self._result, Tensor) else self._result.logits()
 
     def logprobs(self, targets: Tensor, **options: Any) -> TokenScores:
-        """Takes the keywords of `linear_logprobs`, less `shard`, `bias` and `reduce_hidden_grad`."""
+        """Takes the keywords of `linear_logprobs`, less `shard`, `bias` and
+        `reduce_hidden_grad`.
+        """
         return self._score(token_logprobs, linear_logprobs, targets, options)
 
     def topk(self, k: int, **options: Any) -> TopK:
         """Takes the keywords of `linear_topk`, less `shard`, `bias` and `reduce_hidden_grad`."""
         return self._score(token_topk, linear_topk, k, options)
 
-    def _score(self, from_logits: Any, from_hidden: Any, argument: Any, options: dict[str, Any]) -> Any:
+    def _score(
+        self, from_logits: Any, from_hidden: Any, argument: Any, options: dict[str, Any]
+    ) -> Any:
         head = self._result
         if isinstance(head, Tensor):
             options.pop("cache_bytes", None)
@@ -67,5 +84,10 @@ def check_softcap(view: ModelView, softcap: float | None) -> None:
     elif softcap is not None:
         layer = type(getattr(view.cores[-1], "output_layer", None))
         if layer.__name__ != "ColumnParallelLinear":
-            raise ValueError(f"{setting} for its {layer.__name__}, so softcap={softcap} would cap the logits twice")
-        warn_once(f"{setting}; if its own code applies that, softcap={softcap} caps the logits twice")
+            raise ValueError(
+                f"{setting} for its {layer.__name__}, "
+                f"so softcap={softcap} would cap the logits twice"
+            )
+        warn_once(
+            f"{setting}; if its own code applies that, softcap={softcap} caps the logits twice"
+        )

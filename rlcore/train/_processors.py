@@ -19,11 +19,15 @@ from ._traits import if_instance
 
 
 class PostProcessor(Protocol):
-    """Anything with `token_outputs`. docs/losses.md describes the optional members: `loss`, `fused_head`,
-    `share_prefixes`, `target_fields`, `required_fields`, `optional_fields` and `rows_per_group`."""
+    """Anything with `token_outputs`. docs/losses.md describes the optional members: `loss`,
+    `fused_head`, `share_prefixes`, `target_fields`, `required_fields`, `optional_fields` and
+    `rows_per_group`.
+    """
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
-        """Tensors [b, s, ...] for this rank's tokens, aligned with `microbatch.targets` and equal on all TP ranks."""
+        """Tensors [b, s, ...] for this rank's tokens, aligned with `microbatch.targets` and equal
+        on all TP ranks.
+        """
 
 
 @dataclass(kw_only=True)
@@ -46,7 +50,9 @@ class _LanguageHead:
 
     @property
     def _softcap(self) -> float | None:
-        """Under a private name for the traits, since a user's own class may use `softcap` for something else."""
+        """Under a private name for the traits, since a user's own class may use `softcap` for
+        something else.
+        """
         return self.softcap
 
     def _options(self, microbatch: Microbatch) -> dict[str, Any]:
@@ -63,29 +69,40 @@ class _TokenScorer(_LanguageHead):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.support is not None and not isinstance(self.support, str):
-            raise TypeError(f"support must be the name of a field of the batch, not {type(self.support).__name__}")
+            raise TypeError(
+                "support must be the name of a field of the batch, "
+                f"not {type(self.support).__name__}"
+            )
         check_type("untruncated", self.untruncated, bool)
 
     @property
     def _support_field(self) -> str | None:
-        """Under a private name for the traits, since a user's own class may use `support` for something else."""
+        """Under a private name for the traits, since a user's own class may use `support` for
+        something else.
+        """
         return self.support if isinstance(self.support, str) else None
 
     @property
     def _wants_untruncated(self) -> bool:
         return self.untruncated
 
-    def _scores(self, output: ModelOutput, microbatch: Microbatch, ids: Tensor, entropy: bool) -> TokenScores:
+    def _scores(
+        self, output: ModelOutput, microbatch: Microbatch, ids: Tensor, entropy: bool
+    ) -> TokenScores:
         options = self._options(microbatch)
         if self._support_field is not None:
             if self.support not in microbatch.fields:
-                raise ValueError(f"the microbatch has no field {self.support!r}, only {list(microbatch.fields)}")
+                raise ValueError(
+                    f"the microbatch has no field {self.support!r}, only {list(microbatch.fields)}"
+                )
             options["support"] = microbatch.fields[self._support_field]
         return output.logprobs(ids, entropy=entropy, untruncated=self._wants_untruncated, **options)
 
 
 class _Loss:
-    """Passes on what the loss declares, one member for each, so that reading the traits reads each once."""
+    """Passes on what the loss declares, one member for each, so that reading the traits reads each
+    once.
+    """
 
     loss_fn: LossFn
 
@@ -101,20 +118,24 @@ class _Loss:
     def rows_per_group(self) -> int:
         return getattr(self.loss_fn, "rows_per_group", 1)
 
-    def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+    def loss(
+        self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
         return self.loss_fn(Scores(**outputs, support=None), batch, totals)
 
     def _check_loss(self) -> None:
         if not callable(self.loss_fn) or isinstance(self.loss_fn, type):
-            raise TypeError(f"loss_fn must be a function or an instance of a loss, not {self.loss_fn!r}")
+            raise TypeError(
+                f"loss_fn must be a function or an instance of a loss, not {self.loss_fn!r}"
+            )
 
 
 @dataclass(kw_only=True)
 class LogprobsPostProcessor(_TokenScorer):
     """Gives "logprobs", and "entropy" and "untruncated_logprobs" if asked for.
 
-    `support` names a [B, S, K] field of kept sets, padded with -1, which take the place of top-k and top-p. Without
-    it, a `sampling` that truncates also gives "untruncated_logprobs".
+    `support` names a [B, S, K] field of kept sets, padded with -1, which take the place of top-k
+    and top-p. Without it, a `sampling` that truncates also gives "untruncated_logprobs".
     """
 
     entropy: bool = False
@@ -122,7 +143,9 @@ class LogprobsPostProcessor(_TokenScorer):
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
         scores = self._scores(output, microbatch, microbatch.targets, self.entropy)
         outputs = {"logprobs": scores.logprobs}
-        truncates = self.sampling is not None and (self.sampling.top_k is not None or self.sampling.top_p < 1)
+        truncates = self.sampling is not None and (
+            self.sampling.top_k is not None or self.sampling.top_p < 1
+        )
         if scores.untruncated_logprobs is not None and (self.untruncated or truncates):
             outputs["untruncated_logprobs"] = scores.untruncated_logprobs
         return outputs if scores.entropy is None else outputs | {"entropy": scores.entropy}
@@ -140,15 +163,21 @@ class TopkLogitsPostProcessor(_LanguageHead):
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
         top = output.topk(self.k, **self._options(microbatch))
-        return {"topk_logits": top.logits, "topk_logprobs": top.logprobs, "topk_indices": top.indices}
+        return {
+            "topk_logits": top.logits,
+            "topk_logprobs": top.logprobs,
+            "topk_indices": top.indices,
+        }
 
 
 @dataclass
 class LossPostProcessor(_Loss, _TokenScorer):
-    """Trains on `loss_fn(scores, batch, totals)`. `candidates` names a [B, S, k] field of further ids to score.
+    """Trains on `loss_fn(scores, batch, totals)`.
 
-    `support` names a [B, S, K] field of kept sets, padded with -1, which take the place of top-k and top-p.
-    `scores.untruncated_logprobs` is then None unless `untruncated` is set.
+    `candidates` names a [B, S, k] field of further ids to score.
+
+    `support` names a [B, S, K] field of kept sets, padded with -1, which take the place of top-k
+    and top-p. `scores.untruncated_logprobs` is then None unless `untruncated` is set.
 
     `entropy`, `candidates` and `untruncated` are also read from attributes of `loss_fn`.
     """
@@ -175,9 +204,13 @@ class LossPostProcessor(_Loss, _TokenScorer):
 
     @property
     def _wants_untruncated(self) -> bool:
-        return self.untruncated or bool(if_instance(getattr(self.loss_fn, "untruncated", False), int))
+        return self.untruncated or bool(
+            if_instance(getattr(self.loss_fn, "untruncated", False), int)
+        )
 
-    def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
+    def loss(
+        self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
         return self.loss_fn(Scores(**outputs, support=self._support_field), batch, totals)
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
@@ -195,7 +228,9 @@ class LossPostProcessor(_Loss, _TokenScorer):
         return outputs if scores.entropy is None else outputs | {"entropy": scores.entropy}
 
     def _lacking(self, candidates: Tensor, vocab_size: int | None, mask: Tensor | None) -> Tensor:
-        """The scored candidates that are in the loss's larger vocabulary, and not in the model's."""
+        """The scored candidates that are in the loss's larger vocabulary, and not in
+        the model's.
+        """
         larger = self.candidate_vocab_size
         if larger is None or vocab_size is None:
             return torch.zeros_like(candidates, dtype=torch.bool)
@@ -205,7 +240,9 @@ class LossPostProcessor(_Loss, _TokenScorer):
 
 def _values(output: ModelOutput, microbatch: Microbatch) -> Tensor:
     if output.logits.shape[-1] != 1:
-        raise ValueError("values need a model with a value head, as from load_pretrained(head='value')")
+        raise ValueError(
+            "values need a model with a value head, as from load_pretrained(head='value')"
+        )
     values = output.logits[..., 0].float()
     return values if microbatch.mask is None else values.masked_fill(microbatch.mask == 0, 0)
 
@@ -221,7 +258,9 @@ class ValuesPostProcessor:
 
 @dataclass
 class ValueLossPostProcessor(_Loss, ValuesPostProcessor):
-    """Trains a model with a value head on `loss_fn(scores, batch, totals)`, which reads `scores.values`."""
+    """Trains a model with a value head on `loss_fn(scores, batch, totals)`, which reads
+    `scores.values`.
+    """
 
     loss_fn: LossFn
 
@@ -230,9 +269,11 @@ class ValueLossPostProcessor(_Loss, ValuesPostProcessor):
 
 
 class SequenceScorePostProcessor:
-    """Gives "sequence_scores" [B]: the value head's output at each row's last token, as a sequence classifier does.
+    """Gives "sequence_scores" [B]: the value head's output at each row's last token, as a sequence
+    classifier does.
 
-    A row scores 0 if it is empty, if `sample_mask` drops it, or if `token_mask` selects none of its tokens.
+    A row scores 0 if it is empty, if `sample_mask` drops it, or if `token_mask` selects none of its
+    tokens.
     """
 
     _needs_value_head: ClassVar[bool] = True
@@ -244,7 +285,9 @@ class SequenceScorePostProcessor:
 
 @dataclass
 class SequenceLossPostProcessor(_Loss, SequenceScorePostProcessor):
-    """Trains a sequence classifier on `loss_fn(scores, batch, totals)`, which reads `scores.sequence_scores` [b]."""
+    """Trains a sequence classifier on `loss_fn(scores, batch, totals)`, which reads
+    `scores.sequence_scores` [b].
+    """
 
     loss_fn: LossFn
 
@@ -252,8 +295,14 @@ class SequenceLossPostProcessor(_Loss, SequenceScorePostProcessor):
         self._check_loss()
         kind = type(self.loss_fn)
         if kind.__module__.startswith("rlcore.losses.") and kind is not BradleyTerryLoss:
-            raise TypeError(f"{kind.__name__} needs a score for each token, and a sequence classifier has one per row")
+            raise TypeError(
+                f"{kind.__name__} needs a score for each token, "
+                "and a sequence classifier has one per row"
+            )
 
-    def loss(self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals) -> tuple[Tensor, Metrics]:
-        scores = Scores(outputs["mask"], sequence_scores=outputs["sequence_scores"].sum(1))  # 0 but at the last token
+    def loss(
+        self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
+        # A row's output is 0 except at its last token.
+        scores = Scores(outputs["mask"], sequence_scores=outputs["sequence_scores"].sum(1))
         return self.loss_fn(scores, batch, totals)

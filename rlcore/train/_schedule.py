@@ -10,7 +10,13 @@ import torch
 
 from .._distributed import group_size
 from .._megatron import view_or_raise
-from .._megatron.step import accumulating, run_schedule, scoring, snapshot_gradients, take_over_attention
+from .._megatron.step import (
+    accumulating,
+    run_schedule,
+    scoring,
+    snapshot_gradients,
+    take_over_attention,
+)
 from ..batching import Batch
 from ..losses import Totals
 from ..parallel import broadcast_tensors_from_last_stage
@@ -38,26 +44,30 @@ def megatron_forward_backward(
     vocab_size: int | None = None,
     pg_collection: Any = None,
 ) -> dict[str, Any]:
-    """`get_forward_backward_func()(...)`, with a result that does not depend on the parallel layout.
+    """`get_forward_backward_func()(...)`, with a result that does not depend on the parallel
+    layout.
 
-    `batch` holds this data-parallel rank's rows: `input_ids` [B, S], and optionally `input_lengths` [B] or a
-    tokenizer's `attention_mask`, `token_mask` [B, S], `sample_mask` [B] and any other per-row field.
-    `micro_batch_size` cuts it into padded microbatches (one row each by default) and `max_tokens` into packed ones.
-    A list of batches is taken as ready-cut.
+    `batch` holds this data-parallel rank's rows: `input_ids` [B, S], and optionally `input_lengths`
+    [B] or a tokenizer's `attention_mask`, `token_mask` [B, S], `sample_mask` [B] and any other
+    per-row field. `micro_batch_size` cuts it into padded microbatches (one row each by default) and
+    `max_tokens` into packed ones. A list of batches is taken as ready-cut.
 
-    Packs compute a prefix that rows have in common once, wherever that is exact and the model has rlcore's attention.
-    `share_prefixes=True` also takes over Transformer Engine's or Megatron's attention, and raises where sharing cannot
-    be exact. False never shares.
+    Packs compute a prefix that rows have in common once, wherever that is exact and the model has
+    rlcore's attention. `share_prefixes=True` also takes over Transformer Engine's or Megatron's
+    attention, and raises where sharing cannot be exact. False never shares.
 
-    `routes` names a field [B, S, layers, k] of the experts that each token must go to, where -1 routes as usual. By
-    default, "routed_experts" is replayed if the batch has it. `record_routes` adds that field to a scoring result.
+    `routes` names a field [B, S, layers, k] of the experts that each token must go to, where -1
+    routes as usual. By default, "routed_experts" is replayed if the batch has it. `record_routes`
+    adds that field to a scoring result.
 
-    Scoring returns tensors [B, S, ...] in which entry t is about token t, or a sequence classifier's [B]; with
-    `broadcast_results=False`, only on the last stage.
-    A loss returns "loss" and its metrics as floats, and adds the gradient of that loss to `main_grad`.
-    To accumulate over calls, pass them the same `totals`, and `sync_grads=False` to all but the last.
+    Scoring returns tensors [B, S, ...] in which entry t is about token t, or a sequence
+    classifier's [B]; with `broadcast_results=False`, only on the last stage.
+    A loss returns "loss" and its metrics as floats, and adds the gradient of that loss to
+    `main_grad`. To accumulate over calls, pass them the same `totals`, and `sync_grads=False` to
+    all but the last.
 
-    Every rank of the model must call it. Bad input on any raises on all, before the schedule starts.
+    Every rank of the model must call it. Bad input on any raises on all, before the schedule
+    starts.
     """
     view = view_or_raise(model, pg_collection, vocab_size)
     arguments = Arguments(
@@ -79,15 +89,18 @@ def megatron_forward_backward(
     step = agree_on_step(view, arguments)
     call = step.call
 
-    # 2. Megatron's schedule takes each microbatch through the stages. The last one scores it, or takes its loss.
-    # Only the loss knows whether it reads a doubtful field, so the gradients may have to be taken back.
+    # 2. Megatron's schedule takes each microbatch through the stages. The last one scores it, or
+    #    takes its loss. Only the loss knows whether it reads a doubtful field, so the gradients may
+    #    have to be taken back.
     restore_gradients = snapshot_gradients(view) if call.training and step.any_non_finite else None
     forward = ForwardStep(step)
     with contextlib.ExitStack() as stack:
         settings = {}
         if call.training:
             stack.enter_context(torch.enable_grad())
-            settings = stack.enter_context(accumulating(view, sync_grads, call.holds_reduced_gradients))
+            settings = stack.enter_context(
+                accumulating(view, sync_grads, call.holds_reduced_gradients)
+            )
         else:
             stack.enter_context(scoring(view))
         if share_prefixes:
@@ -96,7 +109,9 @@ def megatron_forward_backward(
             stack.enter_context(forward.auxiliary.active())
         if forward.routing is not None:
             stack.enter_context(forward.routing.active())
-        run_schedule(view, forward, len(step.microbatches), training=call.training, settings=settings)
+        run_schedule(
+            view, forward, len(step.microbatches), training=call.training, settings=settings
+        )
 
     # 3. The metrics go to all ranks, or the scores to all stages.
     try:
@@ -110,7 +125,11 @@ def megatron_forward_backward(
         results = metrics if forward.auxiliary is None else metrics | forward.auxiliary.metrics()
     elif broadcast_results and group_size(view.pp) > 1:
         scores = broadcast_tensors_from_last_stage(forward.results, group=view.pp)
-        results = {name: value.to(call.rows.mask.device) for name, value in scores.items() if value is not None}
+        results = {
+            name: value.to(call.rows.mask.device)
+            for name, value in scores.items()
+            if value is not None
+        }
     if record_routes and forward.routing is not None:
         recorded = forward.routing.recorded()
         if broadcast_results or view.is_last_stage or call.traits.loss is not None:

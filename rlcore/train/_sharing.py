@@ -19,7 +19,12 @@ _KNOWN_CODE = ("megatron.", "transformer_engine.", "torch.", "rlcore.")
 _POSITIONS = ("rope", "yarn", "learned_absolute", "none")
 _REPLACEABLE_ATTENTIONS = ("DotProductAttention", "TEDotProductAttention")
 # These read or change what is inside Transformer Engine's attention, or need Megatron's own packs.
-_TIED_TO_THE_KERNEL = ("qk_clip", "log_max_attention_logit", "fp8_dot_product_attention", "fp8_multi_head_attention")
+_TIED_TO_THE_KERNEL = (
+    "qk_clip",
+    "log_max_attention_logit",
+    "fp8_dot_product_attention",
+    "fp8_multi_head_attention",
+)
 _AUXILIARY_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
 
 
@@ -45,24 +50,34 @@ def allowed_savings(
         raise TypeError(f"share_prefixes must be None, True or False, not {share_prefixes!r}")
     if not packed:
         if share_prefixes:
-            raise ValueError("share_prefixes=True needs max_tokens, since only packs share prefixes")
+            raise ValueError(
+                "share_prefixes=True needs max_tokens, since only packs share prefixes"
+            )
         return Savings()
 
     # With True, the caller vouches for a forward of their own.
     needs_plain_packs = _why_fields_need_rows(rows, model_fields)
     if not share_prefixes:
         needs_plain_packs = needs_plain_packs or _why_code_is_unknown(view)
-    no_runs = needs_plain_packs or _why_attention_takes_no_runs(view, take_over=bool(share_prefixes))
+    no_runs = needs_plain_packs or _why_attention_takes_no_runs(
+        view, take_over=bool(share_prefixes)
+    )
     no_trimming = needs_plain_packs or _why_tokens_interact(view, training=training)
     if not traits.share_prefixes:
         no_trimming = no_trimming or f"{traits.name} does not declare share_prefixes = True"
     no_sharing = no_runs or no_trimming or _why_tokens_are_random(view, training=training)
     if share_prefixes and no_sharing:
         raise ValueError(f"share_prefixes=True cannot be exact: {no_sharing}")
-    return Savings(runs=not no_runs, trimming=not no_trimming, sharing=not no_sharing and share_prefixes is not False)
+    return Savings(
+        runs=not no_runs,
+        trimming=not no_trimming,
+        sharing=not no_sharing and share_prefixes is not False,
+    )
 
 
-def choose_work(rows: Rows, replica: Iterable[Savings], traits: ProcessorTraits, model_fields: Sequence[str]) -> Work:
+def choose_work(
+    rows: Rows, replica: Iterable[Savings], traits: ProcessorTraits, model_fields: Sequence[str]
+) -> Work:
     """The least that all ranks of a replica allow."""
     allowed = Savings(*map(all, zip(*replica)))
     if allowed.sharing:
@@ -78,11 +93,17 @@ def _why_fields_need_rows(rows: Rows, model_fields: Sequence[str]) -> str | None
 
 
 def _why_code_is_unknown(view: ModelView) -> str | None:
-    """A class on the way from the chunk to the attention may read a pack's `cu_seqlens`, and mix tokens by them."""
+    """A class on the way from the chunk to the attention may read a pack's `cu_seqlens`, and mix
+    tokens by them.
+    """
     outer = [module for chunk in view.chunks for module in wrappers(chunk)]
     decoders = [core.decoder for core in view.cores if hasattr(core, "decoder")]
-    attentions = [layer.self_attention for layer in view.layers() if hasattr(layer, "self_attention")]
-    kernels = [attention.core_attention for attention in attentions if hasattr(attention, "core_attention")]
+    attentions = [
+        layer.self_attention for layer in view.layers() if hasattr(layer, "self_attention")
+    ]
+    kernels = [
+        attention.core_attention for attention in attentions if hasattr(attention, "core_attention")
+    ]
     for module in (*outer, *decoders, *view.layers(), *attentions, *kernels):
         if not type(module).forward.__module__.startswith(_KNOWN_CODE):
             return f"{type(module).__name__} has a forward of its own"
@@ -90,7 +111,10 @@ def _why_code_is_unknown(view: ModelView) -> str | None:
 
 
 def _why_tokens_interact(view: ModelView, *, training: bool) -> str | None:
-    """Whether a token matters to more than the later tokens of its row. If so, none can be dropped or shared."""
+    """Whether a token matters to more than the later tokens of its row.
+
+    If so, none can be dropped or shared.
+    """
     for core in view.cores:
         if not hasattr(getattr(core, "decoder", None), "layers"):
             return f"{type(core).__name__} has no decoder layers that rlcore knows"
@@ -107,7 +131,10 @@ def _why_experts_count_tokens(view: ModelView, training: bool) -> str | None:
         return "under moe_expert_capacity_factor, tokens compete for experts"
     if not (training and any(module.training for module in view.modules())):
         return None
-    kinds, coefficients = _as_list(config.moe_router_load_balancing_type), _as_list(config.moe_aux_loss_coeff)
+    kinds, coefficients = (
+        _as_list(config.moe_router_load_balancing_type),
+        _as_list(config.moe_aux_loss_coeff),
+    )
     if unusual := set(kinds) - {*_AUXILIARY_LOSSES, "none"}:
         return f"moe_router_load_balancing_type={min(unusual)!r} routes a token by the others"
     if any(coefficients) and set(kinds) != {"none"}:
@@ -135,7 +162,9 @@ def _why_tokens_are_random(view: ModelView, *, training: bool) -> str | None:
 
 
 def _why_attention_takes_no_runs(view: ModelView, *, take_over: bool) -> str | None:
-    """With `take_over`, Megatron's and Transformer Engine's attention would be replaced by rlcore's."""
+    """With `take_over`, Megatron's and Transformer Engine's attention would be replaced by
+    rlcore's.
+    """
     try:
         check_attention_settings(view.config)
     except ValueError as error:
@@ -153,7 +182,9 @@ def _why_attention_takes_no_runs(view: ModelView, *, take_over: bool) -> str | N
             continue
         if not take_over or type(kernel).__name__ not in _REPLACEABLE_ATTENTIONS:
             return f"the model's attention is {type(kernel).__name__}"
-        if setting := next((name for name in _TIED_TO_THE_KERNEL if getattr(view.config, name, None)), None):
+        if setting := next(
+            (name for name in _TIED_TO_THE_KERNEL if getattr(view.config, name, None)), None
+        ):
             return f"{setting} needs the model's own attention"
     return None
 

@@ -21,13 +21,20 @@ class Counts(NamedTuple):
 
 
 def count_totals(
-    batches: Batch | Iterable[Batch], *, group: Group = None, post_processor: PostProcessor | None = None
+    batches: Batch | Iterable[Batch],
+    *,
+    group: Group = None,
+    post_processor: PostProcessor | None = None,
 ) -> Totals:
-    """What these batches score on all data-parallel ranks together. Pass it to each call that makes up one step.
+    """What these batches score on all data-parallel ranks together.
 
-    With a `post_processor` that scores whole sequences, a row of one token counts too, and each as one token.
+    Pass it to each call that makes up one step.
 
-    A collective over `group`, by default Megatron's data-parallel group. A bad batch raises on the whole model.
+    With a `post_processor` that scores whole sequences, a row of one token counts too, and each as
+    one token.
+
+    A collective over `group`, by default Megatron's data-parallel group. A bad batch raises on the
+    whole model.
     """
     if group is None:
         replica = [megatron_group(kind) for kind in ("tensor_model", "context", "pipeline_model")]
@@ -38,7 +45,9 @@ def count_totals(
     with collectively([group]) as replicas:
         with collectively(replica):
             parts = [batches] if hasattr(batches, "keys") else batches
-            per_sequence = post_processor is not None and read_processor(post_processor).per_sequence
+            per_sequence = (
+                post_processor is not None and read_processor(post_processor).per_sequence
+            )
             read = (read_parts(part, per_sequence=per_sequence) for part in parts)  # type: ignore[arg-type]
             counts = list(map(count_rows, itertools.chain.from_iterable(read)))
         by_replica = replicas.gather(counts)

@@ -1,4 +1,6 @@
-"""The optional members of a post-processor and of its loss, read once in a call. docs/losses.md describes them."""
+"""The optional members of a post-processor and of its loss, read once in a call. docs/losses.md
+describes them.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +56,9 @@ def read_processor(processor: Any) -> ProcessorTraits:
         name=type(processor).__name__,
         loss=getattr(processor, "loss", None),
         loss_name=_name_loss(processor.loss_fn) if hasattr(processor, "loss_fn") else None,
-        share_prefixes=bool(getattr(processor, "share_prefixes", _is_built_in(processor.token_outputs))),
+        share_prefixes=bool(
+            getattr(processor, "share_prefixes", _is_built_in(processor.token_outputs))
+        ),
         reads_any_field=_has_users_loss(processor),
         fused_head=bool(getattr(processor, "fused_head", False)),
         target_fields=target_fields if support is None else (*target_fields, support),
@@ -75,11 +79,16 @@ def _is_built_in(code: Any) -> bool:
 
 def _has_users_loss(processor: Any) -> bool:
     loss = getattr(processor, "loss", None)
-    return loss is not None and not (_is_built_in(loss) and _is_built_in(type(processor.loss_fn).__call__))
+    return loss is not None and not (
+        _is_built_in(loss) and _is_built_in(type(processor.loss_fn).__call__)
+    )
 
 
 def _name_loss(loss: Any) -> str:
-    """Tells losses apart as far as is safe. What a user's own loss holds may differ between ranks and do no harm."""
+    """Tells losses apart as far as is safe.
+
+    What a user's own loss holds may differ between ranks and do no harm.
+    """
     while isinstance(loss, functools.partial):
         loss = loss.func
     if type(loss).__module__.startswith("rlcore.losses."):

@@ -88,19 +88,28 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
     check_int("rows_per_group", traits.rows_per_group)
     check_type("totals", arguments.totals, Totals, optional=True)
     if isinstance(arguments.model_fields, str):
-        raise TypeError(f"model_fields must be a list of names, such as [{arguments.model_fields!r}]")
+        raise TypeError(
+            f"model_fields must be a list of names, such as [{arguments.model_fields!r}]"
+        )
 
     view.check_resident(training=training)
     if training:
         _check_adapters_can_train(view)
     packed = arguments.max_tokens is not None
-    check_settings(view, packed=packed, training=training, take_over_attention=arguments.share_prefixes is True)
+    check_settings(
+        view, packed=packed, training=training, take_over_attention=arguments.share_prefixes is True
+    )
     holds_reduced = training and holds_reduced_gradients(view)
     if training:
         check_reducible(view, arguments.sync_grads, holds_reduced)
 
     _check_recording(view, arguments.record_routes, training)
-    rows = read_batch(arguments.batch, traits.support, _route_field(view, arguments), per_sequence=traits.per_sequence)
+    rows = read_batch(
+        arguments.batch,
+        traits.support,
+        _route_field(view, arguments),
+        per_sequence=traits.per_sequence,
+    )
     _check_replay(view, rows, arguments)
     if traits.support is not None:
         check_kept_sets(rows, traits.support, view.vocab_size)
@@ -140,7 +149,8 @@ def _check_adapters_can_train(view: ModelView) -> None:
         raise RuntimeError("a model cannot train inside without_lora; only score or generate there")
     if dropout := view.record.lora_dropout:
         raise ValueError(
-            f"the loaded adapter has lora_dropout={dropout}, which rlcore does not support in training; "
+            f"the loaded adapter has lora_dropout={dropout}, "
+            "which rlcore does not support in training; "
             "set it to 0 in adapter_config.json"
         )
 
@@ -149,7 +159,10 @@ def _check_recording(view: ModelView, record_routes: bool, training: bool) -> No
     check_type("record_routes", record_routes, bool)
     if record_routes:
         if training:
-            raise ValueError("record_routes=True is for scoring; record there, and put the result in this call's batch")
+            raise ValueError(
+                "record_routes=True is for scoring; record there, "
+                "and put the result in this call's batch"
+            )
         check_steerable(view)
 
 
@@ -159,14 +172,23 @@ def _route_field(view: ModelView, arguments: Arguments) -> RouteField | None:
     if name is None:
         return None
     if not isinstance(name, str):
-        raise TypeError(f"routes must be the name of a field of the batch, or None, not {type(name).__name__}")
+        raise TypeError(
+            f"routes must be the name of a field of the batch, or None, not {type(name).__name__}"
+        )
     is_named = not isinstance(name, _Default)
     if is_named:
         check_steerable(view)
     elif name in arguments.model_fields or why_not_steerable(config):
         return None
     moe_layers = [number - 1 for number in moe_layer_numbers(config)]
-    return RouteField(name, is_named, config.num_layers, moe_layers, config.num_moe_experts, config.moe_router_topk)
+    return RouteField(
+        name,
+        is_named,
+        config.num_layers,
+        moe_layers,
+        config.num_moe_experts,
+        config.moe_router_topk,
+    )
 
 
 def _check_replay(view: ModelView, rows: Rows, arguments: Arguments) -> None:
@@ -182,13 +204,19 @@ def _check_replay(view: ModelView, rows: Rows, arguments: Arguments) -> None:
 
 
 def _check_declared_fields(rows: Rows, traits: ProcessorTraits) -> None:
-    present = {name: shapes for name, shapes in traits.optional_fields.items() if name in rows.fields}
-    targets = {name: "BSK" if name == traits.candidates else "BS|BSK" for name in traits.target_fields}
+    present = {
+        name: shapes for name, shapes in traits.optional_fields.items() if name in rows.fields
+    }
+    targets = {
+        name: "BSK" if name == traits.candidates else "BS|BSK" for name in traits.target_fields
+    }
     for fields in (traits.required_fields, present, targets):
         check_fields(rows, fields)
 
 
-def _check_model_fields(view: ModelView, rows: Rows, names: Sequence[str], traits: ProcessorTraits) -> None:
+def _check_model_fields(
+    view: ModelView, rows: Rows, names: Sequence[str], traits: ProcessorTraits
+) -> None:
     check_fields(rows, names)
     dimensions = {name: getattr(rows.fields.get(name), "ndim", None) for name in names}
     check_model_fields(view, dimensions, needs_logits=traits.needs_value_head is not None)
@@ -199,11 +227,19 @@ def _check_model_fields(view: ModelView, rows: Rows, names: Sequence[str], trait
 
 
 def _check_finite(rows: Rows, traits: ProcessorTraits) -> str | None:
-    """Refuses what a built-in loss would take into the gradient. Returns a place that the user's own might read."""
-    may_be_read = [name for name in rows.fields if traits.reads_any_field or name in traits.required_fields]
+    """Refuses what a built-in loss would take into the gradient.
+
+    Returns a place that the user's own might read.
+    """
+    may_be_read = [
+        name for name in rows.fields if traits.reads_any_field or name in traits.required_fields
+    ]
     for name in may_be_read:
         if found := find_non_finite(rows, name):
             if not traits.reads_any_field:
-                raise ValueError(f"{found}, which is scored; mend it, or mask it with 'sample_mask' or 'token_mask'")
+                raise ValueError(
+                    f"{found}, which is scored; mend it, "
+                    "or mask it with 'sample_mask' or 'token_mask'"
+                )
             return found
     return None

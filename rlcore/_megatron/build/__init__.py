@@ -10,4 +10,9 @@ from ._gpt import (
     set_rotary_frequencies,
     skip_collectives_of_whole_experts,
 )
-from ._transformer_engine import fusion_settings, mark_grouped_experts, parameters_by_expert, uses_transformer_engine
+from ._transformer_engine import (
+    fusion_settings,
+    mark_grouped_experts,
+    parameters_by_expert,
+    uses_transformer_engine,
+)

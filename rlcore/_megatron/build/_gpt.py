@@ -1,4 +1,6 @@
-"""What a `GPTModel` lacks when it is built to be filled from a checkpoint, and the place for an adapter."""
+"""What a `GPTModel` lacks when it is built to be filled from a checkpoint, and the place for an
+adapter.
+"""
 
 from __future__ import annotations
 
@@ -16,36 +18,52 @@ YARN_FACTOR_KEY = "YaRN's attention factor"
 
 @patch
 def mark_sharded_parameters(model: Any) -> None:
-    """Megatron marks sharded parameters only while it draws random weights, and the gradient norm needs the marks."""
-    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+    """Megatron marks sharded parameters only while it draws random weights, and the gradient norm
+    needs the marks.
+    """
+    from megatron.core.tensor_parallel import (
+        ColumnParallelLinear,
+        RowParallelLinear,
+        VocabParallelEmbedding,
+    )
 
     for module in model.modules():
-        if not isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding):
+        if not isinstance(
+            module, ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding
+        ):
             continue
         dim = 1 if isinstance(module, RowParallelLinear) else 0
         for parameter in module.parameters(recurse=False):
             if dim < parameter.ndim:  # a row-parallel bias is whole on every rank
-                vars(parameter).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1)
+                vars(parameter).update(
+                    tensor_model_parallel=True, partition_dim=dim, partition_stride=1
+                )
 
 
 @patch
 def reduce_experts_over_tp(model: Any) -> None:
-    """Without expert parallelism, DDP does not sum the gradients of experts that each TP rank holds whole.
+    """Without expert parallelism, DDP does not sum the gradients of experts that each TP rank holds
+    whole.
 
-    With or without it, the bias of such an expert's second layer is marked for one more sum, over TP.
+    With or without it, the bias of such an expert's second layer is marked for one more sum, over
+    TP.
     """
     config = model.config
     if config.expert_tensor_parallel_size == config.tensor_model_parallel_size:
         return
     for name, parameter in model.named_parameters():
         if ".experts." in name:
-            parameter.allreduce = False  # reduce over the experts' own data-parallel group, which here spans TP
+            # Reduce over the experts' own data-parallel group, which here spans TP.
+            parameter.allreduce = False
             parameter.sequence_parallel = False
 
 
 @patch
 def skip_collectives_of_whole_experts(model: Any) -> None:
-    """Without expert parallelism, an expert's output is a view from a sum over one rank. Adding its bias then fails."""
+    """Without expert parallelism, an expert's output is a view from a sum over one rank.
+
+    Adding its bias then fails.
+    """
     from megatron.core.tensor_parallel import RowParallelLinear
 
     if model.config.expert_tensor_parallel_size != 1:
@@ -57,13 +75,18 @@ def skip_collectives_of_whole_experts(model: Any) -> None:
 
 @patch
 def set_rotary_frequencies(model: Any, inverse_frequencies: Tensor) -> None:
-    """`GPTModel` takes only some of the parameters of a checkpoint's RoPE. Fewer frequencies rotate fewer columns."""
+    """`GPTModel` takes only some of the parameters of a checkpoint's RoPE.
+
+    Fewer frequencies rotate fewer columns.
+    """
     model.rotary_pos_emb.inv_freq = inverse_frequencies
 
 
 @patch
 def scale_rotated_columns(core_attention: Any, width: int, factor: float) -> None:
-    """YaRN scales the rotated columns of queries and keys. Megatron takes no given factor, and its fused RoPE none.
+    """YaRN scales the rotated columns of queries and keys.
+
+    Megatron takes no given factor, and its fused RoPE none.
 
     Scaling the queries twice gives the same scores.
     """
@@ -71,14 +94,19 @@ def scale_rotated_columns(core_attention: Any, width: int, factor: float) -> Non
     core_attention.register_forward_pre_hook(functools.partial(_scale_queries, width, factor**2))
 
 
-def _scale_queries(width: int, factor: float, _module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def _scale_queries(
+    width: int, factor: float, _module: Any, arguments: tuple[Any, ...]
+) -> tuple[Any, ...]:
     query, *others = arguments
     return torch.cat([query[..., :width] * factor, query[..., width:]], -1), *others
 
 
 @patch
 def set_bias(linear: type, bias: bool) -> type:
-    """For a layer spec: the same linear layer, with or without a bias. `add_bias_linear` decides for all at once."""
+    """For a layer spec: the same linear layer, with or without a bias.
+
+    `add_bias_linear` decides for all at once.
+    """
 
     class Builder:  # Megatron would not call a function
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +120,9 @@ def in_16_bits(model: Any) -> Any:
     """`Float16Module` rounds the routers' expert bias, which they only later make float32 again."""
     from megatron.core.transformer.module import Float16Module
 
-    routers = [module for module in model.modules() if getattr(module, "expert_bias", None) is not None]
+    routers = [
+        module for module in model.modules() if getattr(module, "expert_bias", None) is not None
+    ]
     biases = [router.expert_bias for router in routers]
     wrapped = Float16Module(model.config, model)
     for router, bias in zip(routers, biases):
@@ -102,10 +132,11 @@ def in_16_bits(model: Any) -> Any:
 
 @patch
 def attach_adapter(parent: Any, attribute: str, adapter: nn.Module) -> None:
-    """Wrapping a layer would rename its parameters, so the adapter is its sibling, and a forward hook calls it.
+    """Wrapping a layer would rename its parameters, so the adapter is its sibling, and a forward
+    hook calls it.
 
-    `adapter(input, output)` returns the layer's new output. A layer with a fused norm is made to return the norm's
-    output, which is the projection's input.
+    `adapter(input, output)` returns the layer's new output. A layer with a fused norm is made to
+    return the norm's output, which is the projection's input.
     """
     layer = getattr(parent, attribute)
     parent.add_module(f"{attribute}_lora", adapter.train(parent.training))
@@ -114,7 +145,9 @@ def attach_adapter(parent: Any, attribute: str, adapter: nn.Module) -> None:
     layer.register_forward_hook(functools.partial(_call_adapter, adapter), prepend=True)
 
 
-def _call_adapter(adapter: Any, layer: Any, inputs: tuple[Tensor], result: tuple[Any, ...]) -> tuple[Tensor, Any]:
+def _call_adapter(
+    adapter: Any, layer: Any, inputs: tuple[Tensor], result: tuple[Any, ...]
+) -> tuple[Tensor, Any]:
     if not getattr(layer, "return_layernorm_output", False):
         (layer_input,), (output, bias) = inputs, result
     elif len(result) == 3:

@@ -28,10 +28,12 @@ def uses_transformer_engine(dtype: torch.dtype) -> bool:
 
 
 def fusion_settings(settings: dict[str, Any]) -> dict[str, bool]:
-    """Megatron's fusions for a model with these `TransformerConfig` settings. It leaves most of them off.
+    """Megatron's fusions for a model with these `TransformerConfig` settings.
 
-    Unfused, packed RoPE waits for the device several times a layer, and the experts run in a Python loop. A fusion
-    stays off where it would ignore or refuse another setting.
+    It leaves most of them off.
+
+    Unfused, packed RoPE waits for the device several times a layer, and the experts run in a Python
+    loop. A fusion stays off where it would ignore or refuse another setting.
     """
     if not uses_transformer_engine(settings["params_dtype"]):
         return {}
@@ -39,7 +41,8 @@ def fusion_settings(settings: dict[str, Any]) -> dict[str, bool]:
     return {
         # On packs, 0.16 does not tell the fused kernel about `rotary_interleaved`.
         "apply_rope_fusion": not settings.get("rotary_interleaved"),
-        "bias_activation_fusion": _is_plain_swiglu(settings) and not settings.get("use_te_activation_func"),
+        "bias_activation_fusion": _is_plain_swiglu(settings)
+        and not settings.get("use_te_activation_func"),
         "moe_grouped_gemm": has_experts,
         "moe_permute_fusion": has_experts and not settings.get("batch_invariant_mode"),
     }
@@ -57,7 +60,9 @@ def _is_plain_swiglu(settings: dict[str, Any]) -> bool:
 
 @patch_before((0, 21, 0))
 def mark_grouped_experts(model: Any) -> None:
-    """Grouped expert weights lack `tensor_model_parallel`, so under TP the gradient norm takes them for copies."""
+    """Grouped expert weights lack `tensor_model_parallel`, so under TP the gradient norm takes them
+    for copies.
+    """
     for name, parameter in model.named_parameters():
         if ".experts." in name:
             parameter.tensor_model_parallel = True
@@ -65,14 +70,17 @@ def mark_grouped_experts(model: Any) -> None:
 
 @patch
 def parameters_by_expert(chunk: Any) -> contextlib.AbstractContextManager[None]:
-    """Lists grouped experts' parameters in the order of separate ones, for DDP to lay out its buffers by.
+    """Lists grouped experts' parameters in the order of separate ones, for DDP to lay out its
+    buffers by.
 
-    The distributed optimizer can store its state by place in those buffers. In another order, state saved without
-    `moe_grouped_gemm` would load into the wrong experts without an error.
+    The distributed optimizer can store its state by place in those buffers. In another order, state
+    saved without `moe_grouped_gemm` would load into the wrong experts without an error.
     """
     matches = [(_GROUPED_EXPERT.fullmatch(item[0]), item) for item in chunk.named_parameters()]
     ordered = []
-    for _, neighbours in itertools.groupby(matches, key=lambda pair: pair[0] and pair[0]["experts"]):
+    for _, neighbours in itertools.groupby(
+        matches, key=lambda pair: pair[0] and pair[0]["experts"]
+    ):
         by_expert = sorted(neighbours, key=lambda pair: int(pair[0]["number"]) if pair[0] else 0)
         ordered += [item for _, item in by_expert]
     return override(chunk, named_parameters=lambda *_, **__: iter(ordered))

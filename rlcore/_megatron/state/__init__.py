@@ -1,6 +1,13 @@
 """What saving, loading and offloading need to know of Megatron's state."""
 
 from ._offloaded import refuse_while_offloaded
-from ._optimizer import OptimizerPart, adam_steps, check_master_weights, optimizer_kind, optimizer_parts, set_adam_steps
+from ._optimizer import (
+    OptimizerPart,
+    adam_steps,
+    check_master_weights,
+    optimizer_kind,
+    optimizer_parts,
+    set_adam_steps,
+)
 from ._random import branch_random_states, random_states, set_random_states
 from ._shards import Shard, overwriting_weights, shards_of_range, weight_shards

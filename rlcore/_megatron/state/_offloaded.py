@@ -21,11 +21,13 @@ _READING_GRADIENTS = ("prepare_grads", "get_grad_norm", "clip_grad_norm", "count
 def refuse_while_offloaded(
     chunks: list[Any], optimizer: Any, *, parameters: Refusals, gradients: Refusals, state: Refusals
 ) -> None:
-    """Offloaded tensors refuse by themselves, but not in time for these calls. With nothing away, this undoes itself.
+    """Offloaded tensors refuse by themselves, but not in time for these calls.
 
-    Transformer Engine's layers and the optimizers' fused kernels take raw pointers, which no Python class can guard.
-    A step would have counted itself, and a checkpoint would be half written. DDP would leave its group coalescing, so
-    that later collectives silently do nothing.
+    With nothing away, this undoes itself.
+
+    Transformer Engine's layers and the optimizers' fused kernels take raw pointers, which no Python
+    class can guard. A step would have counted itself, and a checkpoint would be half written. DDP
+    would leave its group coalescing, so that later collectives silently do nothing.
     """
     for chunk in chunks:
         core = unwrap(chunk)
@@ -33,7 +35,10 @@ def refuse_while_offloaded(
         for layer in core.modules():
             if next(layer.parameters(recurse=False), None) is not None:
                 _refuse(layer, ("forward",), parameters)
-        for group in (*getattr(chunk, "bucket_groups", ()), *getattr(chunk, "expert_parallel_bucket_groups", ())):
+        for group in (
+            *getattr(chunk, "bucket_groups", ()),
+            *getattr(chunk, "expert_parallel_bucket_groups", ()),
+        ):
             _refuse(group, ("start_param_sync",), parameters)
             _refuse(group, ("start_grad_sync", "finish_grad_sync"), gradients)
     for level in _levels(optimizer):
@@ -47,7 +52,9 @@ def _levels(optimizer: Any) -> Iterator[Any]:
     if optimizer is not None:
         yield optimizer
         chained = hasattr(optimizer, "chained_optimizers")
-        within = optimizer.chained_optimizers if chained else [getattr(optimizer, "optimizer", None)]
+        within = (
+            optimizer.chained_optimizers if chained else [getattr(optimizer, "optimizer", None)]
+        )
         for inner in within:
             yield from _levels(inner)
 

@@ -1,4 +1,6 @@
-"""The random streams that dropout draws from: torch's on the host and the device, and Megatron's named ones."""
+"""The random streams that dropout draws from: torch's on the host and the device, and Megatron's
+named ones.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +29,9 @@ def random_states(device: torch.device) -> dict[str, Tensor]:
 
 @patch
 def set_random_states(states: dict[str, Tensor], device: torch.device) -> None:
-    """Megatron's tracker holds tensors or, for CUDA graphs, generators, which must stay the same objects."""
+    """Megatron's tracker holds tensors or, for CUDA graphs, generators, which must stay the same
+    objects.
+    """
     from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
     torch.set_rng_state(states[HOST_STREAM_KEY])
@@ -45,7 +49,10 @@ def set_random_states(states: dict[str, Tensor], device: torch.device) -> None:
 
 
 def branch_random_states(step: int, device: torch.device) -> None:
-    """Seeds each stream from its state and the step. Ranks that draw alike still do, but not what step 0 drew."""
+    """Seeds each stream from its state and the step.
+
+    Ranks that draw alike still do, but not what step 0 drew.
+    """
     states = {}
     for name, state in random_states(device).items():
         source = torch.Generator("cpu" if name == HOST_STREAM_KEY else device)

@@ -32,8 +32,9 @@ class Shard:
 def weight_shards(view: ModelView, *, megatrons_keys: bool = False) -> dict[int, list[Shard]]:
     """The shards of all parameters and persistent buffers, by the address of each one's data.
 
-    `dist_checkpointing.save` and `load` would use these too, but they wait for the whole world, unpickle without
-    limits, and leave the other ranks waiting if one fails. `megatrons_keys` gives the names that they use by default.
+    `dist_checkpointing.save` and `load` would use these too, but they wait for the whole world,
+    unpickle without limits, and leave the other ranks waiting if one fails. `megatrons_keys` gives
+    the names that they use by default.
     """
     from megatron.core.dist_checkpointing.dict_utils import nested_values
     from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
@@ -47,34 +48,55 @@ def weight_shards(view: ModelView, *, megatrons_keys: bool = False) -> dict[int,
             if not isinstance(entry, ShardedTensor | ShardedTensorFactory):
                 _check_empty(name, entry)
             elif entry.data.numel():
-                parts = nested_values([entry.build()]) if isinstance(entry, ShardedTensorFactory) else [entry]
+                parts = (
+                    nested_values([entry.build()])
+                    if isinstance(entry, ShardedTensorFactory)
+                    else [entry]
+                )
                 found = [_shard(name, part, entry.data, megatrons_keys) for part in parts]
                 shards.setdefault(entry.data.data_ptr(), []).extend(found)
         for name, parameter in core.named_parameters():
             if parameter.numel() and parameter.data_ptr() not in shards:
-                raise ValueError(f"{name} is not in the model's sharded_state_dict, so no checkpoint can hold it")
+                raise ValueError(
+                    f"{name} is not in the model's sharded_state_dict, so no checkpoint can hold it"
+                )
     return shards
 
 
 def _check_empty(name: str, entry: Any) -> None:
     data = getattr(entry, "data", entry)
     if data is not None and not (isinstance(data, Tensor) and data.numel() == 0):
-        raise ValueError(f"checkpoints hold no pickled extra state, such as FP8's scales, and {name} has some")
+        raise ValueError(
+            f"checkpoints hold no pickled extra state, such as FP8's scales, and {name} has some"
+        )
 
 
 def _shard(name: str, part: Any, owner: Tensor, megatrons_keys: bool) -> Shard:
     data = getattr(part, "data", None)
-    is_view = isinstance(data, Tensor) and data.untyped_storage().data_ptr() == owner.untyped_storage().data_ptr()
+    is_view = (
+        isinstance(data, Tensor)
+        and data.untyped_storage().data_ptr() == owner.untyped_storage().data_ptr()
+    )
     if not (is_view and part.data.is_contiguous() and owner.is_contiguous()):
-        raise ValueError(f"checkpoints need shards that are contiguous views of their weight, and {name} has others")
-    # Before experts, this norm has one name among Megatron's layers and another among Transformer Engine's.
-    key = part.key if megatrons_keys else part.key.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+        raise ValueError(
+            "checkpoints need shards that are contiguous views of their weight, "
+            f"and {name} has others"
+        )
+    # Before experts, this norm has one name among Megatron's layers and another among Transformer
+    # Engine's.
+    key = (
+        part.key
+        if megatrons_keys
+        else part.key.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
+    )
     return Shard(
         key,
         part.data.detach().view((1,) * part.prepend_axis_num + tuple(part.data.shape)),
         tuple(part.global_offset),
         tuple(part.global_shape),
-        replica=(0, 0, part.replica_id) if isinstance(part.replica_id, int) else tuple(part.replica_id),
+        replica=(0, 0, part.replica_id)
+        if isinstance(part.replica_id, int)
+        else tuple(part.replica_id),
         padded=part.allow_shape_mismatch,
         start=part.data.storage_offset() - owner.storage_offset(),
     )
@@ -82,7 +104,10 @@ def _shard(name: str, part: Any, owner: Tensor, megatrons_keys: bool) -> Shard:
 
 @contextlib.contextmanager
 def overwriting_weights(view: ModelView) -> Iterator[None]:
-    """Waits for any gather that is still writing to the weights. If the block raises, the model is half loaded."""
+    """Waits for any gather that is still writing to the weights.
+
+    If the block raises, the model is half loaded.
+    """
     view.weights.begin_load()
     with whole_parameters(view.chunks, gather=False):
         yield
@@ -90,10 +115,18 @@ def overwriting_weights(view: ModelView) -> Iterator[None]:
 
 
 def shards_of_range(shards: list[Shard], flat: Tensor, start: int) -> Iterator[Shard]:
-    """`flat` has a number for each element of a flattened parameter, from `start` on. `shards` are that one's."""
+    """`flat` has a number for each element of a flattened parameter, from `start` on.
+
+    `shards` are that one's.
+    """
     for shard in shards:
-        first, last = max(start, shard.start), min(start + len(flat), shard.start + shard.data.numel())
-        for corner, shape in _blocks(tuple(shard.data.shape), first - shard.start, last - shard.start):
+        first, last = (
+            max(start, shard.start),
+            min(start + len(flat), shard.start + shard.data.numel()),
+        )
+        for corner, shape in _blocks(
+            tuple(shard.data.shape), first - shard.start, last - shard.start
+        ):
             size = math.prod(shape)
             offset = tuple(a + b for a, b in zip(shard.offset, corner))
             yield replace(shard, data=flat[first - start :][:size].view(shape), offset=offset)
@@ -101,7 +134,9 @@ def shards_of_range(shards: list[Shard], flat: Tensor, start: int) -> Iterator[S
 
 
 def _blocks(shape: Index, start: int, stop: int) -> Iterator[tuple[Index, Index]]:
-    """Cuts a range of a flattened tensor into corners and shapes: the end of a row, whole rows, the start of a row."""
+    """Cuts a range of a flattened tensor into corners and shapes: the end of a row, whole rows, the
+    start of a row.
+    """
     if start < stop and not shape:
         yield (), ()
         return

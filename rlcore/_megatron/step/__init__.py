@@ -20,7 +20,12 @@ from ._ddp import (
     snapshot_gradients,
     whole_parameters,
 )
-from ._decoding import cache_entries_per_token, check_decodable, few_rows_products, replace_attention
+from ._decoding import (
+    cache_entries_per_token,
+    check_decodable,
+    few_rows_products,
+    replace_attention,
+)
 from ._forward import LastStageOutput, run_chunk, scoring
 from ._frozen import freeze_tied_copies_alike, trainable_settings
 from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient
@@ -38,6 +43,12 @@ from ._moe import (
     unscale_auxiliary_losses,
     why_not_steerable,
 )
-from ._optimizer import is_megatrons_scheduler, loss_scalers, optimizer_links, step_if_finite, torch_optimizers
+from ._optimizer import (
+    is_megatrons_scheduler,
+    loss_scalers,
+    optimizer_links,
+    step_if_finite,
+    torch_optimizers,
+)
 from ._schedule import microbatch_count, run_schedule
 from ._settings import check_model_fields, check_settings, experts_span_batches

@@ -1,4 +1,6 @@
-"""rlcore's attention as the `core_attention` of Megatron's layers, and the way by which a pass's runs reach it."""
+"""rlcore's attention as the `core_attention` of Megatron's layers, and the way by which a pass's
+runs reach it.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +23,18 @@ from .._view import ModelView
 class CausalAttention(nn.Module):
     """Takes padded rows, Megatron's packs and `runs_params`.
 
-    Under context parallelism, keys and values are gathered, and each rank attends for its own tokens.
+    Under context parallelism, keys and values are gathered, and each rank attends for its own
+    tokens.
     """
 
     def __init__(
-        self, config: Any, *, layer_number: int = 1, softmax_scale: float | None = None, pg_collection: Any, **_: Any
+        self,
+        config: Any,
+        *,
+        layer_number: int = 1,
+        softmax_scale: float | None = None,
+        pg_collection: Any,
+        **_: Any,
     ) -> None:
         super().__init__()
         check_attention_settings(config)
@@ -34,14 +43,20 @@ class CausalAttention(nn.Module):
         if config.softmax_type == "vanilla":
             return
         self._tp_group = pg_collection.tp
-        zeros = torch.zeros(config.num_attention_heads // group_size(self._tp_group), dtype=config.params_dtype)
+        zeros = torch.zeros(
+            config.num_attention_heads // group_size(self._tp_group), dtype=config.params_dtype
+        )
         if config.softmax_type == "learnable":
             self.softmax_offset = nn.Parameter(zeros)
-            vars(self.softmax_offset).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
+            vars(self.softmax_offset).update(
+                tensor_model_parallel=True, partition_dim=0, partition_stride=1
+            )
         else:
             self.register_buffer("softmax_offset", zeros, persistent=False)
 
-    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> dict[str, Any]:
         from megatron.core.transformer import utils
 
         if not (state := self.state_dict(keep_vars=True)):
@@ -66,15 +81,26 @@ class CausalAttention(nn.Module):
     ) -> Tensor:
         """[s, b, heads, d] to [s, b, heads * d]. Megatron's packs have no b."""
         if attention_mask is not None or options.get("attention_bias") is not None:
-            raise ValueError("rlcore's attention is causal, and takes no attention_mask or attention_bias")
+            raise ValueError(
+                "rlcore's attention is causal, and takes no attention_mask or attention_bias"
+            )
         runs = self._read_runs(query, packed_seq_params)
         if query.ndim == 3:
             query, key, value = query[:, None], key[:, None], value[:, None]
-        key, value = gather_sequences([key, value], runs.cp_places, self._cp_group, dim=0, sum_grads=True)
+        key, value = gather_sequences(
+            [key, value], runs.cp_places, self._cp_group, dim=0, sum_grads=True
+        )
         dropout = self.config.attention_dropout if self.training else 0.0
         with _dropout_generator() if dropout else contextlib.nullcontext():
             return attend(
-                query, key, value, runs, scale=self._scale, dropout=dropout, window=self._window, sinks=sinks_of(self)
+                query,
+                key,
+                value,
+                runs,
+                scale=self._scale,
+                dropout=dropout,
+                window=self._window,
+                sinks=sinks_of(self),
             ).flatten(2)
 
     def _read_runs(self, query: Tensor, params: Any) -> Runs:
@@ -84,10 +110,16 @@ class CausalAttention(nn.Module):
         if query.ndim == 4:
             return _runs_of_one_sequence(len(query) * size, size, rank, query.device)
         # The runs are kept on `params`, so that only the first layer waits for the device.
-        cu_seqlens = params.cu_seqlens_q if params.cu_seqlens_q_padded is None else params.cu_seqlens_q_padded
+        cu_seqlens = (
+            params.cu_seqlens_q
+            if params.cu_seqlens_q_padded is None
+            else params.cu_seqlens_q_padded
+        )
         if getattr(params, "rlcore_cu_seqlens", None) is not cu_seqlens:
             params.rlcore_cu_seqlens = cu_seqlens
-            params.rlcore_runs = _separate_runs(cu_seqlens.diff().tolist(), size, rank, query.device)
+            params.rlcore_runs = _separate_runs(
+                cu_seqlens.diff().tolist(), size, rank, query.device
+            )
         return params.rlcore_runs
 
 
@@ -113,30 +145,37 @@ def _dropout_generator() -> contextlib.AbstractContextManager[Any]:
 
 @patch
 def runs_params(runs: Runs, longest: int, plain: Any) -> Any:
-    """Megatron hands `packed_seq_params` to the attention, also through recomputation, so it can carry the runs.
+    """Megatron hands `packed_seq_params` to the attention, also through recomputation, so it can
+    carry the runs.
 
-    As "sbhd", the pack counts as one sequence, and is spared a RoPE that loops over sequences and waits for the device
-    in every layer. All positions are below `longest`. `plain` is Megatron's description of the pack, if it is no tree;
-    hooks can still read its `cu_seqlens`.
+    As "sbhd", the pack counts as one sequence, and is spared a RoPE that loops over sequences and
+    waits for the device in every layer. All positions are below `longest`. `plain` is Megatron's
+    description of the pack, if it is no tree; hooks can still read its `cu_seqlens`.
     """
     from megatron.core.packed_seq_params import PackedSeqParams
 
     plain = plain or PackedSeqParams()
-    params = dataclasses.replace(plain, qkv_format="sbhd", max_seqlen_q=longest, max_seqlen_kv=longest)
+    params = dataclasses.replace(
+        plain, qkv_format="sbhd", max_seqlen_q=longest, max_seqlen_kv=longest
+    )
     params.runs = runs
     return params
 
 
 @patch
 def rotate_at_positions(core: Any, positions: Tensor) -> contextlib.AbstractContextManager[None]:
-    """Megatron's RoPE ignores `position_ids`. For `runs_params`, this hands it each token's own row of the table."""
+    """Megatron's RoPE ignores `position_ids`.
+
+    For `runs_params`, this hands it each token's own row of the table.
+    """
     if core.position_embedding_type not in ("rope", "yarn"):
         return contextlib.nullcontext()
     make_table = core.rotary_pos_emb.forward
 
     def rows_of_table(longest: int, **options: Any) -> Any:
         length = 1 << max(longest - 1, 255).bit_length()  # Megatron keeps a table for each length
-        table = make_table(length, **options | {"packed_seq": True})  # not sliced for context parallelism
+        # As packed, the table is not sliced for context parallelism.
+        table = make_table(length, **options | {"packed_seq": True})
         if isinstance(table, tuple):  # YaRN's, with its scale
             return table[0][positions], *table[1:]
         return table[positions]
@@ -147,13 +186,18 @@ def rotate_at_positions(core: Any, positions: Tensor) -> contextlib.AbstractCont
 @patch
 @contextlib.contextmanager
 def take_over_attention(view: ModelView) -> Iterator[None]:
-    """Neither Megatron's attention nor Transformer Engine's can let runs share keys. This lasts through backward."""
+    """Neither Megatron's attention nor Transformer Engine's can let runs share keys.
+
+    This lasts through backward.
+    """
     with contextlib.ExitStack() as stack:
         for layer in view.layers():
             foreign = layer.self_attention.core_attention
             if not isinstance(foreign, CausalAttention):
                 number, scale = layer.layer_number, view.config.softmax_scale
-                own = CausalAttention(view.config, layer_number=number, softmax_scale=scale, pg_collection=view.groups)
+                own = CausalAttention(
+                    view.config, layer_number=number, softmax_scale=scale, pg_collection=view.groups
+                )
                 if sinks_of(own) is not None:
                     own.softmax_offset = foreign.softmax_offset
                 stack.enter_context(override(foreign, forward=own.train(foreign.training).forward))
@@ -161,17 +205,26 @@ def take_over_attention(view: ModelView) -> Iterator[None]:
 
 
 def is_self_attention(attention: Any) -> bool:
-    """Whether it is Megatron's ordinary attention layer, whose `core_attention` rlcore knows how to stand in for."""
+    """Whether it is Megatron's ordinary attention layer, whose `core_attention` rlcore knows how to
+    stand in for.
+    """
     return any(kind.__name__ == "SelfAttention" for kind in type(attention).__mro__)
 
 
 def check_attention_settings(config: Any) -> None:
     """For code that computes attention itself: causal, with a sliding window and sinks at most."""
-    for name in ("multi_latent_attention", "experimental_attention_variant", "attn_logit_softcapping"):
+    for name in (
+        "multi_latent_attention",
+        "experimental_attention_variant",
+        "attn_logit_softcapping",
+    ):
         if getattr(config, name, None):
             raise ValueError(f"rlcore's attention does not support {name}")
     if config.window_size and config.window_size[1] != 0:
-        raise ValueError(f"rlcore's attention does not support window_size={config.window_size}, which looks ahead")
+        raise ValueError(
+            f"rlcore's attention does not support window_size={config.window_size}, "
+            "which looks ahead"
+        )
 
 
 def window_of(config: Any, layer_number: int) -> int | None:
@@ -180,5 +233,7 @@ def window_of(config: Any, layer_number: int) -> int | None:
         return None
     from megatron.core.transformer.utils import is_layer_window_attention
 
-    slides = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
+    slides = is_layer_window_attention(
+        config.window_size, config.window_attn_skip_freq, layer_number
+    )
     return config.window_size[0] + 1 if slides else None

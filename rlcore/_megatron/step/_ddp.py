@@ -1,4 +1,6 @@
-"""Megatron's DDP: when gradients are reduced, how they add up over calls, and when the weights are whole."""
+"""Megatron's DDP: when gradients are reduced, how they add up over calls, and when the weights are
+whole.
+"""
 
 from __future__ import annotations
 
@@ -31,15 +33,22 @@ def ddp_setting(chunk: Any, name: str) -> bool:
 @patch
 @contextlib.contextmanager
 def whole_parameters(chunks: list[Any], *, gather: bool = True) -> Iterator[None]:
-    """Under `overlap_param_gather`, an optimizer step leaves each rank with only its shard of the new weights.
+    """Under `overlap_param_gather`, an optimizer step leaves each rank with only its shard of the
+    new weights.
 
-    This gathers them (a data-parallel collective) and keeps DDP's hooks quiet meanwhile. Afterwards the weights count
-    as not gathered, since Megatron would otherwise miss a step that comes before the next backward.
+    This gathers them (a data-parallel collective) and keeps DDP's hooks quiet meanwhile. Afterwards
+    the weights count as not gathered, since Megatron would otherwise miss a step that comes before
+    the next backward.
     """
     overlapped = [chunk for chunk in chunks if ddp_setting(chunk, "overlap_param_gather")]
-    groups = [group for chunk in overlapped for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups]
+    groups = [
+        group
+        for chunk in overlapped
+        for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups
+    ]
     for group in groups:
-        if group.param_gather_handle is not None:  # only waits, for a gather that may predate the step
+        # This only waits, for a gather that may predate the step.
+        if group.param_gather_handle is not None:
             group.start_param_sync(force_sync=True)
         if gather:
             with torch.no_grad():
@@ -69,7 +78,11 @@ def gradient_factor(view: ModelView) -> int:
 
 def _reduced_chunks(view: ModelView) -> list[Any]:
     """The wrapped ones whose last backward ended in a reduction."""
-    reduced = [chunk for chunk, core in zip(view.chunks, view.cores) if record_of(core).gradients_are_reduced]
+    reduced = [
+        chunk
+        for chunk, core in zip(view.chunks, view.cores)
+        if record_of(core).gradients_are_reduced
+    ]
     return reduced if _is_wrapped(view) else []
 
 
@@ -87,11 +100,14 @@ def check_reducible(view: ModelView, sync_grads: bool, holds_reduced: bool) -> N
     config, core = view.config, view.cores[0]
     if holds_reduced and not sync_grads:
         raise ValueError(
-            "sync_grads=False would mix unreduced gradients into the reduced ones of an earlier call; "
+            "sync_grads=False would mix unreduced gradients into the reduced ones of an earlier "
+            "call; "
             "call zero_grad_buffer() on each chunk first, or pass sync_grads=False to that call too"
         )
     if not sync_grads and config.defer_embedding_wgrad_compute:
-        raise ValueError("defer_embedding_wgrad_compute loses the head's gradient under sync_grads=False")
+        raise ValueError(
+            "defer_embedding_wgrad_compute loses the head's gradient under sync_grads=False"
+        )
     needs_reduction = (
         group_size(view.dp) * group_size(view.cp) > 1
         or (group_size(view.pp) > 1 and getattr(core, "share_embeddings_and_output_weights", False))
@@ -111,7 +127,9 @@ def _check_frozen_before_wrapping(chunk: Any, needs_reduction: bool) -> None:
         return
     remedy = "add, freeze and unfreeze parameters before wrap_ddp"
     known = set(chunk.params_with_grad)
-    overlaps = ddp_setting(chunk, "overlap_grad_reduce") or ddp_setting(chunk, "overlap_param_gather")
+    overlaps = ddp_setting(chunk, "overlap_grad_reduce") or ddp_setting(
+        chunk, "overlap_param_gather"
+    )
     for name, parameter in unwrap(chunk).named_parameters():
         if parameter.requires_grad and parameter not in known:
             message = f"{name} trains, but DDP and Megatron's optimizer do not know of it; {remedy}"
@@ -120,12 +138,16 @@ def _check_frozen_before_wrapping(chunk: Any, needs_reduction: bool) -> None:
             warn_once(message)  # a torch optimizer would find its gradient
             return
         if overlaps and parameter in known and not parameter.requires_grad:
-            raise ValueError(f"{name} is frozen, but DDP's overlap would wait for its gradient; {remedy}")
+            raise ValueError(
+                f"{name} is frozen, but DDP's overlap would wait for its gradient; {remedy}"
+            )
 
 
 @patch
 def drop_aliased_grads(parameters: list[nn.Parameter]) -> None:
-    """Megatron's float32 optimizer leaves `grad` pointing at `main_grad`, which DDP would then add to itself."""
+    """Megatron's float32 optimizer leaves `grad` pointing at `main_grad`, which DDP would then add
+    to itself.
+    """
     for parameter in parameters:
         if parameter.grad is parameter.main_grad:  # type: ignore[attr-defined]
             parameter.grad = None
@@ -133,10 +155,13 @@ def drop_aliased_grads(parameters: list[nn.Parameter]) -> None:
 
 @patch
 @contextlib.contextmanager
-def accumulating(view: ModelView, sync_grads: bool, holds_reduced: bool) -> Iterator[dict[str, Any]]:
+def accumulating(
+    view: ModelView, sync_grads: bool, holds_reduced: bool
+) -> Iterator[dict[str, Any]]:
     """Yields the config settings for a training call.
 
-    Reducing a gradient twice would multiply it, so any that an earlier call reduced is set aside and added at the end.
+    Reducing a gradient twice would multiply it, so any that an earlier call reduced is set aside
+    and added at the end.
     """
     view.weights.note_change()
     if not _is_wrapped(view):
@@ -173,7 +198,10 @@ def accumulating(view: ModelView, sync_grads: bool, holds_reduced: bool) -> Iter
 
 
 def snapshot_gradients(view: ModelView) -> Callable[[], None]:
-    """Returns a function that puts them back as they are now. It keeps a copy unless they are all zero."""
+    """Returns a function that puts them back as they are now.
+
+    It keeps a copy unless they are all zero.
+    """
     parameters = [p for chunk in view.chunks for p in chunk.parameters() if p.requires_grad]
     gradients = [getattr(parameter, "main_grad", parameter.grad) for parameter in parameters]
     nonzero = [gradient.any() for gradient in gradients if gradient is not None]
@@ -200,5 +228,6 @@ def parameter_gather_groups(chunks: list[Any]) -> list[Group]:
     overlapped = [chunk for chunk in chunks if ddp_setting(chunk, "overlap_param_gather")]
     if not overlapped:
         return []
-    has_experts = any(chunk.expert_parallel_buffers for chunk in overlapped)  # their replicas may lie across TP
+    # The replicas of experts may lie across TP.
+    has_experts = any(chunk.expert_parallel_buffers for chunk in overlapped)
     return [overlapped[0].tp_group if has_experts else None, overlapped[0].dp_cp_group]

@@ -18,7 +18,8 @@ from .._view import ModelView
 from ._attention import check_attention_settings, is_self_attention, sinks_of, window_of
 from ._settings import check_experts_take_ragged_input
 
-# From a layer's number, its rotated query and key, its value, its window and its sinks, to the attention's output.
+# From a layer's number, its rotated query and key, its value, its window and its sinks, to the
+# attention's output.
 Attend = Callable[[int, Tensor, Tensor, Tensor, int | None, Tensor | None], Tensor]
 
 
@@ -26,7 +27,13 @@ def check_decodable(view: ModelView) -> None:
     config = view.config
     check_attention_settings(config)
     check_experts_take_ragged_input(view)
-    for name in ("mtp_num_layers", "fp8", "fp4", "moe_expert_capacity_factor", "apply_query_key_layer_scaling"):
+    for name in (
+        "mtp_num_layers",
+        "fp8",
+        "fp4",
+        "moe_expert_capacity_factor",
+        "apply_query_key_layer_scaling",
+    ):
         if getattr(config, name, None):
             raise ValueError(f"generation does not support {name}")
     if view.is_last_stage and view.has_value_head:
@@ -38,23 +45,31 @@ def check_decodable(view: ModelView) -> None:
         for layer in core.decoder.layers:
             attention = getattr(layer, "self_attention", layer)
             if not is_self_attention(attention):
-                raise ValueError(f"generation does not support the attention layer {type(attention).__name__}")
+                raise ValueError(
+                    f"generation does not support the attention layer {type(attention).__name__}"
+                )
 
 
 def cache_entries_per_token(view: ModelView) -> int:
     """How many numbers this rank's layers keep of a token's keys and values."""
     layers = [layer.self_attention for layer in view.layers()]
-    return sum(own.num_query_groups_per_partition * (own.key_hidden_size + own.val_hidden_size) for own in layers)
+    return sum(
+        own.num_query_groups_per_partition * (own.key_hidden_size + own.val_hidden_size)
+        for own in layers
+    )
 
 
 @patch
 @contextlib.contextmanager
 def few_rows_products(view: ModelView) -> Iterator[None]:
-    """Megatron's linear layers go through autograd functions, and a product that is slow for a few rows."""
+    """Megatron's linear layers go through autograd functions, and a product that is slow for a few
+    rows.
+    """
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
     with contextlib.ExitStack() as stack:
-        # Without sequence parallelism or autograd, `_forward_impl` does one local product and nothing else.
+        # Without sequence parallelism or autograd, `_forward_impl` does one local product and
+        # nothing else.
         if not view.config.sequence_parallel:
             for layer in view.modules():
                 if type(layer) in (ColumnParallelLinear, RowParallelLinear):
@@ -62,23 +77,35 @@ def few_rows_products(view: ModelView) -> Iterator[None]:
         # On one rank, the same holds for the whole `forward` of a linear layer in the decoder.
         in_decoders = [layer for core in view.cores for layer in core.decoder.modules()]
         for layer in in_decoders:
-            if "_forward_impl" in vars(layer) and "forward" not in vars(layer) and group_size(layer.tp_group) == 1:
+            if (
+                "_forward_impl" in vars(layer)
+                and "forward" not in vars(layer)
+                and group_size(layer.tp_group) == 1
+            ):
                 weight, bias = layer.weight, layer.bias
                 added, returned = (None, bias) if layer.skip_bias_add else (bias, None)
-                stack.enter_context(override(layer, forward=functools.partial(_local_linear, weight, added, returned)))
+                stack.enter_context(
+                    override(
+                        layer, forward=functools.partial(_local_linear, weight, added, returned)
+                    )
+                )
         yield
 
 
-def _local_linear(weight: Tensor, added: Tensor | None, returned: Tensor | None, x: Tensor) -> tuple[Tensor, Any]:
+def _local_linear(
+    weight: Tensor, added: Tensor | None, returned: Tensor | None, x: Tensor
+) -> tuple[Tensor, Any]:
     return few_rows_linear(x, weight, added), returned
 
 
 @patch
 @contextlib.contextmanager
 def replace_attention(view: ModelView, attend: Attend) -> Iterator[Callable[[Tensor, int], None]]:
-    """Megatron's static cache has one length for all sequences, and its RoPE ignores `position_ids`.
+    """Megatron's static cache has one length for all sequences, and its RoPE ignores
+    `position_ids`.
 
-    Yields the function to call before each pass, with each token's position and a bound above them all.
+    Yields the function to call before each pass, with each token's position and a bound above them
+    all.
     """
     config = view.config
     rotary = [core for core in view.cores if core.position_embedding_type == "rope"]
@@ -91,7 +118,9 @@ def replace_attention(view: ModelView, attend: Attend) -> Iterator[Callable[[Ten
     def set_positions(positions: Tensor, longest: int) -> None:
         for core in rotary:
             table = angles(core, 1 << longest.bit_length())
-            rotations[core] = Rotation(table[positions], config.rotary_interleaved, config.params_dtype)
+            rotations[core] = Rotation(
+                table[positions], config.rotary_interleaved, config.params_dtype
+            )
 
     def forward_of(core: Any, layer: Any) -> Callable[..., Tensor]:
         number = layer.layer_number
@@ -110,5 +139,7 @@ def replace_attention(view: ModelView, attend: Attend) -> Iterator[Callable[[Ten
             stack.enter_context(override(core.rotary_pos_emb, forward=lambda *_, **__: None))
         for core in view.cores:
             for layer in core.decoder.layers:
-                stack.enter_context(override(layer.self_attention.core_attention, forward=forward_of(core, layer)))
+                stack.enter_context(
+                    override(layer.self_attention.core_attention, forward=forward_of(core, layer))
+                )
         yield set_positions

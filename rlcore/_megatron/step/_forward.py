@@ -21,7 +21,9 @@ class LastStageOutput(NamedTuple):
     shard: VocabShard
 
 
-def run_chunk(view: ModelView, chunk: Any, arguments: dict[str, Any], *, fused_head: bool) -> Tensor | LastStageOutput:
+def run_chunk(
+    view: ModelView, chunk: Any, arguments: dict[str, Any], *, fused_head: bool
+) -> Tensor | LastStageOutput:
     """Calls the chunk with keyword `arguments`. An earlier pipeline stage gives its activations."""
     layers = wrappers(chunk)
     core = layers[-1]

@@ -19,12 +19,15 @@ from .._view import ModelView
 @patch
 @contextlib.contextmanager
 def recompute_after_frozen_layers(core: Any) -> Iterator[None]:
-    """Megatron's checkpoints get a backward only if their input needs a gradient, whatever weights they hold.
+    """Megatron's checkpoints get a backward only if their input needs a gradient, whatever weights
+    they hold.
 
     After a frozen embedding it needs none, and no recomputed layer of the first stage would train.
     """
     decoder: Any = getattr(core, "decoder", None)
-    recomputes = torch.is_grad_enabled() and core.config.recompute_granularity and decoder is not None
+    recomputes = (
+        torch.is_grad_enabled() and core.config.recompute_granularity and decoder is not None
+    )
     if not (recomputes and getattr(core, "pre_process", False)):
         yield
         return
@@ -43,11 +46,19 @@ def recompute_after_frozen_layers(core: Any) -> Iterator[None]:
 
 
 def _tied_copies(view: ModelView) -> list[Tensor]:
-    """This rank's copy, if a pipeline holds the tied embedding on its first stage and again on its last."""
+    """This rank's copy, if a pipeline holds the tied embedding on its first stage and again on its
+    last.
+    """
     if group_size(view.pp) == 1:
         return []
-    tied = [core for core in view.cores if getattr(core, "share_embeddings_and_output_weights", False)]
-    return [core.shared_embedding_or_output_weight() for core in tied if core.pre_process or core.post_process]
+    tied = [
+        core for core in view.cores if getattr(core, "share_embeddings_and_output_weights", False)
+    ]
+    return [
+        core.shared_embedding_or_output_weight()
+        for core in tied
+        if core.pre_process or core.post_process
+    ]
 
 
 def freeze_tied_copies_alike(view: ModelView) -> None:
@@ -56,17 +67,26 @@ def freeze_tied_copies_alike(view: ModelView) -> None:
     on_first_stage = gather_objects([copy.requires_grad for copy in copies], [view.pp])[0]
     for copy, trains in zip(copies, on_first_stage):
         if trains and not copy.requires_grad:
-            warn_once("the head is tied to the embedding, which trains, so the head trains too; freeze the embedding")
+            warn_once(
+                "the head is tied to the embedding, which trains, so the head trains too; "
+                "freeze the embedding"
+            )
         copy.requires_grad_(trains)
 
 
 def trainable_settings(view: ModelView) -> dict[str, Any]:
-    """What ranks that reduce gradients together must agree on, or they would wait for each other."""
+    """What ranks that reduce gradients together must agree on, or they would wait for
+    each other.
+    """
     # Under expert parallelism, ranks hold different experts.
     parameters = [p for p in view.parameters() if getattr(p, "allreduce", True)]
     trainable = [(index, p.shape, p.dtype) for index, p in enumerate(parameters) if p.requires_grad]
     which = f"{len(trainable)} of {len(parameters)} (checksum {digest(repr(trainable)):x})"
-    settings: dict[str, Any] = {f"the set of parameters that train on stage {group_rank(view.pp)}": which}
+    settings: dict[str, Any] = {
+        f"the set of parameters that train on stage {group_rank(view.pp)}": which
+    }
     for copy in _tied_copies(view):
-        settings["requires_grad of the tied embedding, which the first and the last stage hold,"] = copy.requires_grad
+        settings[
+            "requires_grad of the tied embedding, which the first and the last stage hold,"
+        ] = copy.requires_grad
     return settings

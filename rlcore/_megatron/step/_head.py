@@ -45,9 +45,11 @@ class DeferredHead:
 
 @patch
 def keep_autograd_weight_gradient(weight: Tensor) -> None:
-    """Makes DDP add the fused head's gradient even if the layer itself has also added one to `main_grad`.
+    """Makes DDP add the fused head's gradient even if the layer itself has also added one to
+    `main_grad`.
 
-    With `gradient_accumulation_fusion`, DDP otherwise takes what autograd brings for a dummy, and drops it.
+    With `gradient_accumulation_fusion`, DDP otherwise takes what autograd brings for a dummy, and
+    drops it.
     """
     weight.zero_out_wgrad = True  # type: ignore[attr-defined]
 
@@ -57,7 +59,10 @@ def can_defer_head(chunk: Any) -> bool:
     *outer, core = wrappers(chunk)
     layer: Any = getattr(core, "output_layer", None)
     forward = getattr(layer, "forward", None)
-    if record_of(core).alters_logits or getattr(forward, "__qualname__", None) != "ColumnParallelLinear.forward":
+    if (
+        record_of(core).alters_logits
+        or getattr(forward, "__qualname__", None) != "ColumnParallelLinear.forward"
+    ):
         return False
     config = core.config
     return (
@@ -77,12 +82,16 @@ def _runs_only_megatrons_code(module: Any) -> bool:
 
 
 def run_up_to_head(chunk: Any, arguments: dict[str, Any]) -> Tensor | DeferredHead:
-    """For a chunk that `can_defer_head`. Returns logits after all if the model turns out to work on them."""
+    """For a chunk that `can_defer_head`.
+
+    Returns logits after all if the model turns out to work on them.
+    """
     core = unwrap(chunk)
     if _takes_output_processor(core) and "output_processor" not in arguments:
         return chunk(**arguments, output_processor=_defer_head)
 
-    # Without that seam, the layer hands back a placeholder, which has to come out of the model untouched.
+    # Without that seam, the layer hands back a placeholder, which has to come out of the model
+    # untouched.
     with skip_output_layer(core.output_layer) as calls:
         result = chunk(**arguments)
     if len(calls) == 1 and calls[0].came_through(result):
@@ -102,12 +111,21 @@ def _takes_output_processor(core: Any) -> bool:
 
 
 def _defer_head(
-    *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, scale_logits: Any, **_: Any
+    *,
+    hidden_states: Tensor,
+    output_layer: Any,
+    output_weight: Tensor | None,
+    scale_logits: Any,
+    **_: Any,
 ) -> Tensor | DeferredHead:
     with skip_output_layer(output_layer) as calls:
         placeholder = output_layer(hidden_states, weight=output_weight)[0]
     (call,) = calls
-    return call.head if call.came_through(scale_logits(placeholder)) else scale_logits(call.head.logits())
+    return (
+        call.head
+        if call.came_through(scale_logits(placeholder))
+        else scale_logits(call.head.logits())
+    )
 
 
 class _SkippedCall(NamedTuple):
@@ -123,7 +141,8 @@ class _SkippedCall(NamedTuple):
 def skip_output_layer(layer: Any) -> Iterator[list[_SkippedCall]]:
     """Records the layer's calls instead of computing logits.
 
-    The layer is still called, because its pre-hooks must run: under `overlap_param_gather`, DDP's gathers the weight.
+    The layer is still called, because its pre-hooks must run: under `overlap_param_gather`, DDP's
+    gathers the weight.
     """
     calls: list[_SkippedCall] = []
     forward = layer.forward

@@ -1,4 +1,6 @@
-"""Megatron's MoE routers: their auxiliary losses, what their expert bias counts, and which experts they choose."""
+"""Megatron's MoE routers: their auxiliary losses, what their expert bias counts, and which experts
+they choose.
+"""
 
 from __future__ import annotations
 
@@ -21,24 +23,35 @@ def routers(view: ModelView) -> list[Any]:
 
 @patch
 def unscale_auxiliary_losses(router: Any, undo: contextlib.ExitStack) -> None:
-    """In per-token mode, routers multiply their losses by a token count that depends on the layout and the version."""
+    """In per-token mode, routers multiply their losses by a token count that depends on the layout
+    and the version.
+    """
     undo.enter_context(override(router, calculate_per_token_loss=False))
 
 
 @patch_before((0, 20, 0))
 def reshape_expert_bias_mask(router: Any, undo: contextlib.ExitStack) -> None:
-    """The expert bias combines a padding mask [tokens] with a routing map [tokens, experts], and fails."""
+    """The expert bias combines a padding mask [tokens] with a routing map [tokens, experts], and
+    fails.
+    """
     count = router._apply_expert_bias
 
     def count_with_column_mask(routing_map: Tensor, padding_mask: Tensor | None = None) -> None:
-        count(routing_map, padding_mask=None if padding_mask is None else padding_mask.reshape(-1, 1))
+        count(
+            routing_map, padding_mask=None if padding_mask is None else padding_mask.reshape(-1, 1)
+        )
 
     undo.enter_context(override(router, _apply_expert_bias=count_with_column_mask))
 
 
 @patch
-def skip_fillers_in_expert_bias(router: Any, undo: contextlib.ExitStack, has_tokens: Callable[[], bool]) -> None:
-    """A filler cannot be masked whole, or the router would divide by zero. So its count has to be skipped."""
+def skip_fillers_in_expert_bias(
+    router: Any, undo: contextlib.ExitStack, has_tokens: Callable[[], bool]
+) -> None:
+    """A filler cannot be masked whole, or the router would divide by zero.
+
+    So its count has to be skipped.
+    """
     count = router._apply_expert_bias
 
     def count_real_tokens(*args: Any, **kwargs: Any) -> None:
@@ -50,7 +63,9 @@ def skip_fillers_in_expert_bias(router: Any, undo: contextlib.ExitStack, has_tok
 
 @patch
 def set_z_loss_coefficient(router: Any, coefficient: float) -> None:
-    """The z-loss is a mean over one rank's tokens, and only its coefficient can weigh that rank against the others."""
+    """The z-loss is a mean over one rank's tokens, and only its coefficient can weigh that rank
+    against the others.
+    """
     router.config.moe_z_loss_coeff = coefficient
 
 
@@ -65,7 +80,10 @@ def set_auxiliary_loss_scale(view: ModelView, scale: Tensor) -> None:
 
 @patch
 def take_auxiliary_losses() -> dict[str, Tensor]:
-    """Empties Megatron's global log, which does not tell microbatches apart. Returns sums over this rank's layers."""
+    """Empties Megatron's global log, which does not tell microbatches apart.
+
+    Returns sums over this rank's layers.
+    """
     from megatron.core.transformer.moe import moe_utils
 
     if installed_version() >= _HAS_METRICS_TRACKER:
@@ -79,7 +97,10 @@ def take_auxiliary_losses() -> dict[str, Tensor]:
 
 
 class Steering:
-    """Stands in for one router's `RouterReplay`. Its tensors are [tokens, k], for the tokens that the router sees."""
+    """Stands in for one router's `RouterReplay`.
+
+    Its tensors are [tokens, k], for the tokens that the router sees.
+    """
 
     def __init__(self) -> None:
         self.given: Tensor | None = None  # a token whose entries are -1 is routed as usual
@@ -103,7 +124,10 @@ class Steering:
 
 
 def moe_layer_numbers(config: Any) -> list[int]:
-    """Of the whole model, counted from 1 as Megatron does. They make the layer axis of recorded routes."""
+    """Of the whole model, counted from 1 as Megatron does.
+
+    They make the layer axis of recorded routes.
+    """
     pattern = config.moe_layer_freq if config.num_moe_experts else []
     if isinstance(pattern, int):
         pattern = [index % pattern == 0 for index in range(config.num_layers)]
@@ -116,7 +140,8 @@ def why_not_steerable(config: Any) -> str | None:
         return "routed experts need an MoE model, and this one is dense"
     obstacles = {
         # These choose experts without asking `RouterReplay`.
-        "moe_router_load_balancing_type": config.moe_router_load_balancing_type in ("sinkhorn", "quantile_balancing"),
+        "moe_router_load_balancing_type": config.moe_router_load_balancing_type
+        in ("sinkhorn", "quantile_balancing"),
         # A router would see a part of the tokens at a time.
         "mlp_chunks_for_training": getattr(config, "mlp_chunks_for_training", 1) > 1,
         # A captured router runs no Python.
@@ -134,13 +159,17 @@ def check_steerable(view: ModelView) -> None:
     numbers = moe_layer_numbers(view.config)
     for router in routers(view):
         if router.layer_number not in numbers:
-            raise ValueError(f"layer {router.layer_number} has experts, which the config's moe_layer_freq does not say")
+            raise ValueError(
+                f"layer {router.layer_number} has experts, "
+                "which the config's moe_layer_freq does not say"
+            )
 
 
 @patch
 @contextlib.contextmanager
 def steer_routers(view: ModelView) -> Iterator[dict[int, Steering]]:
-    """Megatron's `RouterReplay` keeps a global list and a queue, and the fused router skips it silently.
+    """Megatron's `RouterReplay` keeps a global list and a queue, and the fused router skips it
+    silently.
 
     Yields this rank's routers by their index among the model's MoE layers.
     """

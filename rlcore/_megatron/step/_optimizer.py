@@ -24,23 +24,34 @@ def torch_optimizers(optimizer: Any) -> Iterator[Any]:
 
 
 def optimizer_links(optimizer: Any) -> list[Any]:
-    """Megatron chains one optimizer for the dense weights and, under expert parallelism, one for the experts."""
+    """Megatron chains one optimizer for the dense weights and, under expert parallelism, one for
+    the experts.
+    """
     from megatron.core.optimizer import MegatronOptimizer
 
     if not isinstance(optimizer, MegatronOptimizer):
-        raise TypeError(f"optimizer must be Megatron's, as from make_optimizer, not {type(optimizer).__name__}")
+        raise TypeError(
+            f"optimizer must be Megatron's, as from make_optimizer, not {type(optimizer).__name__}"
+        )
     if not hasattr(optimizer, "chained_optimizers"):
         return [optimizer]
     return [link for inner in optimizer.chained_optimizers for link in optimizer_links(inner)]
 
 
 def loss_scalers(optimizer: Any) -> list[Any]:
-    return [link.grad_scaler for link in optimizer_links(optimizer) if getattr(link, "grad_scaler", None)]
+    return [
+        link.grad_scaler
+        for link in optimizer_links(optimizer)
+        if getattr(link, "grad_scaler", None)
+    ]
 
 
 @patch
 def step_if_finite(optimizer: Any) -> tuple[bool, float]:
-    """Whether the weights changed, and the gradient norm. Without a loss scaler, Megatron would apply a NaN."""
+    """Whether the weights changed, and the gradient norm.
+
+    Without a loss scaler, Megatron would apply a NaN.
+    """
     from megatron.core.optimizer import ChainedOptimizer
 
     chain = optimizer if hasattr(optimizer, "chained_optimizers") else ChainedOptimizer([optimizer])
@@ -62,10 +73,14 @@ def step_if_finite(optimizer: Any) -> tuple[bool, float]:
 
 
 def _align_loss_scalers(scalers: list[Any]) -> None:
-    """Each link looks for an overflow in its own gradients only, though the first one's scale multiplies the loss."""
+    """Each link looks for an overflow in its own gradients only, though the first one's scale
+    multiplies the loss.
+    """
     states = [scaler.state_dict() for scaler in scalers]
     if len(states) > 1 and states[0]:
-        lowest = min(states, key=lambda s: (float(s["scale"]), s["hysteresis_tracker"], s["growth_tracker"]))
+        lowest = min(
+            states, key=lambda s: (float(s["scale"]), s["hysteresis_tracker"], s["growth_tracker"])
+        )
         for scaler in scalers:
             scaler.load_state_dict(lowest | {"scale": lowest["scale"].clone()})
 

@@ -31,21 +31,32 @@ def microbatch_count(view: ModelView, fewest: int) -> int:
 def pipeline_settings(view: ModelView) -> dict[str, Any]:
     """Stages must exchange their shapes, and under virtual pipelining must not batch their sends.
 
-    With two stages the next and the previous rank are the same, and batched sends swap activations and gradients.
+    With two stages the next and the previous rank are the same, and batched sends swap activations
+    and gradients.
     """
     settings = {"variable_seq_lengths": True, "overlap_p2p_comm": False}
     if len(view.chunks) > 1:
-        settings |= {"batch_p2p_comm": False, "overlap_p2p_comm": True, "overlap_p2p_comm_warmup_flush": False}
+        settings |= {
+            "batch_p2p_comm": False,
+            "overlap_p2p_comm": True,
+            "overlap_p2p_comm_warmup_flush": False,
+        }
     return settings
 
 
 def run_schedule(
-    view: ModelView, forward: Callable[[int, Any], Tensor], count: int, *, training: bool, settings: dict[str, Any]
+    view: ModelView,
+    forward: Callable[[int, Any], Tensor],
+    count: int,
+    *,
+    training: bool,
+    settings: dict[str, Any],
 ) -> None:
-    """Runs `forward(index, chunk)` for `count` microbatches, with `settings` in force in the model's config.
+    """Runs `forward(index, chunk)` for `count` microbatches, with `settings` in force in the
+    model's config.
 
-    On the last stage, `forward` returns a loss. The gradient that results is that of their plain sum over microbatches
-    and replicas: what the schedule and DDP divide by is cancelled here.
+    On the last stage, `forward` returns a loss. The gradient that results is that of their plain
+    sum over microbatches and replicas: what the schedule and DDP divide by is cancelled here.
     """
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
@@ -67,7 +78,8 @@ def run_schedule(
             data_iterator=[iter(range(count)) for _ in view.chunks],
             model=view.chunks,
             num_microbatches=count,
-            seq_length=group_size(view.tp) * group_size(view.cp),  # unused: the stages exchange their shapes
+            # Unused: the stages exchange their shapes.
+            seq_length=group_size(view.tp) * group_size(view.cp),
             micro_batch_size=1,
             forward_only=not training,
             p2p_communicator=P2PCommunicator(view.pp, view.config) if stages > 1 else None,

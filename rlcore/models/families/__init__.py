@@ -19,12 +19,16 @@ __all__: list[str] = []
 _F = TypeVar("_F", bound=type[Family])
 
 FAMILIES: dict[str, type[Family]] = {
-    family.model_type: family for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Glm4Moe, DeepseekV3, GptOss)
+    family.model_type: family
+    for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Glm4Moe, DeepseekV3, GptOss)
 }
 
 
 def register_family(family: _F) -> _F:
-    """Lets `load_pretrained` read a subclass's `model_type`, in place of any earlier family. Also a class decorator."""
+    """Lets `load_pretrained` read a subclass's `model_type`, in place of any earlier family.
+
+    Also a class decorator.
+    """
     if not (isinstance(family, type) and issubclass(family, Family)):
         raise TypeError(f"family must be a subclass of rlcore.Family, not {family!r}")
     for name in ("model_type", "class_name"):

@@ -32,9 +32,8 @@ class SigmoidMoe(Family):
                     bool(config.norm_topk_prob) != (k > 1)
                 ),
                 # transformers ranks a group by its two best experts, and Megatron by this many.
-                f"num_experts_per_tok // topk_group other than 2, here {k} // {config.topk_group},": (
-                    has_groups and k // config.topk_group != 2
-                ),
+                "num_experts_per_tok // topk_group other than 2, "
+                f"here {k} // {config.topk_group},": (has_groups and k // config.topk_group != 2),
             }
         )
         experts = expert_settings(
@@ -49,22 +48,32 @@ class SigmoidMoe(Family):
             "moe_router_num_groups": config.n_group if has_groups else None,
             "moe_router_group_topk": config.topk_group if has_groups else None,
             "moe_router_enable_expert_bias": True,
-            "moe_router_bias_update_rate": 0.0,  # as in transformers, training leaves the bias alone
-            "moe_shared_expert_intermediate_size": config.moe_intermediate_size * config.n_shared_experts or None,
+            # As in transformers, training leaves the bias alone.
+            "moe_router_bias_update_rate": 0.0,
+            "moe_shared_expert_intermediate_size": config.moe_intermediate_size
+            * config.n_shared_experts
+            or None,
         }
         return super().settings() | experts | router
 
     def why_left_out(self, name: str) -> str | None:
         layer = re.match(r"model\.layers\.(\d+)\.", name)
-        if layer and 0 <= int(layer[1]) - self.config.num_hidden_layers < getattr(self.config, _PREDICTION_LAYERS, 0):
-            return f"the multi-token prediction layer {layer[0][:-1]} is left out; only speculative decoding uses it"
+        if layer and 0 <= int(layer[1]) - self.config.num_hidden_layers < getattr(
+            self.config, _PREDICTION_LAYERS, 0
+        ):
+            return (
+                f"the multi-token prediction layer {layer[0][:-1]} is left out; "
+                "only speculative decoding uses it"
+            )
         return None
 
     def saved_config(self, fields: dict[str, Any]) -> dict[str, Any]:
         fields = dict(fields)
-        if fields.pop("num_mtp_layers", 0) or fields.get(_PREDICTION_LAYERS):  # transformers reads both names
+        # transformers reads both names.
+        if fields.pop("num_mtp_layers", 0) or fields.get(_PREDICTION_LAYERS):
             warnings.warn(
-                f"the saved model has no multi-token prediction layer, and its config says {_PREDICTION_LAYERS}=0; "
+                "the saved model has no multi-token prediction layer, "
+                f"and its config says {_PREDICTION_LAYERS}=0; "
                 "the original checkpoint has that layer, untrained by this run",
                 stacklevel=1,
             )

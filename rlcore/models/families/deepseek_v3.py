@@ -44,7 +44,10 @@ class DeepseekV3(SigmoidMoe):
     def settings(self) -> dict[str, Any]:
         config, rope = self.config, self.config.rope_parameters
         refuse(
-            {"num_key_value_heads unlike num_attention_heads": config.num_key_value_heads != config.num_attention_heads}
+            {
+                "num_key_value_heads unlike num_attention_heads": config.num_key_value_heads
+                != config.num_attention_heads
+            }
         )
         scale = self.head_size**-0.5
         if rope["rope_type"] != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
@@ -62,11 +65,16 @@ class DeepseekV3(SigmoidMoe):
             spec,
             module=_latent_attention(),
             params=spec.params | {"sizes": self.config},
-            submodules=dataclasses.replace(spec.submodules, linear_qkv=nn.Identity, core_attention=CausalAttention),
+            submodules=dataclasses.replace(
+                spec.submodules, linear_qkv=nn.Identity, core_attention=CausalAttention
+            ),
         )
-        # Transformer Engine would have fused this norm with `linear_qkv`. Checkpoints name it alike either way.
+        # Transformer Engine would have fused this norm with `linear_qkv`. Checkpoints name it alike
+        # either way.
         layer.input_layernorm = Norm
-        layer.sharded_state_dict_keys_map["input_layernorm."] = "self_attention.linear_qkv.layer_norm_"
+        layer.sharded_state_dict_keys_map["input_layernorm."] = (
+            "self_attention.linear_qkv.layer_norm_"
+        )
 
 
 class _LatentNorm(Norm):
@@ -81,7 +89,9 @@ def _up_projection(inputs: int, outputs: int, config: Any, group: Any) -> nn.Mod
         from megatron.core.tensor_parallel import ColumnParallelLinear as Linear
 
     options = {"gather_output": False, "bias": False, "skip_bias_add": False, "is_expert": False}
-    return Linear(inputs, outputs, config=config, init_method=config.init_method, tp_group=group, **options)
+    return Linear(
+        inputs, outputs, config=config, init_method=config.init_method, tp_group=group, **options
+    )
 
 
 @functools.cache
@@ -91,10 +101,12 @@ def _latent_attention() -> type:
     from megatron.core.transformer.attention import SelfAttention
 
     class LatentAttention(SelfAttention):
-        """Megatron's ordinary attention, with queries, keys and values that come from low-rank latents.
+        """Megatron's ordinary attention, with queries, keys and values that come from low-rank
+        latents.
 
-        Megatron's `MLASelfAttention` makes its rotary table inside each layer, where a prefix tree's positions do not
-        reach. Here a head's rotated columns come first, so that they are the model's partial rotary embedding.
+        Megatron's `MLASelfAttention` makes its rotary table inside each layer, where a prefix
+        tree's positions do not reach. Here a head's rotated columns come first, so that they are
+        the model's partial rotary embedding.
         """
 
         def __init__(self, *args: Any, sizes: Any, **kwargs: Any) -> None:
@@ -112,16 +124,24 @@ def _latent_attention() -> type:
             if sizes.q_lora_rank is None:
                 self.q_proj = _up_projection(hidden, heads * self.key_hidden_size, config, group)
             else:
-                self.q_a_proj = ReplicatedLinear(config, hidden, sizes.q_lora_rank, sizes.attention_bias)
+                self.q_a_proj = ReplicatedLinear(
+                    config, hidden, sizes.q_lora_rank, sizes.attention_bias
+                )
                 self.q_a_layernorm = _LatentNorm(config, sizes.q_lora_rank)
-                self.q_b_proj = _up_projection(sizes.q_lora_rank, heads * self.key_hidden_size, config, group)
+                self.q_b_proj = _up_projection(
+                    sizes.q_lora_rank, heads * self.key_hidden_size, config, group
+                )
             self.kv_a_proj_with_mqa = ReplicatedLinear(
                 config, hidden, self._latent + self._rotated, sizes.attention_bias
             )
             self.kv_a_layernorm = _LatentNorm(config, self._latent)
-            self.kv_b_proj = _up_projection(self._latent, heads * (self._plain + self.val_hidden_size), config, group)
+            self.kv_b_proj = _up_projection(
+                self._latent, heads * (self._plain + self.val_hidden_size), config, group
+            )
 
-        def get_query_key_value_tensors(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
+        def get_query_key_value_tensors(
+            self, hidden: Tensor, *_: Any, **__: Any
+        ) -> tuple[Tensor, Tensor, Tensor]:
             heads, group = self.num_attention_heads_per_partition, self.pg_collection.tp
             if hasattr(self, "q_proj"):
                 query = self.q_proj(hidden)[0]
@@ -129,7 +149,9 @@ def _latent_attention() -> type:
                 query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(hidden)))[0]
             query = query.unflatten(2, (heads, -1)).roll(self._rotated, 3)
 
-            latent, rotated = self.kv_a_proj_with_mqa(hidden).split([self._latent, self._rotated], 2)
+            latent, rotated = self.kv_a_proj_with_mqa(hidden).split(
+                [self._latent, self._rotated], 2
+            )
             both = self.kv_b_proj(self.kv_a_layernorm(latent))[0].unflatten(2, (heads, -1))
             plain, value = both.split([self._plain, self.val_hidden_size], 3)
 
@@ -138,6 +160,10 @@ def _latent_attention() -> type:
                 rotated = tensor_parallel.gather_from_sequence_parallel_region(rotated, group=group)
             else:
                 rotated = tensor_parallel.copy_to_tensor_model_parallel_region(rotated, group=group)
-            return query, torch.cat([rotated[:, :, None].expand(-1, -1, heads, -1), plain], 3), value
+            return (
+                query,
+                torch.cat([rotated[:, :, None].expand(-1, -1, heads, -1), plain], 3),
+                value,
+            )
 
     return LatentAttention

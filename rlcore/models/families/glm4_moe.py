@@ -13,5 +13,8 @@ class Glm4Moe(SigmoidMoe):
     partial_rotary = True
 
     def settings(self) -> dict[str, Any]:
-        attention = {"add_qkv_bias": self.config.attention_bias, "qk_layernorm": self.config.use_qk_norm}
+        attention = {
+            "add_qkv_bias": self.config.attention_bias,
+            "qk_layernorm": self.config.use_qk_norm,
+        }
         return super().settings() | attention

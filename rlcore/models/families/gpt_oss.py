@@ -12,7 +12,10 @@ _QUICK_GELU_ALPHA = 1.702
 
 
 def _alternate_gate_and_up(parameter: Tensor) -> Tensor:
-    """Megatron has all rows of the gate, then all of up. The checkpoint has them as columns, in turns."""
+    """Megatron has all rows of the gate, then all of up.
+
+    The checkpoint has them as columns, in turns.
+    """
     return parameter.unflatten(0, (2, -1)).permute(*range(parameter.ndim, -1, -1))
 
 
@@ -24,11 +27,15 @@ class GptOss(Family):
         "self_attention.core_attention.softmax_offset": [StoredTensor("self_attn.sinks", 0)],
         "mlp.router.weight": [StoredTensor("mlp.router.weight")],
         "mlp.router.bias": [StoredTensor("mlp.router.bias")],
-        "mlp.experts.linear_fc1.weight": [StoredTensor("mlp.experts.gate_up_proj", 1, arrange=_alternate_gate_and_up)],
+        "mlp.experts.linear_fc1.weight": [
+            StoredTensor("mlp.experts.gate_up_proj", 1, arrange=_alternate_gate_and_up)
+        ],
         "mlp.experts.linear_fc1.bias": [
             StoredTensor("mlp.experts.gate_up_proj_bias", 0, arrange=_alternate_gate_and_up)
         ],
-        "mlp.experts.linear_fc2.weight": [StoredTensor("mlp.experts.down_proj", 0, arrange=Tensor.t)],
+        "mlp.experts.linear_fc2.weight": [
+            StoredTensor("mlp.experts.down_proj", 0, arrange=Tensor.t)
+        ],
         "mlp.experts.linear_fc2.bias": [StoredTensor("mlp.experts.down_proj_bias")],
     }
 

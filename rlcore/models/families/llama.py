@@ -16,5 +16,8 @@ class Llama(Family):
         return self.config.attention_bias
 
     def settings(self) -> dict[str, Any]:
-        biases = {"add_qkv_bias": self.config.attention_bias, "add_bias_linear": self.config.mlp_bias}
+        biases = {
+            "add_qkv_bias": self.config.attention_bias,
+            "add_bias_linear": self.config.mlp_bias,
+        }
         return super().settings() | biases

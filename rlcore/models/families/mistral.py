@@ -13,5 +13,6 @@ class Mistral(Family):
 
     def settings(self) -> dict[str, Any]:
         config, layer_types = self.config, getattr(self.config, "layer_types", None)
-        # With layer_types, transformers loads the folder as a Ministral, in which only some layers slide.
+        # With layer_types, transformers loads the folder as a Ministral, in which only some layers
+        # slide.
         return super().settings() | window_settings(config.sliding_window, layer_types)

@@ -17,4 +17,8 @@ class Qwen3(Family):
 
     def settings(self) -> dict[str, Any]:
         windows = window_settings(self.config.sliding_window, self.config.layer_types)
-        return super().settings() | windows | {"qk_layernorm": True, "add_qkv_bias": self.config.attention_bias}
+        return (
+            super().settings()
+            | windows
+            | {"qk_layernorm": True, "add_qkv_bias": self.config.attention_bias}
+        )

@@ -23,7 +23,10 @@ class Qwen3Moe(Family):
             return settings
 
         def is_sparse(layer: int) -> bool:
-            return layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
+            return (
+                layer not in config.mlp_only_layers
+                and (layer + 1) % config.decoder_sparse_step == 0
+            )
 
         sizes = {"experts": config.num_experts, "columns": config.moe_intermediate_size}
         settings |= expert_settings(config, **sizes, is_sparse=is_sparse)

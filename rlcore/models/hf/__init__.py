@@ -1,6 +1,12 @@
 """Hugging Face model folders: their config, weights and tokenizer, read and written."""
 
-from ._architecture import Architecture, check_divisible, check_routing, read_architecture, warn_of_ignored_fields
+from ._architecture import (
+    Architecture,
+    check_divisible,
+    check_routing,
+    read_architecture,
+    warn_of_ignored_fields,
+)
 from ._fill import check_head, copy_weights, stays_tied, warn_of_unused_tensors
 from ._folder import ModelFolder, read_tokenizer_files
 from ._save import save_pretrained

@@ -37,7 +37,9 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
     from transformers import CONFIG_MAPPING, AutoConfig
 
     if model_type not in CONFIG_MAPPING:
-        raise ValueError(f"transformers has no config class for {model_type!r}; add one with AutoConfig.register")
+        raise ValueError(
+            f"transformers has no config class for {model_type!r}; add one with AutoConfig.register"
+        )
     _check_stored(stored)
     # This fills in each family's defaults and renames old keys, in place.
     config: Any = AutoConfig.for_model(**copy.deepcopy(stored))
@@ -52,7 +54,13 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
         scale = 1.0
     sizes = (config.vocab_size, config.max_position_embeddings)
     return Architecture(
-        family, settings, *sizes, config.tie_word_embeddings, config.rope_parameters, frequencies, scale
+        family,
+        settings,
+        *sizes,
+        config.tie_word_embeddings,
+        config.rope_parameters,
+        frequencies,
+        scale,
     )
 
 
@@ -63,7 +71,10 @@ def _read_rope(family: Family) -> tuple[torch.Tensor, float]:
     rope = family.config.rope_parameters
     if rope["rope_type"] != "default":
         return ROPE_INIT_FUNCTIONS[rope["rope_type"]](family.config)
-    size = int((getattr(family.config, "head_dim", None) or family.head_size) * rope.get("partial_rotary_factor", 1))
+    size = int(
+        (getattr(family.config, "head_dim", None) or family.head_size)
+        * rope.get("partial_rotary_factor", 1)
+    )
     return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
 
 
@@ -72,11 +83,16 @@ def _check_stored(stored: dict[str, Any]) -> None:
     per_layer = (stored.get("per_layer_config") or {}).values()
     rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
     if stored.get("quantization_config"):
-        raise ValueError("quantization_config is not supported; dequantize the model with transformers, and save it")
+        raise ValueError(
+            "quantization_config is not supported; dequantize the model with transformers, "
+            "and save it"
+        )
     refuse(
         {
             "configuration_files": stored.get("configuration_files"),
-            "per_layer_config": any(value != stored.get(name) for layer in per_layer for name, value in layer.items()),
+            "per_layer_config": any(
+                value != stored.get(name) for layer in per_layer for name, value in layer.items()
+            ),
             "rope_parameters by layer type": isinstance(rope, dict) and "full_attention" in rope,
         }
     )
@@ -85,11 +101,14 @@ def _check_stored(stored: dict[str, Any]) -> None:
 def _check_supported(family: Family, settings: dict[str, Any]) -> None:
     """What any family's config may say, whether or not the family has looked at it."""
     config, rope = family.config, family.config.rope_parameters
-    known = {"full_attention", "sliding_attention"} if "window_size" in settings else {"full_attention"}
+    known = (
+        {"full_attention", "sliding_attention"} if "window_size" in settings else {"full_attention"}
+    )
     layer_types = set(getattr(config, "layer_types", None) or ()) - known
     refuse(
         {
-            "sliding_attention in layer_types, with no sliding window,": "sliding_attention" in layer_types,
+            "sliding_attention in layer_types, with no sliding window,": "sliding_attention"
+            in layer_types,
             f"layer_types={sorted(layer_types)}": layer_types,
             "bidirectional attention (is_causal)": not getattr(config, "is_causal", True),
             f"rope_type={rope['rope_type']!r}": rope["rope_type"] not in _ROPE_TYPES,
@@ -101,28 +120,41 @@ def _check_supported(family: Family, settings: dict[str, Any]) -> None:
 
 
 def warn_of_ignored_fields(stored: dict[str, Any], architecture: Architecture) -> None:
-    """Fields that transformers' forward pass ignores as rlcore does, but that it heeds elsewhere."""
+    """Fields that transformers' forward pass ignores as rlcore does, but that it heeds
+    elsewhere.
+    """
     if any(name.startswith("AutoModel") for name in stored.get("auto_map") or ()):
-        warnings.warn("auto_map is ignored: rlcore does not run a checkpoint's own code", stacklevel=1)
+        warnings.warn(
+            "auto_map is ignored: rlcore does not run a checkpoint's own code", stacklevel=1
+        )
     config = architecture.family.config
     if getattr(config, "layer_types", None) or "window_size" in architecture.settings:
         return
     for name in ("sliding_window", "attention_chunk_size"):
         if getattr(config, name, None):
-            warnings.warn(f"{name} is ignored, though it limits the cache in transformers' generate", stacklevel=1)
+            warnings.warn(
+                f"{name} is ignored, though it limits the cache in transformers' generate",
+                stacklevel=1,
+            )
 
 
 def head_takes_bias(stored: dict[str, Any]) -> bool:
     """Whether transformers gives this checkpoint's `score` layer a bias."""
-    per_sequence = any(name.endswith("ForSequenceClassification") for name in stored.get("architectures") or ())
+    per_sequence = any(
+        name.endswith("ForSequenceClassification") for name in stored.get("architectures") or ()
+    )
     return not per_sequence and stored.get("token_classification_bias", True)
 
 
 def check_routing(settings: dict[str, Any]) -> None:
     """Megatron refuses this too, but in the words of its command line."""
     other_router = settings.keys() & {"moe_router_score_function", "moe_router_load_balancing_type"}
-    if settings.get("moe_router_topk") == 1 and not (settings.get("moe_router_pre_softmax") or other_router):
-        raise ValueError("norm_topk_prob with num_experts_per_tok=1 is not supported: the router would not learn")
+    if settings.get("moe_router_topk") == 1 and not (
+        settings.get("moe_router_pre_softmax") or other_router
+    ):
+        raise ValueError(
+            "norm_topk_prob with num_experts_per_tok=1 is not supported: the router would not learn"
+        )
 
 
 def check_divisible(settings: dict[str, Any]) -> None:
@@ -132,7 +164,9 @@ def check_divisible(settings: dict[str, Any]) -> None:
             f"ep = {ep} shares out experts, but this model is dense; "
             "use ep=1, or pass expert_model_parallel_size=1 to load it beside an MoE model"
         )
-    stages = settings["pipeline_model_parallel_size"] * (settings["virtual_pipeline_model_parallel_size"] or 1)
+    stages = settings["pipeline_model_parallel_size"] * (
+        settings["virtual_pipeline_model_parallel_size"] or 1
+    )
     uneven = (
         "num_layers_in_first_pipeline_stage",
         "num_layers_in_last_pipeline_stage",
@@ -140,13 +174,26 @@ def check_divisible(settings: dict[str, Any]) -> None:
     )
     heads, key_heads = settings["num_attention_heads"], settings["num_query_groups"]
     if key_heads % tp and tp % key_heads:
-        raise ValueError(f"the model's {key_heads} key-value heads are not divisible by tp = {tp}, nor tp by them")
+        raise ValueError(
+            f"the model's {key_heads} key-value heads are not divisible by tp = {tp}, "
+            "nor tp by them"
+        )
     for what, size, parts, name in (
         ("attention heads", heads, tp, "tp"),
         ("rows of q, k and v", (heads + 2 * key_heads) * settings["kv_channels"], tp, "tp"),
         ("MLP columns", settings["ffn_hidden_size"], tp, "tp"),
-        ("columns of shared experts", settings.get("moe_shared_expert_intermediate_size") or 0, tp, "tp"),
-        ("layers", settings["num_layers"], 1 if any(map(settings.get, uneven)) else stages, "pp x vpp"),
+        (
+            "columns of shared experts",
+            settings.get("moe_shared_expert_intermediate_size") or 0,
+            tp,
+            "tp",
+        ),
+        (
+            "layers",
+            settings["num_layers"],
+            1 if any(map(settings.get, uneven)) else stages,
+            "pp x vpp",
+        ),
         ("experts", settings.get("num_moe_experts") or 1, ep, "ep"),
     ):
         if size % parts:

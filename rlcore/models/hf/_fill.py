@@ -1,4 +1,6 @@
-"""Fills a rank's parameters from a checkpoint, with transformers' rules for tied weights and heads."""
+"""Fills a rank's parameters from a checkpoint, with transformers' rules for tied
+weights and heads.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +19,19 @@ _NAMES_SHOWN = 6
 
 
 def stays_tied(folder: ModelFolder, dtype: torch.dtype) -> bool:
-    """For a config that ties the embeddings. As in transformers, two different tensors in the file overrule it."""
-    if EMBEDDING not in folder or LM_HEAD not in folder or folder.are_equal(EMBEDDING, LM_HEAD, dtype):
+    """For a config that ties the embeddings.
+
+    As in transformers, two different tensors in the file overrule it.
+    """
+    if (
+        EMBEDDING not in folder
+        or LM_HEAD not in folder
+        or folder.are_equal(EMBEDDING, LM_HEAD, dtype)
+    ):
         return True
-    warnings.warn(f"tie_word_embeddings is ignored: {folder.path} has an lm_head of its own", stacklevel=1)
+    warnings.warn(
+        f"tie_word_embeddings is ignored: {folder.path} has an lm_head of its own", stacklevel=1
+    )
     return False
 
 
@@ -32,9 +43,13 @@ def check_head(folder: ModelFolder, head: str, *, tied: bool) -> None:
             raise ValueError(f"{folder.path} is a classifier, with no {LM_HEAD}; pass head='value'")
         return
     if (labels := folder.shape("score.weight")[0]) != 1:
-        raise ValueError(f"{folder.path} is a classifier with num_labels={labels}, but a value head has one")
+        raise ValueError(
+            f"{folder.path} is a classifier with num_labels={labels}, but a value head has one"
+        )
     if "score.bias" in folder and not head_takes_bias(folder.config):
-        warnings.warn(f"rlcore uses the score.bias in {folder.path}, which transformers ignores", stacklevel=1)
+        warnings.warn(
+            f"rlcore uses the score.bias in {folder.path}, which transformers ignores", stacklevel=1
+        )
     if folder.config.get("classifier_dropout"):
         warnings.warn("classifier_dropout is ignored: a value head has no dropout", stacklevel=1)
 
@@ -56,19 +71,28 @@ def copy_weights(folder: ModelFolder, view: ModelView, *, tied: bool) -> None:
             continue
         assert expert is not None
         offset = stack.part * shape[0]
-        index[:1] = slice(expert, expert + 1), slice(index[0].start + offset, index[0].stop + offset)
+        index[:1] = (
+            slice(expert, expert + 1),
+            slice(index[0].start + offset, index[0].stop + offset),
+        )
         shape[:1] = max(folder.shape(stack.name)[0], expert + 1), stack.parts * shape[0]
         piece.fill(folder.read(stack.name, shape, index)[0])
 
 
 def warn_of_unused_tensors(folder: ModelFolder, family: Family, view: ModelView) -> None:
-    """transformers drops them too, but they may mean that the config is not the one the weights were trained under."""
+    """transformers drops them too, but they may mean that the config is not the one the weights
+    were trained under.
+    """
     unread = set.intersection(*gather_objects(folder.unread(), [view.pp]))
     # An unread lm_head is tied, or was replaced by a value head. Old files hold RoPE's frequencies.
-    unused = sorted(name for name in unread if name != LM_HEAD and not name.endswith("rotary_emb.inv_freq"))
+    unused = sorted(
+        name for name in unread if name != LM_HEAD and not name.endswith("rotary_emb.inv_freq")
+    )
     notes = {name: family.why_left_out(name) for name in unused}
     for note in dict.fromkeys(filter(None, notes.values())):
         warnings.warn(note, stacklevel=1)
     if unused := [name for name in unused if not notes[name]]:
         names = ", ".join(unused[:_NAMES_SHOWN]) + (", ..." if len(unused) > _NAMES_SHOWN else "")
-        warnings.warn(f"the model has no place for these tensors in {folder.path}: {names}", stacklevel=1)
+        warnings.warn(
+            f"the model has no place for these tensors in {folder.path}: {names}", stacklevel=1
+        )

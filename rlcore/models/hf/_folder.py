@@ -65,10 +65,16 @@ class ModelFolder:
             if not isinstance(name_or_path, str) or name_or_path.startswith(("/", ".", "~")):
                 raise FileNotFoundError(f"there is no model folder {name_or_path}")
             patterns = ["*.json", "model*.safetensors", "tokenization*.py", *_TOKENIZER_FILES]
-            self.path = Path(snapshot_download(name_or_path, allow_patterns=patterns, ignore_patterns="original/*"))
+            self.path = Path(
+                snapshot_download(
+                    name_or_path, allow_patterns=patterns, ignore_patterns="original/*"
+                )
+            )
         self.config = read_json(self.path / "config.json")
         if (self.path / "adapter_config.json").exists():
-            warnings.warn(f"rlcore ignores the adapter in {self.path}; merge it to use it", stacklevel=1)
+            warnings.warn(
+                f"rlcore ignores the adapter in {self.path}; merge it to use it", stacklevel=1
+            )
         self._tensors: dict[str, _TensorInfo] = {}
         self._identities: dict[Path, tuple[int, int]] = {}
         self._open: dict[Path, Any] = {}
@@ -76,13 +82,16 @@ class ModelFolder:
         self._read: set[str] = set()
         for file in self._weight_files():
             if not (self.path / file).exists():
-                raise FileNotFoundError(f"{self.path} has no {file}; rlcore reads safetensors weights only")
+                raise FileNotFoundError(
+                    f"{self.path} has no {file}; rlcore reads safetensors weights only"
+                )
             try:
                 handle = self._handle(self.path / file)
             except SafetensorError as error:
                 raise ValueError(f"{self.path / file} is damaged: {error}") from error
             for name in handle.keys():  # noqa: SIM118 (not a dict)
-                without_head = name.startswith(("embed_tokens.", "layers.", "norm."))  # as `AutoModel` saves
+                # `AutoModel` saves its tensors without the prefix.
+                without_head = name.startswith(("embed_tokens.", "layers.", "norm."))
                 lazy = handle.get_slice(name)
                 entry = _TensorInfo(self.path / file, name, lazy.get_shape(), lazy.get_dtype())
                 self._tensors[f"model.{name}" if without_head else name] = entry
@@ -101,24 +110,35 @@ class ModelFolder:
     def eos_token_ids(self) -> list[int]:
         """A chat model's generation config often has more of them than its config."""
         path = self.path / GENERATION_CONFIG
-        entries = [config.get("eos_token_id") for config in (self.config, read_json(path) if path.exists() else {})]
+        entries = [
+            config.get("eos_token_id")
+            for config in (self.config, read_json(path) if path.exists() else {})
+        ]
         ids = [own for entry in entries for own in (entry if isinstance(entry, list) else [entry])]
         return sorted({own for own in ids if isinstance(own, int)})
 
     def _weight_files(self) -> list[str]:
-        """In transformers' order: the file that the config names, else a single file, else the index."""
+        """In transformers' order: the file that the config names, else a single file, else the
+        index.
+        """
         sharded = (self.path / INDEX).exists() and not (self.path / "model.safetensors").exists()
-        file = self.config.get("transformers_weights") or (INDEX if sharded else "model.safetensors")
+        file = self.config.get("transformers_weights") or (
+            INDEX if sharded else "model.safetensors"
+        )
         if not file.endswith(".index.json"):
             return [file]
         weight_map = read_json(self.path / file).get("weight_map")
-        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        if not isinstance(weight_map, dict) or not all(
+            isinstance(name, str) for name in weight_map.values()
+        ):
             raise ValueError(f"{self.path / file} needs a 'weight_map' from tensors to file names")
         return sorted(set(weight_map.values()))
 
     @property
     def dtype(self) -> torch.dtype:
-        """As transformers' "auto": what the config says, or else what the weights are. float32 unless 16-bit."""
+        """As transformers' "auto": what the config says, or else what the weights are. float32
+        unless 16-bit.
+        """
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
         if stated is not None:
             return getattr(torch, stated) if stated in ("bfloat16", "float16") else torch.float32
@@ -136,7 +156,9 @@ class ModelFolder:
     def read(self, name: str, shape: list[int], index: list[slice]) -> Tensor:
         """A part of a tensor that must have this shape. It may be a view of the file."""
         if self.shape(name) != shape:
-            raise ValueError(f"tensor {name!r} is {self.shape(name)}, but config.json implies {shape}")
+            raise ValueError(
+                f"tensor {name!r} is {self.shape(name)}, but config.json implies {shape}"
+            )
         self._read.add(name)
         # A mapped file's pages count as this process's memory until it is closed.
         touched = (index[0].stop - index[0].start) * math.prod(shape[1:])
@@ -146,11 +168,15 @@ class ModelFolder:
         entry = self._tensors[name]
         stored = self._handle(entry.file).get_slice(entry.key)[tuple(index)]
         if not stored.is_floating_point():
-            raise ValueError(f"tensor {name!r} is {stored.dtype}; quantized weights are not supported")
+            raise ValueError(
+                f"tensor {name!r} is {stored.dtype}; quantized weights are not supported"
+            )
         return stored
 
     def unread(self) -> set[str]:
-        """With * for an expert's number, so that the ranks of a pipeline stage give the same answer."""
+        """With * for an expert's number, so that the ranks of a pipeline stage give the same
+        answer.
+        """
 
         def any_expert(names: Any) -> set[str]:
             return {re.sub(r"\.experts\.\d+\.", ".experts.*.", name) for name in names}
@@ -161,12 +187,22 @@ class ModelFolder:
         shape = self.shape(name)
         if shape != self.shape(other):
             return False
-        blocks = (slice(row, min(row + _ROWS_AT_ONCE, shape[0])) for row in range(0, shape[0], _ROWS_AT_ONCE))
-        return all(torch.equal(*(self.read(own, shape, [rows]).to(dtype) for own in (name, other))) for rows in blocks)
+        blocks = (
+            slice(row, min(row + _ROWS_AT_ONCE, shape[0]))
+            for row in range(0, shape[0], _ROWS_AT_ONCE)
+        )
+        return all(
+            torch.equal(*(self.read(own, shape, [rows]).to(dtype) for own in (name, other)))
+            for rows in blocks
+        )
 
     def sample_checksum(self, dtype: torch.dtype) -> int:
-        """Of one row of each attention layer, which is enough to tell two steps of a training run apart."""
-        stored = [self._tensors[name] for name in sorted(self._tensors) if name.endswith("o_proj.weight")]
+        """Of one row of each attention layer, which is enough to tell two steps of a training run
+        apart.
+        """
+        stored = [
+            self._tensors[name] for name in sorted(self._tensors) if name.endswith("o_proj.weight")
+        ]
         rows = [self._handle(info.file).get_slice(info.key)[:1] for info in stored]
         return digest(*(row.to(dtype).float().numpy() for row in rows))
 
@@ -180,5 +216,7 @@ def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
     """By their paths within the folder. A tokenizer with code of its own brings that along."""
     configs = list_tokenizer_files(folder, ("config.json", "tokenizer_config.json"))
     has_code = any(b'"AutoTokenizer"' in (folder / name).read_bytes() for name in configs)
-    names = list_tokenizer_files(folder, (*_TOKENIZER_FILES, "*.py") if has_code else _TOKENIZER_FILES)
+    names = list_tokenizer_files(
+        folder, (*_TOKENIZER_FILES, "*.py") if has_code else _TOKENIZER_FILES
+    )
     return {name: (folder / name).read_bytes() for name in sorted(names)}

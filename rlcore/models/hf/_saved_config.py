@@ -1,4 +1,6 @@
-"""The config.json under which transformers computes what a model does, or a refusal if there is none."""
+"""The config.json under which transformers computes what a model does, or a refusal if there is
+none.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +26,15 @@ _FREE_SETTINGS = (
 
 
 def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
-    """The config that the model was loaded from, with the overrides that transformers has a field for."""
+    """The config that the model was loaded from, with the overrides that transformers has a field
+    for.
+    """
     config, loaded = view.config, read_architecture(stored).settings
-    saved = {name: value for name, value in stored.items() if name not in ("torch_dtype", "transformers_weights")}
+    saved = {
+        name: value
+        for name, value in stored.items()
+        if name not in ("torch_dtype", "transformers_weights")
+    }
     saved["dtype"] = str(config.params_dtype).removeprefix("torch.")
     # The model ran as transformers' own class does, whatever code came with the checkpoint.
     if "AutoTokenizer" in (code := saved.pop("auto_map", None) or {}):
@@ -47,14 +55,17 @@ def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
     if lost := _lost_settings(config, architecture):
         family = architecture.family.class_name
         raise ValueError(
-            f"transformers' {family} has no counterpart of {', '.join(lost)}, so it would be another model"
+            f"transformers' {family} has no counterpart of {', '.join(lost)}, "
+            "so it would be another model"
         )
     _check_modules(view, architecture)
     return architecture.family.saved_config(saved)
 
 
 def _lost_settings(config: Any, architecture: Architecture) -> list[str]:
-    lost = settings_in_use(config, [name for name in CHANGE_THE_FUNCTION if name not in architecture.settings])
+    lost = settings_in_use(
+        config, [name for name in CHANGE_THE_FUNCTION if name not in architecture.settings]
+    )
     for name, wanted in architecture.settings.items():
         value = getattr(config, name)
         if name == "moe_layer_freq" and isinstance(value, int):
@@ -62,13 +73,18 @@ def _lost_settings(config: Any, architecture: Architecture) -> list[str]:
         if name not in _FREE_SETTINGS and value != wanted:
             lost.append(f"{name}={getattr(value, '__name__', value)!r}")
     balancing = config.moe_router_load_balancing_type
-    if config.num_moe_experts and any(kind in balancing for kind in ("sinkhorn", "quantile_balancing")):
-        lost.append(f"moe_router_load_balancing_type={balancing!r}")  # these choose the experts, and add no loss
+    if config.num_moe_experts and any(
+        kind in balancing for kind in ("sinkhorn", "quantile_balancing")
+    ):
+        # These choose the experts, and add no loss.
+        lost.append(f"moe_router_load_balancing_type={balancing!r}")
     return lost
 
 
 def _check_modules(view: ModelView, architecture: Architecture) -> None:
-    """Modules copy some settings when they are built, so a later change to either side parts the two."""
+    """Modules copy some settings when they are built, so a later change to either side parts the
+    two.
+    """
     config = view.config
     if len(view.chunks) != (config.virtual_pipeline_model_parallel_size or 1):
         raise ValueError(f"save_pretrained needs all of the model's chunks, not {len(view.chunks)}")
@@ -76,13 +92,29 @@ def _check_modules(view: ModelView, architecture: Architecture) -> None:
         frequencies = getattr(module, "inv_freq", None)
         for name, changed in (
             ("layernorm_epsilon", type(module) is Norm and module.eps != config.layernorm_epsilon),
-            ("moe_router_topk", getattr(module, "topk", config.moe_router_topk) != config.moe_router_topk),
-            ("seq_len_interpolation_factor", getattr(module, "seq_len_interpolation_factor", None) is not None),
-            ("num_layers", hasattr(module, "num_layers_per_pipeline_rank") and _lacks_layers(module)),
-            ("inv_freq", frequencies is not None and not frequencies.cpu().equal(architecture.inverse_frequencies)),
+            (
+                "moe_router_topk",
+                getattr(module, "topk", config.moe_router_topk) != config.moe_router_topk,
+            ),
+            (
+                "seq_len_interpolation_factor",
+                getattr(module, "seq_len_interpolation_factor", None) is not None,
+            ),
+            (
+                "num_layers",
+                hasattr(module, "num_layers_per_pipeline_rank") and _lacks_layers(module),
+            ),
+            (
+                "inv_freq",
+                frequencies is not None
+                and not frequencies.cpu().equal(architecture.inverse_frequencies),
+            ),
         ):
             if changed:
-                raise ValueError(f"{name} was changed after loading, so the saved config would not describe the model")
+                raise ValueError(
+                    f"{name} was changed after loading, "
+                    "so the saved config would not describe the model"
+                )
 
 
 def _lacks_layers(block: Any) -> bool:
@@ -105,16 +137,23 @@ def describe_value_head(config: dict[str, Any], *, has_bias: bool) -> dict[str, 
 
     family = FAMILIES[config["model_type"]].class_name
     if not hasattr(transformers, family + "ForTokenClassification"):
-        warnings.warn(f"transformers has no {family}ForTokenClassification, so only rlcore can load this", stacklevel=1)
+        warnings.warn(
+            f"transformers has no {family}ForTokenClassification, so only rlcore can load this",
+            stacklevel=1,
+        )
     config = {name: value for name, value in config.items() if name != "num_labels"}
     if len(config.get("id2label") or ()) != 1:
         config |= {"id2label": {"0": "value"}, "label2id": {"value": 0}, "problem_type": None}
-    if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+    if any(
+        name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()
+    ):
         if not has_bias:
             return config | {"architectures": [family + "ForSequenceClassification"]}
         warnings.warn(
-            f"the value head's bias is not zero, and {family}ForSequenceClassification has none, so the model is saved "
-            f"as {family}ForTokenClassification; to keep its class, freeze output_layer.bias before training",
+            f"the value head's bias is not zero, and {family}ForSequenceClassification has none, "
+            "so the model is saved "
+            f"as {family}ForTokenClassification; to keep its class, "
+            "freeze output_layer.bias before training",
             stacklevel=1,
         )
     return config | {

@@ -38,50 +38,69 @@ class Factor(NamedTuple):
 
 
 class Adapter(nn.Module):
-    """Adds `scale * B @ A @ x` to some projections of one fused layer. As in PEFT, each has its own A and B.
+    """Adds `scale * B @ A @ x` to some projections of one fused layer.
 
-    The factor on the side that tensor parallelism cuts is cut alike, and the other is whole on every rank. So only
-    `A @ x`, which is narrow, is exchanged. The factors are this module's own parameters, since under
-    `overlap_param_gather` DDP waits for just those of each module that is called.
+    As in PEFT, each has its own A and B.
+
+    The factor on the side that tensor parallelism cuts is cut alike, and the other is whole on
+    every rank. So only `A @ x`, which is narrow, is exchanged. The factors are this module's own
+    parameters, since under `overlap_param_gather` DDP waits for just those of each module that is
+    called.
     """
 
     def __init__(self, linear: FusedLinear, sizes: Mapping[str, LoraSize], group: Group) -> None:
         super().__init__()
         self.prefix, self.group, self.splits_input = linear.prefix, group, linear.splits_input
         self.rows, self.blocks = linear.rows, linear.blocks
-        self.sizes = {name: sizes[self.prefix + name] for name in self.rows if self.prefix + name in sizes}
+        self.sizes = {
+            name: sizes[self.prefix + name] for name in self.rows if self.prefix + name in sizes
+        }
         self.sequence_parallel = bool(linear.layer.sequence_parallel)
         self.enabled = True
         for name, size in self.sizes.items():
             rows, columns = linear.whole_shape(name, group_size(group))
-            # PEFT's distribution, drawn whole and seeded by name, so that neither layout nor release matters.
+            # PEFT's distribution, drawn whole and seeded by name, so that neither layout nor
+            # release matters.
             generator = torch.Generator().manual_seed(zlib.crc32((self.prefix + name).encode()))
-            a, bound = torch.empty(size.rank, columns, dtype=torch.float32, device="cpu"), 1 / math.sqrt(columns)
-            self._add_factor(name, "A", a.uniform_(-bound, bound, generator=generator), linear.layer.weight)
+            a, bound = (
+                torch.empty(size.rank, columns, dtype=torch.float32, device="cpu"),
+                1 / math.sqrt(columns),
+            )
+            self._add_factor(
+                name, "A", a.uniform_(-bound, bound, generator=generator), linear.layer.weight
+            )
             self._add_factor(name, "B", a.new_zeros(rows, size.rank), linear.layer.weight)
 
     def _cut_dim(self, letter: str) -> int | None:
         return {"A": 1}.get(letter) if self.splits_input else {"B": 0}.get(letter)
 
     def own_part(self, whole: Tensor, dim: int | None) -> Tensor:
-        return whole if dim is None else whole.chunk(group_size(self.group), dim)[group_rank(self.group)]
+        return (
+            whole
+            if dim is None
+            else whole.chunk(group_size(self.group), dim)[group_rank(self.group)]
+        )
 
     def _add_factor(self, name: str, letter: str, whole: Tensor, like: Tensor) -> None:
         dim = self._cut_dim(letter)
         own = self.own_part(whole, dim)
         parameter = nn.Parameter(like.new_empty(own.shape).copy_(own))
         vars(parameter).update(
-            tensor_model_parallel=dim is not None,  # the gradient norm counts the others on one rank only
+            # The gradient norm counts a whole factor on one rank only.
+            tensor_model_parallel=dim is not None,
             partition_dim=-1 if dim is None else dim,
             partition_stride=1,
-            sequence_parallel=dim is None and self.sequence_parallel,  # each rank saw part of the tokens: sum
+            # Each rank saw a part of the tokens, so their gradients are summed.
+            sequence_parallel=dim is None and self.sequence_parallel,
         )
         self.register_parameter(f"{name}_{letter}", parameter)
 
     def factors(self) -> list[Factor]:
         return [
             Factor(
-                f"{self.prefix}{name}.lora_{letter}.weight", getattr(self, f"{name}_{letter}"), self._cut_dim(letter)
+                f"{self.prefix}{name}.lora_{letter}.weight",
+                getattr(self, f"{name}_{letter}"),
+                self._cut_dim(letter),
             )
             for name in self.sizes
             for letter in "AB"
@@ -90,7 +109,9 @@ class Adapter(nn.Module):
     @property
     def checkpoint_settings(self) -> dict[str, float]:
         """What `load_checkpoint` compares besides the tensors' shapes."""
-        return {ALPHA_KEY.format(self.prefix + name): size.alpha for name, size in self.sizes.items()}
+        return {
+            ALPHA_KEY.format(self.prefix + name): size.alpha for name, size in self.sizes.items()
+        }
 
     def delta(self, name: str) -> Tensor:
         """What it adds to this rank's part of a projection's weight, in float32."""
@@ -98,7 +119,10 @@ class Adapter(nn.Module):
         return (b * self.sizes[name].scale) @ a
 
     def fused_factors(self) -> tuple[Tensor, Tensor]:
-        """One A and one scaled B for the whole layer. Arranging B's rows is cheaper than arranging the outputs."""
+        """One A and one scaled B for the whole layer.
+
+        Arranging B's rows is cheaper than arranging the outputs.
+        """
         a = [getattr(self, f"{name}_A") for name in self.sizes]
         b = {name: getattr(self, f"{name}_B") * size.scale for name, size in self.sizes.items()}
         if len(self.rows) == 1:
@@ -118,10 +142,14 @@ class Adapter(nn.Module):
     def forward(self, layer_input: Tensor, layer_output: Tensor) -> Tensor:
         a, b = self.fused_factors()
         narrow = self._exchange(nn.functional.linear(layer_input, a))
-        return torch.addmm(layer_output.flatten(0, -2), narrow.flatten(0, -2), b.T).view(layer_output.shape)
+        return torch.addmm(layer_output.flatten(0, -2), narrow.flatten(0, -2), b.T).view(
+            layer_output.shape
+        )
 
     def _exchange(self, narrow: Tensor) -> Tensor:
-        """Does to `A @ x` what a row-parallel layer does to its output, or a column-parallel one to its input."""
+        """Does to `A @ x` what a row-parallel layer does to its output, or a column-parallel one to
+        its input.
+        """
         if group_size(self.group) == 1:
             return narrow
         from megatron.core import tensor_parallel as tp
@@ -134,13 +162,20 @@ class Adapter(nn.Module):
             return tp.gather_from_sequence_parallel_region(narrow, group=self.group)
         return tp.copy_to_tensor_model_parallel_region(narrow, group=self.group)
 
-    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
-        """Megatron would stack all layers' tensors, but layers may differ in their adapters, so each has a key."""
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+    ) -> dict[str, Any]:
+        """Megatron would stack all layers' tensors, but layers may differ in their adapters, so
+        each has a key.
+        """
         from megatron.core.transformer import utils
 
         state = self.state_dict(keep_vars=True)
         dims = {name: dim for name in state if (dim := self._cut_dim(name[-1])) is not None}
-        groups = {"tp_group": self.group, "dp_cp_group": utils.ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"]}
+        groups = {
+            "tp_group": self.group,
+            "dp_cp_group": utils.ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
+        }
         sharded = utils.make_sharded_tensors_for_checkpoint(state, prefix, dims, **groups)
         for name, factor in zip(state, self.factors()):
             sharded[prefix + name].key = prefix + factor.name

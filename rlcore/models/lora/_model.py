@@ -31,9 +31,15 @@ def survey(view: ModelView) -> Survey:
         view.check_resident(training=False)
         tp = group_size(view.tp)
         shapes = ranks.gather(
-            {x.prefix + name: x.whole_shape(name, tp) for x in fused_linears(view) for name in x.rows}
+            {
+                x.prefix + name: x.whole_shape(name, tp)
+                for x in fused_linears(view)
+                for name in x.rows
+            }
         )
-        sizes = ranks.gather({x.prefix + name: size for x in view.adapters() for name, size in x.sizes.items()})
+        sizes = ranks.gather(
+            {x.prefix + name: size for x in view.adapters() for name, size in x.sizes.items()}
+        )
         value_heads = ranks.gather(view.has_value_head)
     return Survey(
         {name: shape for of_rank in shapes for name, shape in of_rank.items()},
@@ -43,11 +49,13 @@ def survey(view: ModelView) -> Survey:
 
 
 def add_lora(model: Any, *, rank: int, alpha: float, targets: Iterable[str] | None = None) -> None:
-    """`peft.get_peft_model`, in place: adds `alpha / rank * B @ A` to projections, and freezes the base model.
+    """`peft.get_peft_model`, in place: adds `alpha / rank * B @ A` to projections, and freezes the
+    base model.
 
-    Every rank of the model must call it, before `wrap_ddp`. A target is the end of a Hugging Face module's name, such
-    as "q_proj" or "layers.0.mlp.up_proj". By default, all attention and dense MLP projections are. Experts are refused.
-    B starts at zero, and A at values that depend on neither the layout nor any seed. A value head goes on training.
+    Every rank of the model must call it, before `wrap_ddp`. A target is the end of a Hugging Face
+    module's name, such as "q_proj" or "layers.0.mlp.up_proj". By default, all attention and dense
+    MLP projections are. Experts are refused. B starts at zero, and A at values that depend on
+    neither the layout nor any seed. A value head goes on training.
     """
     view = view_or_raise(model)
     found = survey(view)
@@ -57,7 +65,9 @@ def add_lora(model: Any, *, rank: int, alpha: float, targets: Iterable[str] | No
         check_positive("alpha", alpha)
         if found.sizes:
             raise ValueError("the model already has adapters")
-        names = list(found.shapes) if targets is None else _select(view, targets, list(found.shapes))
+        names = (
+            list(found.shapes) if targets is None else _select(view, targets, list(found.shapes))
+        )
         ranks.compare({"rank": int(rank), "alpha": float(alpha), "the list of targets": names})
 
     install(view, dict.fromkeys(names, LoraSize(int(rank), float(alpha))))
@@ -77,7 +87,9 @@ def _select(view: ModelView, targets: Iterable[str], projections: list[str]) -> 
             )
         if not any(ends_with(name, [target]) for name in projections):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in projections))
-            raise ValueError(f"the target {target!r} names no projection that can take an adapter: {known}")
+            raise ValueError(
+                f"the target {target!r} names no projection that can take an adapter: {known}"
+            )
     return [name for name in projections if ends_with(name, targets)]
 
 
@@ -95,7 +107,8 @@ def install(view: ModelView, sizes: Mapping[str, LoraSize]) -> None:
 
     for core in view.cores:
         record_of(core).has_lora = True
-        core.config.moe_router_bias_update_rate = 0.0  # an expert bias is part of the base, though no parameter
+        # An expert bias is part of the base, though no parameter.
+        core.config.moe_router_bias_update_rate = 0.0
         for name, parameter in core.named_parameters():
             if not (view.has_value_head and name.startswith("output_layer.")):
                 parameter.requires_grad_(False)
@@ -108,9 +121,11 @@ def install(view: ModelView, sizes: Mapping[str, LoraSize]) -> None:
 
 @contextlib.contextmanager
 def without_lora(model: Any) -> Iterator[None]:
-    """PEFT's `disable_adapter`: inside, the model scores, generates and exports as its base does, and cannot train.
+    """PEFT's `disable_adapter`: inside, the model scores, generates and exports as its base does,
+    and cannot train.
 
-    It makes no collective, but the ranks of a replica must all be inside or all outside. A value head stays as it is.
+    It makes no collective, but the ranks of a replica must all be inside or all outside. A value
+    head stays as it is.
     """
     view = ModelView(model)
     if not view.record.has_lora:

@@ -11,11 +11,12 @@ from typing import Any
 from ..._checks import check_choice, check_int, check_positive, check_type
 from ._adapter import LoraSize
 
-_HONOURED = """peft_type r lora_alpha use_rslora rank_pattern alpha_pattern target_modules exclude_modules
-    layers_to_transform layers_pattern lora_dropout bias modules_to_save init_lora_weights task_type"""
+_HONOURED = """peft_type r lora_alpha use_rslora rank_pattern alpha_pattern target_modules
+    exclude_modules layers_to_transform layers_pattern lora_dropout bias modules_to_save
+    init_lora_weights task_type"""
 # These say where the adapter came from, or matter only beside a field that is refused.
-_WITHOUT_EFFECT = """auto_mapping peft_version base_model_name_or_path revision inference_mode runtime_config
-    megatron_core qalora_group_size eva_config ensure_weight_tying"""
+_WITHOUT_EFFECT = """auto_mapping peft_version base_model_name_or_path revision inference_mode
+    runtime_config megatron_core qalora_group_size eva_config ensure_weight_tying"""
 # The other ways to start, such as PiSSA's, change the base weights or how the adapter trains.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _HEADS = ("score", "classifier")  # PEFT lists both for any classifier
@@ -26,7 +27,10 @@ def ends_with(module: str, targets: Iterable[str]) -> bool:
 
 
 def read_sizes(config: Mapping[str, Any], projections: Iterable[str]) -> dict[str, LoraSize]:
-    """Of those projections that the config adapts. A field that is in use and unknown here is refused."""
+    """Of those projections that the config adapts.
+
+    A field that is in use and unknown here is refused.
+    """
     _check_fields(config)
     sizes = {}
     for name in projections:
@@ -38,7 +42,9 @@ def read_sizes(config: Mapping[str, Any], projections: Iterable[str]) -> dict[st
             check_int("r", rank)
             check_positive("lora_alpha", alpha)
             # rsLoRA divides by the root of the rank.
-            sizes[name] = LoraSize(rank, alpha * math.sqrt(rank) if config.get("use_rslora") else float(alpha))
+            sizes[name] = LoraSize(
+                rank, alpha * math.sqrt(rank) if config.get("use_rslora") else float(alpha)
+            )
     return sizes
 
 
@@ -54,7 +60,10 @@ def _check_fields(config: Mapping[str, Any]) -> None:
     check_type("use_rslora", config.get("use_rslora"), bool, optional=True)
     check_type("modules_to_save", config.get("modules_to_save"), list, optional=True)
     if others := [name for name in config.get("modules_to_save") or () if name not in _HEADS]:
-        raise ValueError(f"modules_to_save={others} is not supported; only a value head, 'score', can be saved whole")
+        raise ValueError(
+            f"modules_to_save={others} is not supported; only a value head, 'score', "
+            "can be saved whole"
+        )
     if not config.get("target_modules"):
         raise ValueError("target_modules is missing")
 
@@ -69,7 +78,9 @@ def _matches(config: Mapping[str, Any], field: str, module: str) -> bool:
 
 
 def _is_target(config: Mapping[str, Any], module: str) -> bool:
-    if _matches(config, "exclude_modules", module) or not _matches(config, "target_modules", module):
+    if _matches(config, "exclude_modules", module) or not _matches(
+        config, "target_modules", module
+    ):
         return False
     targets, layers = config["target_modules"], config.get("layers_to_transform")
     if layers in (None, []) or isinstance(targets, str) or module in targets:
@@ -79,26 +90,39 @@ def _is_target(config: Mapping[str, Any], module: str) -> bool:
 
 
 def _look_up(config: Mapping[str, Any], module: str, field: str, patterns_field: str) -> Any:
-    """The first pattern that matches the end of the name wins. PEFT's default is 8 for both fields."""
+    """The first pattern that matches the end of the name wins.
+
+    PEFT's default is 8 for both fields.
+    """
     patterns = config.get(patterns_field) or {}
     check_type(patterns_field, patterns, dict)
-    matching = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    matching = (
+        value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)
+    )
     return next(matching, config.get(field, 8))
 
 
-def describe(sizes: Mapping[str, LoraSize], projections: Collection[str], *, experts: bool) -> dict[str, Any]:
+def describe(
+    sizes: Mapping[str, LoraSize], projections: Collection[str], *, experts: bool
+) -> dict[str, Any]:
     """The fields that `read_sizes` turns back into `sizes`."""
     usual = statistics.mode(sizes.values())
     targets = sorted({name.rpartition(".")[2] for name in sizes})
     also_names_experts = experts and any(".mlp." in name for name in sizes)
-    if also_names_experts or any(ends_with(name, targets) and name not in sizes for name in projections):
+    if also_names_experts or any(
+        ends_with(name, targets) and name not in sizes for name in projections
+    ):
         targets = sorted(sizes)
     return {
         "peft_type": "LORA",
         "r": usual.rank,
         "lora_alpha": int(usual.alpha) if usual.alpha.is_integer() else usual.alpha,
         "target_modules": targets,
-        "rank_pattern": {name: size.rank for name, size in sorted(sizes.items()) if size.rank != usual.rank},
-        "alpha_pattern": {name: size.alpha for name, size in sorted(sizes.items()) if size.alpha != usual.alpha},
+        "rank_pattern": {
+            name: size.rank for name, size in sorted(sizes.items()) if size.rank != usual.rank
+        },
+        "alpha_pattern": {
+            name: size.alpha for name, size in sorted(sizes.items()) if size.alpha != usual.alpha
+        },
         "bias": "none",
     }

@@ -1,4 +1,6 @@
-"""Whole tensors under Hugging Face names, from any layout, gathered in buckets with a few collectives each."""
+"""Whole tensors under Hugging Face names, from any layout, gathered in buckets with a few
+collectives each.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +14,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._checks import check_type
-from ..._distributed import Bucket, Group, collectively, default_bucket_bytes, gather_objects, group_rank, group_size
+from ..._distributed import (
+    Bucket,
+    Group,
+    collectively,
+    default_bucket_bytes,
+    gather_objects,
+    group_rank,
+    group_size,
+)
 from ..._megatron import ModelView, view_or_raise
 from ..._megatron.step import gather_parameters
 from ..._memory import as_bytes
 from ._listing import Part, Whole, compare_models, is_tied, list_parts, list_pieces, list_wholes
 from ._naming import LM_HEAD, Piece
 
-_LEAST_TENSORS = 8  # in a full bucket. Larger ones go alone, since packing them costs more than it saves.
+# A full bucket has at least this many tensors. Packing larger ones costs more than it saves.
+_LEAST_TENSORS = 8
 
 
 class Planned(NamedTuple):
@@ -34,13 +45,16 @@ class Planned(NamedTuple):
 
 
 def export_weights(model: Any, *, stack_experts: bool = False) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors under the names of a Hugging Face checkpoint, in which each expert usually has its own.
+    """Whole tensors under the names of a Hugging Face checkpoint, in which each expert usually has
+    its own.
 
-    transformers stacks experts in memory. With `stack_experts`, the names and shapes are those of its model's
-    `named_parameters()`. Either way, a tied `lm_head` is left out and adapters are merged.
+    transformers stacks experts in memory. With `stack_experts`, the names and shapes are those of
+    its model's `named_parameters()`. Either way, a tied `lm_head` is left out and adapters are
+    merged.
 
-    Every rank of the model must iterate to the end, and each gets every tensor, as a copy on its device. A model whose
-    tensors are not laid out as its family's is refused. One that you built counts as a Llama or a Qwen.
+    Every rank of the model must iterate to the end, and each gets every tensor, as a copy on its
+    device. A model whose tensors are not laid out as its family's is refused. One that you built
+    counts as a Llama or a Qwen.
     """
     view = view_or_raise(model)
     plan = plan_buckets(view, default_bucket_bytes(view.device), stack_experts)
@@ -59,13 +73,23 @@ def exportable_pieces(view: ModelView) -> list[Piece]:
     return [piece for piece in list_pieces(view) if not (tied and piece.name == LM_HEAD)]
 
 
-def plan_buckets(view: ModelView, bucket_bytes: int, stack_experts: bool, **agreed: int) -> list[Planned]:
-    """The same buckets on every rank of the model. Only one with a single tensor may exceed `bucket_bytes`."""
+def plan_buckets(
+    view: ModelView, bucket_bytes: int, stack_experts: bool, **agreed: int
+) -> list[Planned]:
+    """The same buckets on every rank of the model.
+
+    Only one with a single tensor may exceed `bucket_bytes`.
+    """
 
     with collectively(view.all_ranks) as ranks:
         check_type("stack_experts", stack_experts, bool)
         pieces = exportable_pieces(view)
-        compare_models(ranks, view, pieces, {"stack_experts": stack_experts, "bucket_bytes": bucket_bytes, **agreed})
+        compare_models(
+            ranks,
+            view,
+            pieces,
+            {"stack_experts": stack_experts, "bucket_bytes": bucket_bytes, **agreed},
+        )
     gather_parameters(view.chunks)
 
     own = list(_fill_buckets(list_wholes(list_parts(view, pieces), stack_experts), bucket_bytes))
@@ -78,14 +102,17 @@ def plan_buckets(view: ModelView, bucket_bytes: int, stack_experts: bool, **agre
 
 
 def _fill_buckets(wholes: list[Whole], bucket_bytes: int) -> Iterator[tuple[Bucket, list[Part]]]:
-    kinds: dict[tuple[object, ...], list[Whole]] = {}  # neighbours of one kind share their collectives
+    # Neighbours of one kind share their collectives.
+    kinds: dict[tuple[object, ...], list[Whole]] = {}
     for whole in wholes:
         part = whole.parts[0]
         kinds.setdefault((part.piece.view.dtype, part.ep_rank, part.piece.group), []).append(whole)
     for dtype in dict.fromkeys(members[0].parts[0].piece.view.dtype for members in kinds.values()):
         bucket, room = Bucket(dtype, [], []), bucket_bytes
         parts: list[Part] = []
-        of_dtype = [whole for kind, members in kinds.items() if kind[0] == dtype for whole in members]
+        of_dtype = [
+            whole for kind, members in kinds.items() if kind[0] == dtype for whole in members
+        ]
         for whole in of_dtype:
             size = math.prod(whole.shape) * dtype.itemsize
             if size * _LEAST_TENSORS >= bucket_bytes:
@@ -103,20 +130,28 @@ def _fill_buckets(wholes: list[Whole], bucket_bytes: int) -> Iterator[tuple[Buck
 
 
 def assemble(view: ModelView, planned: Planned, *, may_alias: bool = False) -> Tensor:
-    """The bucket's flat data, on every rank of the model. With `may_alias`, it can be a parameter's own memory."""
+    """The bucket's flat data, on every rank of the model.
+
+    With `may_alias`, it can be a parameter's own memory.
+    """
     parts = planned.parts
     if may_alias and len(parts) == 1 and _is_whole_here(view, parts[0]):
         flat = parts[0].piece.value().contiguous().view(-1)
     else:
         flat, start = planned.bucket.empty(view.device), 0
-        for (ep_rank, group), members in itertools.groupby(parts, lambda part: (part.ep_rank, part.piece.group)):
+        for (ep_rank, group), members in itertools.groupby(
+            parts, lambda part: (part.ep_rank, part.piece.group)
+        ):
             run = list(members)
             sizes = [math.prod(part.shape) for part in run]
             region = flat[start : start + sum(sizes)]
             start += len(region)
             # 1. The ranks that hold these parts join their tensor-parallel shards.
             if ep_rank is None or ep_rank == group_rank(view.groups.ep):
-                targets = [target.view(part.shape) for target, part in zip(region.split_with_sizes(sizes), run)]
+                targets = [
+                    target.view(part.shape)
+                    for target, part in zip(region.split_with_sizes(sizes), run)
+                ]
                 _join_shards([part.piece for part in run], targets, group)
             # 2. Experts go to the other expert-parallel ranks.
             if ep_rank is not None:
@@ -145,7 +180,10 @@ def _join_shards(pieces: list[Piece], targets: list[Tensor], group: Group) -> No
         else:
             sizes = [place.numel() for place in places]
             message = places[0].new_empty(sum(sizes))
-            sections = [section.view(place.shape) for section, place in zip(message.split_with_sizes(sizes), places)]
+            sections = [
+                section.view(place.shape)
+                for section, place in zip(message.split_with_sizes(sizes), places)
+            ]
         if is_own:
             _copy_values(pieces, sections)
         _broadcast(message, rank, group)
@@ -156,7 +194,9 @@ def _join_shards(pieces: list[Piece], targets: list[Tensor], group: Group) -> No
 
 
 def _copy_values(pieces: list[Piece], sections: Sequence[Tensor]) -> None:
-    """Those that need no rearranging, such as thousands of experts, take one call and on a GPU a few launches."""
+    """Those that need no rearranging, such as thousands of experts, take one call and on a GPU a
+    few launches.
+    """
     targets, sources = [], []
     for piece, section in zip(pieces, sections):
         if piece.adapter is None and piece.view.shape == section.shape:
@@ -171,7 +211,11 @@ def _copy_values(pieces: list[Piece], sections: Sequence[Tensor]) -> None:
 def shard_of(whole: Tensor, piece: Piece, rank: int) -> Tensor:
     """What a rank of the piece's group holds of the whole tensor, less the vocabulary's padding."""
     start, stop = piece.span(rank)
-    return whole if stop - start == whole.shape[piece.dim] else whole.narrow(piece.dim, start, stop - start)
+    return (
+        whole
+        if stop - start == whole.shape[piece.dim]
+        else whole.narrow(piece.dim, start, stop - start)
+    )
 
 
 def _broadcast(data: Tensor, rank: int, group: Group) -> None:

@@ -1,4 +1,7 @@
-"""The whole tensors of a model, and which pieces make up each. Export and `load_weights` both start from this."""
+"""The whole tensors of a model, and which pieces make up each.
+
+Export and `load_weights` both start from this.
+"""
 
 from __future__ import annotations
 
@@ -32,12 +35,20 @@ class Whole(NamedTuple):
 
 
 def list_pieces(view: ModelView) -> list[Piece]:
-    """Refuses a model whose tensors do not mean what its family's do. Without a family, that is Llama or Qwen."""
+    """Refuses a model whose tensors do not mean what its family's do.
+
+    Without a family, that is Llama or Qwen.
+    """
     family = family_of(view)
     usual = family.settings() if family else {}
-    unusual = settings_in_use(view.config, [name for name in CHANGE_THE_TENSORS if name not in usual])
+    unusual = settings_in_use(
+        view.config, [name for name in CHANGE_THE_TENSORS if name not in usual]
+    )
     for name, value in ({"gated_linear_unit": True} | usual).items():
-        if name in (*CHANGE_THE_TENSORS, "gated_linear_unit") and getattr(view.config, name) != value:
+        if (
+            name in (*CHANGE_THE_TENSORS, "gated_linear_unit")
+            and getattr(view.config, name) != value
+        ):
             unusual.append(f"{name}={getattr(view.config, name)!r}")
     if unusual:
         whose = family.class_name if family else "Llama or Qwen"
@@ -45,9 +56,14 @@ def list_pieces(view: ModelView) -> list[Piece]:
     pieces = list(local_pieces(view))
     for (name, expert), count in Counter((piece.name, piece.expert) for piece in pieces).items():
         if count > 1:
-            raise ValueError(f"{count} of the model's parameters would be named {name.format(expert)!r}")
+            raise ValueError(
+                f"{count} of the model's parameters would be named {name.format(expert)!r}"
+            )
     if buffers := sorted(set(_unnamed_buffers(view, pieces))):
-        warnings.warn(f"buffers have no Hugging Face name, and are left out: {', '.join(buffers)}", stacklevel=1)
+        warnings.warn(
+            f"buffers have no Hugging Face name, and are left out: {', '.join(buffers)}",
+            stacklevel=1,
+        )
     return pieces
 
 
@@ -65,11 +81,15 @@ def is_tied(view: ModelView) -> bool:
     return bool(view.cores[0].share_embeddings_and_output_weights)
 
 
-def compare_models(ranks: collectively, view: ModelView, pieces: list[Piece], options: Settings) -> None:
+def compare_models(
+    ranks: collectively, view: ModelView, pieces: list[Piece], options: Settings
+) -> None:
     """Ranks that were given a policy and a critic would wait for each other, or mix the two."""
     if all(group_size(group) == 1 for group in view.all_ranks):
         return
-    sizes = {name: getattr(view.config, name) for name in ("params_dtype", "num_layers", "hidden_size")}
+    sizes = {
+        name: getattr(view.config, name) for name in ("params_dtype", "num_layers", "hidden_size")
+    }
     ranks.compare(sizes | {"without_lora": view.weights.adapters_off} | options)
     listing = repr([(piece.name, piece.whole_shape, piece.view.dtype) for piece in pieces])
     tensors = {"the number of the model's tensors": f"{len(pieces)} (checksum {digest(listing):x})"}
@@ -77,18 +97,29 @@ def compare_models(ranks: collectively, view: ModelView, pieces: list[Piece], op
 
 
 def list_parts(view: ModelView, pieces: list[Piece]) -> list[Part]:
-    """Of this pipeline stage: first what is not an expert's, then the experts of each rank in turn."""
-    parts = [Part(piece.name, piece.whole_shape, piece, None) for piece in pieces if piece.expert is None]
-    experts = [(piece, piece.expert, piece.whole_shape) for piece in pieces if piece.expert is not None]
+    """Of this pipeline stage: first what is not an expert's, then the experts of each
+    rank in turn.
+    """
+    parts = [
+        Part(piece.name, piece.whole_shape, piece, None) for piece in pieces if piece.expert is None
+    ]
+    experts = [
+        (piece, piece.expert, piece.whole_shape) for piece in pieces if piece.expert is not None
+    ]
     ranks = group_size(view.groups.ep) if experts else 0
     for ep_rank in range(ranks):
         first = ep_rank * view.config.num_moe_experts // ranks
-        parts += [Part(piece.name.format(first + index), shape, piece, ep_rank) for piece, index, shape in experts]
+        parts += [
+            Part(piece.name.format(first + index), shape, piece, ep_rank)
+            for piece, index, shape in experts
+        ]
     return parts
 
 
 def list_wholes(parts: list[Part], stack_experts: bool) -> list[Whole]:
-    """Experts are stacked as transformers holds them, or else separate wherever checkpoints have them so."""
+    """Experts are stacked as transformers holds them, or else separate wherever checkpoints have
+    them so.
+    """
     wholes = []
     stacks: dict[tuple[str, int], dict[tuple[int | None, ...], Part]] = defaultdict(dict)
     for part in parts:
@@ -100,5 +131,7 @@ def list_wholes(parts: list[Part], stack_experts: bool) -> list[Whole]:
     for (name, per_expert), by_place in stacks.items():
         members = [by_place[place] for place in sorted(by_place)]
         rows, *others = members[0].shape
-        wholes.append(Whole(name, (len(members) // per_expert, per_expert * rows, *others), members))
+        wholes.append(
+            Whole(name, (len(members) // per_expert, per_expert * rows, *others), members)
+        )
     return wholes

@@ -24,7 +24,10 @@ _NAMES_SHOWN = 6
 
 @runtime_checkable
 class _Update(Protocol):
-    """What `receive_weights` returns. It knows its shapes ahead, and its sender waits until it ends or is closed."""
+    """What `receive_weights` returns.
+
+    It knows its shapes ahead, and its sender waits until it ends or is closed.
+    """
 
     version: int
     shapes: dict[str, Shape]
@@ -33,13 +36,19 @@ class _Update(Protocol):
 
 
 def load_weights(
-    model: Any, weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]], *, optimizer: Any = None
+    model: Any,
+    weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
+    *,
+    optimizer: Any = None,
 ) -> None:
-    """The inverse of `export_weights`. Every rank of the model calls it with all the tensors, in any order.
+    """The inverse of `export_weights`.
 
-    Experts may be separate or stacked, and a tied `lm_head` may be there or not. A missing, unknown, repeated or
-    misshapen tensor raises on all ranks. If some were written by then, the model refuses to run until a load succeeds.
-    An `optimizer` with float32 master weights must be passed, and takes the new values too.
+    Every rank of the model calls it with all the tensors, in any order.
+
+    Experts may be separate or stacked, and a tied `lm_head` may be there or not. A missing,
+    unknown, repeated or misshapen tensor raises on all ranks. If some were written by then, the
+    model refuses to run until a load succeeds. An `optimizer` with float32 master weights must be
+    passed, and takes the new values too.
     """
     try:
         _load(view_or_raise(model), weights, optimizer)
@@ -53,11 +62,16 @@ def _load(view: ModelView, weights: Any, optimizer: Any) -> None:
     has_masters = view.has_value_head or not view.record.has_lora
     with collectively(view.all_ranks) as ranks:
         if not isinstance(weights, Iterable) or isinstance(weights, str | bytes | Tensor):
-            raise TypeError(f"weights must be a dict or (name, tensor) pairs, not {type(weights).__name__}")
+            raise TypeError(
+                f"weights must be a dict or (name, tensor) pairs, not {type(weights).__name__}"
+            )
         view.check_resident(training=False, loading=True)
         pieces = list_pieces(view)
         if adapted := next((piece.name for piece in pieces if piece.adapter is not None), None):
-            raise ValueError(f"{adapted!r} has a LoRA adapter; call load_weights before add_lora, or use load_adapter")
+            raise ValueError(
+                f"{adapted!r} has a LoRA adapter; call load_weights before add_lora, "
+                "or use load_adapter"
+            )
         if has_masters:
             check_master_weights(view, optimizer)
         compare_models(ranks, view, pieces, {})
@@ -83,7 +97,8 @@ def _write_or_drain(places: _Places, weights: Any) -> None:
     try:
         places.write_all(pairs)
     except Exception:
-        # The tensors may come out of collectives, as from `export_weights`, in which other ranks are waiting.
+        # The tensors may come out of collectives, as from `export_weights`, in which other ranks
+        # are waiting.
         if isinstance(weights, _Update):
             weights.close()
         else:
@@ -109,13 +124,17 @@ def _read_pair(pair: Any) -> tuple[str, Tensor]:
 
 
 class _Places:
-    """Each rank knows the tensors of all stages and experts, so all find the same fault in the same input."""
+    """Each rank knows the tensors of all stages and experts, so all find the same fault in the same
+    input.
+    """
 
     def __init__(self, view: ModelView, pieces: list[Piece]) -> None:
         self.written = False
         self._view, self._tied = view, is_tied(view)
         parts = list_parts(view, pieces)
-        stacks = [whole for whole in list_wholes(parts, stack_experts=True) if whole.parts[0].piece.stack]
+        stacks = [
+            whole for whole in list_wholes(parts, stack_experts=True) if whole.parts[0].piece.stack
+        ]
         own_shapes = {whole.name: whole.shape for whole in [*parts, *stacks]}  # type: ignore[attr-defined]
         own_stacks = {stack.name: [part.name for part in stack.parts] for stack in stacks}
         self._shapes: dict[str, Shape] = {}
@@ -158,7 +177,9 @@ class _Places:
         if name not in self._shapes:
             raise ValueError(f"the model has no tensor {name!r}")
         if tuple(shape) != self._shapes[name]:
-            raise ValueError(f"tensor {name!r} is {list(shape)}, but the model's is {list(self._shapes[name])}")
+            raise ValueError(
+                f"tensor {name!r} is {list(shape)}, but the model's is {list(self._shapes[name])}"
+            )
         members = self._stacks.get(name, [name])
         for member in members:
             if member in seen:
@@ -169,8 +190,12 @@ class _Places:
     def _check_complete(self, seen: set[str]) -> None:
         if self._tied and not seen.isdisjoint((EMBEDDING, LM_HEAD)):
             seen = seen | {EMBEDDING, LM_HEAD}
-        if missing := [name for name in self._shapes if name not in seen and name not in self._stacks]:
-            names = ", ".join(missing[:_NAMES_SHOWN]) + (", ..." if len(missing) > _NAMES_SHOWN else "")
+        if missing := [
+            name for name in self._shapes if name not in seen and name not in self._stacks
+        ]:
+            names = ", ".join(missing[:_NAMES_SHOWN]) + (
+                ", ..." if len(missing) > _NAMES_SHOWN else ""
+            )
             raise ValueError(f"the weights lack {len(missing)} of the model's tensors: {names}")
 
     def _write(self, name: str, tensor: Tensor, seen: set[str]) -> None:
@@ -178,14 +203,20 @@ class _Places:
         if not self.written:
             self._view.weights.begin_load()  # already now, in case of an interrupt
             self.written = True
-        is_second_copy = self._tied and name in (EMBEDDING, LM_HEAD) and {EMBEDDING, LM_HEAD} <= seen
+        is_second_copy = (
+            self._tied and name in (EMBEDDING, LM_HEAD) and {EMBEDDING, LM_HEAD} <= seen
+        )
         wholes = [tensor]
         if name in self._stacks:
-            wholes = [matrix for expert in tensor for matrix in expert.chunk(len(members) // len(tensor))]
+            wholes = [
+                matrix for expert in tensor for matrix in expert.chunk(len(members) // len(tensor))
+            ]
         for member, whole in zip(members, wholes):
             for piece in self._pieces.get(member, ()):
                 shard = shard_of(whole, piece, group_rank(piece.group))
                 if not is_second_copy:
                     piece.fill(shard)
                 elif not piece.view[: len(shard)].equal(shard.to(piece.view)):
-                    raise ValueError(f"the model ties {LM_HEAD} to {EMBEDDING}, but the two tensors differ")
+                    raise ValueError(
+                        f"the model ties {LM_HEAD} to {EMBEDDING}, but the two tensors differ"
+                    )

@@ -1,4 +1,7 @@
-"""Which part of which Hugging Face tensor each local parameter holds. Loading and exporting both read this."""
+"""Which part of which Hugging Face tensor each local parameter holds.
+
+Loading and exporting both read this.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,9 @@ _EXPERT = re.compile(
 
 
 class Stack(NamedTuple):
-    """The tensor in which transformers holds all experts: [experts, parts x a piece's rows, ...]."""
+    """The tensor in which transformers holds all experts: [experts, parts x a piece's
+    rows, ...].
+    """
 
     name: str
     part: int
@@ -37,10 +42,12 @@ class Piece(NamedTuple):
     shape: tuple[int, ...]  # of the view, laid out as Hugging Face does
     group: Group = None  # the ranks that hold its slices along `dim`, in order
     dim: int = 0
-    bounds: tuple[int, ...] | None = None  # of those slices, unless they are equal. A view's further rows are padding.
+    # Where those slices begin and end, unless they are equal. A view's further rows are padding.
+    bounds: tuple[int, ...] | None = None
     expert: int | None = None  # this rank's index of it; `name` then has {} for the global one
     stack: Stack | None = None
-    adapter: Callable[[], Tensor] | None = None  # computes what an adapter adds to it, in float32 and in `shape`
+    # Computes what an adapter adds to it, in float32 and in `shape`.
+    adapter: Callable[[], Tensor] | None = None
 
     def value(self) -> Tensor:
         """In `shape`, with its adapter merged. It may share the parameter's memory."""
@@ -77,7 +84,10 @@ def family_of(view: ModelView) -> Family | None:
 def global_expert(piece: Piece, view: ModelView) -> int | None:
     if piece.expert is None:
         return None
-    return group_rank(view.groups.ep) * view.config.num_moe_experts // group_size(view.groups.ep) + piece.expert
+    return (
+        group_rank(view.groups.ep) * view.config.num_moe_experts // group_size(view.groups.ep)
+        + piece.expert
+    )
 
 
 def local_pieces(view: ModelView) -> Iterator[Piece]:
@@ -89,7 +99,9 @@ def local_pieces(view: ModelView) -> Iterator[Piece]:
         for name in adapter.sizes
         if adapter.enabled
     }
-    for piece in _base_pieces(view, skipped={id(factor) for adapter in own for factor in adapter.parameters()}):
+    for piece in _base_pieces(
+        view, skipped={id(factor) for adapter in own for factor in adapter.parameters()}
+    ):
         yield piece._replace(adapter=deltas[piece.name]) if piece.name in deltas else piece
 
 
@@ -102,7 +114,9 @@ def _base_pieces(view: ModelView, skipped: set[int]) -> Iterator[Piece]:
                 continue
             value = tensor.detach()
             if layer := _LAYER.fullmatch(name):
-                yield from _layer_pieces(prefixes[int(layer["index"])], layer["rest"], value, view, tensors)
+                yield from _layer_pieces(
+                    prefixes[int(layer["index"])], layer["rest"], value, view, tensors
+                )
             elif name == "embedding.word_embeddings.weight":
                 yield _vocabulary_piece("model.embed_tokens.weight", value, view)
             elif name == "decoder.final_layernorm.weight":
@@ -116,7 +130,9 @@ def _base_pieces(view: ModelView, skipped: set[int]) -> Iterator[Piece]:
 
 
 def _weights(core: Any, tensors: TensorNames) -> Iterator[tuple[str, Tensor]]:
-    """All parameters, a shared one under both of its names, and the buffers that the family names."""
+    """All parameters, a shared one under both of its names, and the buffers that the
+    family names.
+    """
     for prefix, module in core.named_modules(remove_duplicate=False):
         for name, parameter in module._parameters.items():  # noqa: SLF001 (torch's)
             if parameter is not None:
@@ -140,11 +156,16 @@ def _vocabulary_piece(name: str, value: Tensor, view: ModelView) -> Piece:
     return Piece(name, value, tuple(value.shape), view.tp, bounds=bounds)
 
 
-def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView, tensors: TensorNames) -> Iterator[Piece]:
+def _layer_pieces(
+    prefix: str, name: str, value: Tensor, view: ModelView, tensors: TensorNames
+) -> Iterator[Piece]:
     key, expert, group = name, None, view.tp
     if match := _EXPERT.fullmatch(name):
         if not (index := match["sequential"] or match["grouped"]):
-            raise ValueError(f"the parameter {prefix + name!r} holds several experts, and has no Hugging Face name")
+            raise ValueError(
+                f"the parameter {prefix + name!r} holds several experts, "
+                "and has no Hugging Face name"
+            )
         key, expert, group = "mlp.experts." + match["parameter"], int(index), view.groups.expt_tp
     if not (held := tensors.get(key)):
         raise ValueError(f"the parameter {prefix + name!r} has no Hugging Face name")
@@ -152,9 +173,20 @@ def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView, tensor
         yield from _qkv_pieces(prefix, name, value, view, held)
         return
 
-    fuses_several = ".linear_qkv." in key or (".linear_fc1." in key and view.config.gated_linear_unit)
-    if fuses_several and len(held) == 1 and held[0].dim is not None and not held[0].arrange and group_size(group) > 1:
-        raise ValueError(f"{prefix + held[0].name!r} fuses several projections, so tp would cut it in the wrong places")
+    fuses_several = ".linear_qkv." in key or (
+        ".linear_fc1." in key and view.config.gated_linear_unit
+    )
+    if (
+        fuses_several
+        and len(held) == 1
+        and held[0].dim is not None
+        and not held[0].arrange
+        and group_size(group) > 1
+    ):
+        raise ValueError(
+            f"{prefix + held[0].name!r} fuses several projections, "
+            "so tp would cut it in the wrong places"
+        )
     parts = value.chunk(len(held)) if len(held) > 1 else [value]
     for number, (stored, part) in enumerate(zip(held, parts)):
         part, dim = stored.arrange(part) if stored.arrange else part, stored.dim or 0
@@ -166,28 +198,40 @@ def _layer_pieces(prefix: str, name: str, value: Tensor, view: ModelView, tensor
             own_name, stack = own_name + "[{}]", Stack(own_name, 0, 1, always=True)
         elif expert is not None and stored.stack:
             stack = Stack(prefix + stored.stack, number, len(held), always=False)
-        yield Piece(own_name, part, shape, None if stored.dim is None else group, dim, None, expert, stack)
+        yield Piece(
+            own_name, part, shape, None if stored.dim is None else group, dim, None, expert, stack
+        )
 
 
 def _qkv_pieces(
     prefix: str, name: str, value: Tensor, view: ModelView, held: Sequence[StoredTensor]
 ) -> Iterator[Piece]:
-    """Megatron stores each key-value head next to its queries, and cuts these blocks' rows evenly."""
+    """Megatron stores each key-value head next to its queries, and cuts these blocks'
+    rows evenly.
+    """
     config, tp = view.config, group_size(view.tp)
     blocks = config.num_query_groups
     sizes = [heads * config.kv_channels for heads in (config.num_attention_heads // blocks, 1, 1)]
     _check_rows(prefix + name, value, sum(sizes) * blocks, view)
     if blocks % tp == 0:
         for stored, part in zip(held, value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):
-            yield Piece(prefix + stored.name, part, (part.shape[0] * part.shape[1], *part.shape[2:]), view.tp)
+            yield Piece(
+                prefix + stored.name,
+                part,
+                (part.shape[0] * part.shape[1], *part.shape[2:]),
+                view.tp,
+            )
         return
 
-    # With more ranks than blocks, a rank holds a part of one, and may have no rows of some of the three.
+    # With more ranks than blocks, a rank holds a part of one, and may have no rows of some of the
+    # three.
     cuts = [divmod(rank * len(value), sum(sizes)) for rank in range(tp + 1)]
     bounds = [
         tuple(block * size + min(max(row - first, 0), size) for block, row in cuts)
         for size, first in zip(sizes, itertools.accumulate([0, *sizes]))
     ]
     rank = group_rank(view.tp)
-    for stored, own_bounds, part in zip(held, bounds, value.split([own[rank + 1] - own[rank] for own in bounds])):
+    for stored, own_bounds, part in zip(
+        held, bounds, value.split([own[rank + 1] - own[rank] for own in bounds])
+    ):
         yield Piece(prefix + stored.name, part, tuple(part.shape), view.tp, bounds=own_bounds)

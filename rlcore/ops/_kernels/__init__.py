@@ -21,7 +21,17 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from ._types import LogitsGradient, OutputGrads, Outputs, Scan, Softmax, SparseMatrix, Tile, Transform, Truncation
+from ._types import (
+    LogitsGradient,
+    OutputGrads,
+    Outputs,
+    Scan,
+    Softmax,
+    SparseMatrix,
+    Tile,
+    Transform,
+    Truncation,
+)
 
 
 class Kernels(Protocol):
@@ -37,7 +47,10 @@ class Kernels(Protocol):
     # One pass over a tile.
 
     def accumulate_scan(self, tile: Tile, targets: Tensor, entropy: bool, scan: Scan) -> None:
-        """Only `entropy` needs `sum_exp_shifted`. The candidates are left in no particular order."""
+        """Only `entropy` needs `sum_exp_shifted`.
+
+        The candidates are left in no particular order.
+        """
 
     def accumulate_kept(self, tile: Tile, thresholds: Tensor, entropy: bool, stats: Tensor) -> None:
         """Updates packed `RowStats` whose sums cover x >= threshold."""
@@ -59,29 +72,50 @@ class Kernels(Protocol):
         """
 
     def write_gradient(self, tile: Tile, gradient: LogitsGradient, out: Tensor) -> None:
-        """Writes 0 in masked rows. `out` has contiguous rows and any dtype, and may be the tile's logits."""
+        """Writes 0 in masked rows.
 
-    def draw_columns(self, tile: Tile, max_logits: Tensor, thresholds: Tensor | None, fractions: Tensor) -> Tensor:
-        """Each row's first column at which the kept probability so far reaches a fraction, above 0, of the tile's."""
+        `out` has contiguous rows and any dtype, and may be the tile's logits.
+        """
+
+    def draw_columns(
+        self, tile: Tile, max_logits: Tensor, thresholds: Tensor | None, fractions: Tensor
+    ) -> Tensor:
+        """Each row's first column at which the kept probability so far reaches a fraction, above 0,
+        of the tile's.
+        """
 
     # A few numbers per row, in float64.
 
-    def truncate_candidates(self, scan: Scan, top_k: int, top_p: float, transform: Transform) -> Truncation:
+    def truncate_candidates(
+        self, scan: Scan, top_k: int, top_p: float, transform: Transform
+    ) -> Truncation:
         """From at least `top_k` sorted candidates of the whole vocabulary."""
 
     def finish_softmax(
-        self, scan: Scan, targets: Tensor, truncation: Truncation | None, mask: Tensor | None, transform: Transform
+        self,
+        scan: Scan,
+        targets: Tensor,
+        truncation: Truncation | None,
+        mask: Tensor | None,
+        transform: Transform,
     ) -> tuple[Softmax, Outputs]:
         """`scan.stats` are every rank's, [ranks, rows, 3]."""
 
     def logits_gradient(
-        self, softmax: Softmax, grads: OutputGrads, mask: Tensor | None, transform: Transform, truncated: bool
+        self,
+        softmax: Softmax,
+        grads: OutputGrads,
+        mask: Tensor | None,
+        transform: Transform,
+        truncated: bool,
     ) -> LogitsGradient: ...
 
     # Products that touch only some rows of the weight. They sum in float32.
 
     def sampled_product(self, hidden: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
-        """`(hidden @ weight.T).gather(1, columns)` in float32, and NaN for a column that `weight` lacks."""
+        """`(hidden @ weight.T).gather(1, columns)` in float32, and NaN for a column that `weight`
+        lacks.
+        """
 
     def add_sparse_product(self, total: Tensor, left: SparseMatrix, right: Tensor) -> None:
         """total += left @ right, for a contiguous total of any dtype."""

@@ -63,7 +63,9 @@ def _open(variant: str) -> ctypes.CDLL | None:
 def _best_library() -> ctypes.CDLL:
     portable = _open("portable")
     if portable is None:
-        raise ImportError("the native kernel was not built; reinstall rlcore where there is a C++17 compiler")
+        raise ImportError(
+            "the native kernel was not built; reinstall rlcore where there is a C++17 compiler"
+        )
     level = portable.cpu_level()
     for variant, needed_level in (("avx512", 2), ("avx2", 1)):
         if level >= needed_level and (library := _open(variant)) is not None:
@@ -109,7 +111,9 @@ def _call(name: str, *arguments: _Argument) -> None:
 def accumulate_scan(tile: Tile, targets: Tensor, entropy: bool, scan: Scan) -> None:
     wanted = (targets.shape[1], targets, scan.target_logits)
     candidates = (scan.top_keys.shape[1], scan.top_keys, scan.spilled)
-    _call("accumulate_scan", _describe(tile, tile.logits), entropy, scan.stats, *wanted, *candidates)
+    _call(
+        "accumulate_scan", _describe(tile, tile.logits), entropy, scan.stats, *wanted, *candidates
+    )
 
 
 def accumulate_kept(tile: Tile, thresholds: Tensor, entropy: bool, stats: Tensor) -> None:
@@ -117,7 +121,9 @@ def accumulate_kept(tile: Tile, thresholds: Tensor, entropy: bool, stats: Tensor
 
 
 def write_gradient(tile: Tile, gradient: LogitsGradient, out: Tensor) -> None:
-    written = out if out.dtype == tile.logits.dtype else torch.empty_like(out, dtype=tile.logits.dtype)
+    written = (
+        out if out.dtype == tile.logits.dtype else torch.empty_like(out, dtype=tile.logits.dtype)
+    )
     tiles = (_describe(tile, tile.logits), _describe(tile, written))
     targets = (gradient.targets.shape[1], gradient.targets, gradient.target_grads)
     _call("write_gradient", *tiles, gradient.coefficients, gradient.softmax_only, *targets)
@@ -135,7 +141,15 @@ def accumulate_histogram(
     bins: Tensor,
 ) -> None:
     # `negligible` saves atomics, and here each row belongs to one thread.
-    _call("accumulate_histogram", _describe(tile, tile.logits), max_logits, lows, highs, bit_shift, bins)
+    _call(
+        "accumulate_histogram",
+        _describe(tile, tile.logits),
+        max_logits,
+        lows,
+        highs,
+        bit_shift,
+        bins,
+    )
 
 
 def sampled_product(hidden: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
@@ -143,19 +157,43 @@ def sampled_product(hidden: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
         return _torch.sampled_product(hidden, weight, columns)
     products = torch.empty_like(columns, dtype=torch.float32)
     threads = torch.get_num_threads()
-    _call("sampled_product", _matrix(hidden), _matrix(weight), columns.shape[1], columns, products, threads)
+    _call(
+        "sampled_product",
+        _matrix(hidden),
+        _matrix(weight),
+        columns.shape[1],
+        columns,
+        products,
+        threads,
+    )
     return products
 
 
 def add_sparse_product(total: Tensor, left: SparseMatrix, right: Tensor) -> None:
     if right.stride(1) != 1:
         return _torch.add_sparse_product(total, left, right)
-    _call("add_sparse_product", _matrix(total), len(left.values), *left, _matrix(right), torch.get_num_threads())
+    _call(
+        "add_sparse_product",
+        _matrix(total),
+        len(left.values),
+        *left,
+        _matrix(right),
+        torch.get_num_threads(),
+    )
 
 
 def few_rows_product(input: Tensor, weight: Tensor) -> Tensor:
     """input @ weight.T for contiguous float32. Only this back end has it."""
     outputs, width = weight.shape
     out = input.new_empty(*input.shape[:-1], outputs)
-    _call("few_rows_product", input, input.numel() // width, weight, outputs, width, out, torch.get_num_threads())
+    _call(
+        "few_rows_product",
+        input,
+        input.numel() // width,
+        weight,
+        outputs,
+        width,
+        out,
+        torch.get_num_threads(),
+    )
     return out

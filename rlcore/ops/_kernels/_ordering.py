@@ -46,10 +46,14 @@ def logits_of(keys: Tensor) -> Tensor:
     return decode(keys >> 32).masked_fill_(keys == NO_KEY, -math.inf)
 
 
-def merge_candidates(keys: Tensor, count: int, lowest: Tensor, spilled: Tensor) -> tuple[Tensor, Tensor]:
-    """The best `count` of keys [rows, n], sorted, and the number of other logits that tie with the last.
+def merge_candidates(
+    keys: Tensor, count: int, lowest: Tensor, spilled: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The best `count` of keys [rows, n], sorted, and the number of other logits that tie with the
+    last.
 
-    Beside `keys`, there are `spilled` [rows, lists] logits that tie with the keys `lowest` [rows, lists].
+    Beside `keys`, there are `spilled` [rows, lists] logits that tie with the keys `lowest`
+    [rows, lists].
     """
     best = keys.topk(count).values
     last = best[:, -1:]

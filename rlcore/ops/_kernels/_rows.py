@@ -32,7 +32,17 @@ import torch
 from torch import Tensor
 
 from . import _ordering
-from ._types import Coefficients, LogitsGradient, OutputGrads, Outputs, RowStats, Scan, Softmax, Transform, Truncation
+from ._types import (
+    Coefficients,
+    LogitsGradient,
+    OutputGrads,
+    Outputs,
+    RowStats,
+    Scan,
+    Softmax,
+    Transform,
+    Truncation,
+)
 
 
 def rescale_to_global_max(stats: Tensor, transform: Transform) -> RowStats:
@@ -75,7 +85,11 @@ def truncate_candidates(scan: Scan, top_k: int, top_p: float, transform: Transfo
 
 
 def finish_softmax(
-    scan: Scan, targets: Tensor, truncation: Truncation | None, mask: Tensor | None, transform: Transform
+    scan: Scan,
+    targets: Tensor,
+    truncation: Truncation | None,
+    mask: Tensor | None,
+    transform: Transform,
 ) -> tuple[Softmax, Outputs]:
     # 1. Move each rank's sums to the global max, and add them.
     whole = rescale_to_global_max(scan.stats, transform)
@@ -86,7 +100,8 @@ def finish_softmax(
     sum_exp, kept_sum_exp = whole.sum_exp.sum(0), kept.sum_exp.sum(0)
     mean_shifted = kept.sum_exp_shifted.sum(0) / kept_sum_exp
 
-    # 2. Score the targets. The kernels sum in float32, which could leave a certain token just above 0.
+    # 2. Score the targets. The kernels sum in float32, which could leave a certain token just above
+    #    0.
     shifted = transform(scan.target_logits.double()) - transform(whole.max_logit)[:, None]
     logprobs = untruncated = (shifted - sum_exp.log()[:, None]).clamp_(max=0)
     if truncation is not None:
@@ -95,11 +110,15 @@ def finish_softmax(
         logprobs = logprobs.masked_fill_(dropped, -math.inf).where(~untruncated.isnan(), math.nan)
     entropy = kept_sum_exp.log() - mean_shifted
 
-    outputs = Outputs(logprobs.float(), untruncated.float(), entropy.float(), scan.target_logits.clone())
+    outputs = Outputs(
+        logprobs.float(), untruncated.float(), entropy.float(), scan.target_logits.clone()
+    )
     if mask is not None:
         for output in outputs:
             output.masked_fill_(~(mask if output.ndim == 1 else mask[:, None]), 0)
-    softmax = Softmax(targets, scan.target_logits, threshold, whole.max_logit, sum_exp, kept_sum_exp, mean_shifted)
+    softmax = Softmax(
+        targets, scan.target_logits, threshold, whole.max_logit, sum_exp, kept_sum_exp, mean_shifted
+    )
     return softmax, outputs
 
 
@@ -108,7 +127,8 @@ def logits_gradient(
 ) -> LogitsGradient:
     """Below, g is an output's upstream gradient, and sums run over a row's K targets."""
     target_logits = state.target_logits.double()
-    target_is_kept = ~(target_logits < state.threshold[:, None])  # true for NaN, which must reach the result
+    # True for NaN, which must reach the result.
+    target_is_kept = ~(target_logits < state.threshold[:, None])
     one_hot = torch.zeros_like(target_logits)  # [rows, K]
     softmax = kept = entropy = torch.zeros_like(state.sum_exp)  # [rows]
 
@@ -154,9 +174,12 @@ def logits_gradient(
         kept = entropy  # zeros
 
     # 7. Away from the targets, the kernels apply the soft cap's slope, since it differs by column.
-    #    A target that scored NaN may lie in no rank's columns. That spoils its row, so that it shows.
+    #    A target that scored NaN may lie in no rank's columns. That spoils its row, so that it
+    #    shows.
     scale = transform.scale + 0 * shifted.sum(1)
-    coefficients = Coefficients(state.max_logit, state.threshold, softmax * scale, kept * scale, entropy * scale)
+    coefficients = Coefficients(
+        state.max_logit, state.threshold, softmax * scale, kept * scale, entropy * scale
+    )
     return LogitsGradient(
         active=active if mask is None else active & mask,
         coefficients=torch.stack(coefficients, 1).float(),

@@ -10,7 +10,15 @@ from . import _ordering
 from ._rows import finish_softmax as finish_softmax
 from ._rows import logits_gradient as logits_gradient
 from ._rows import truncate_candidates as truncate_candidates
-from ._types import FIXED_POINT_ONE, Coefficients, LogitsGradient, RowStats, Scan, SparseMatrix, Tile
+from ._types import (
+    FIXED_POINT_ONE,
+    Coefficients,
+    LogitsGradient,
+    RowStats,
+    Scan,
+    SparseMatrix,
+    Tile,
+)
 
 NAME = "torch"
 DEVICE_TYPES = None
@@ -60,16 +68,22 @@ def accumulate_scan(tile: Tile, targets: Tensor, entropy: bool, scan: Scan) -> N
 
 
 def gather_targets(tile: Tile, targets: Tensor, target_logits: Tensor) -> None:
-    """Gathers for every target and keeps those in the tile: filtering first would be a host sync."""
+    """Gathers for every target and keeps those in the tile: filtering first would be a
+    host sync.
+    """
     outer, inner, width = tile.logits.shape
     columns = targets - tile.first_id
     clamped = columns.clamp(0, width - 1)
     found = tile.logits.gather(2, clamped.view(outer, inner, targets.shape[1]))
-    torch.where(clamped == columns, found.view(columns.shape).float(), target_logits, out=target_logits)
+    torch.where(
+        clamped == columns, found.view(columns.shape).float(), target_logits, out=target_logits
+    )
 
 
 def accumulate_candidates(tile: Tile, scan: Scan) -> None:
-    ids = torch.arange(tile.first_id, tile.first_id + tile.logits.shape[2], device=tile.logits.device)
+    ids = torch.arange(
+        tile.first_id, tile.first_id + tile.logits.shape[2], device=tile.logits.device
+    )
     for rows, _, logits in _chunks(tile):
         old = scan.top_keys[rows]
         keys = torch.cat([old, _ordering.pack(logits, ids)], 1)
@@ -122,7 +136,9 @@ def write_gradient(tile: Tile, gradient: LogitsGradient, out: Tensor) -> None:
         out.masked_fill_(~tile.mask.view(*out.shape[:2], 1), 0)
 
 
-def draw_columns(tile: Tile, max_logits: Tensor, thresholds: Tensor | None, fractions: Tensor) -> Tensor:
+def draw_columns(
+    tile: Tile, max_logits: Tensor, thresholds: Tensor | None, fractions: Tensor
+) -> Tensor:
     columns = torch.zeros_like(fractions, dtype=torch.int64)
     for rows, _, logits in _chunks(tile):
         exps = _shifted(tile, logits, max_logits[rows]).exp_()

@@ -38,7 +38,10 @@ class Tile:
 
 
 class RowStats(NamedTuple):
-    """The state of an online softmax. Kernels take it packed in this order, as float64 [rows, 3]."""
+    """The state of an online softmax.
+
+    Kernels take it packed in this order, as float64 [rows, 3].
+    """
 
     max_logit: Tensor  # raw
     sum_exp: Tensor
@@ -61,7 +64,8 @@ class Truncation(NamedTuple):
     """What top-k and top-p keep."""
 
     thresholds: Tensor  # float32 [rows]
-    stats: Tensor  # packed `RowStats` of the kept logits, [parts, rows, 3]; a part is a rank's, or the whole
+    # Packed `RowStats` of the kept logits, [parts, rows, 3]; a part is a rank's, or the whole.
+    stats: Tensor
 
 
 class Softmax(NamedTuple):
@@ -77,7 +81,10 @@ class Softmax(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """float32, and 0 where masked. Each has memory of its own, so a change to one cannot reach backward."""
+    """float32, and 0 where masked.
+
+    Each has memory of its own, so a change to one cannot reach backward.
+    """
 
     logprobs: Tensor  # [rows, K]
     untruncated_logprobs: Tensor  # [rows, K]

@@ -45,7 +45,9 @@ class KVCache:
         if old is not None and len(old) == self._pages * PAGE:
             return old
         shape = (self._pages * PAGE, key.shape[-2], key.shape[-1] + value.shape[-1])
-        new = self._layers[number] = key.new_empty(shape, dtype=torch.promote_types(key.dtype, value.dtype))
+        new = self._layers[number] = key.new_empty(
+            shape, dtype=torch.promote_types(key.dtype, value.dtype)
+        )
         if old is not None:
             new[: len(old)] = old
         return new

@@ -52,18 +52,33 @@ def draw_tokens(
             if record_kept:
                 width = table.new_full((), table.shape[1])
                 dist.broadcast(width, source, group)
-                table = table if table.shape[1] == int(width) else table.new_empty(len(draws), int(width))
+                table = (
+                    table
+                    if table.shape[1] == int(width)
+                    else table.new_empty(len(draws), int(width))
+                )
             dist.broadcast(table, source, group)
 
-    rows = table.cpu().numpy()  # the host waits here, once per pass, since it decides which sequences go on
+    # The host waits here, once per pass, since it decides which sequences go on.
+    rows = table.cpu().numpy()
     if np.isnan(rows).any():
-        raise NotFiniteError("the model's logits are not finite, so there is nothing to sample from")
-    kept = [ids[ids >= 0] for ids in rows[:, 2:].astype(np.int32)] if record_kept else [None] * len(rows)
+        raise NotFiniteError(
+            "the model's logits are not finite, so there is nothing to sample from"
+        )
+    kept = (
+        [ids[ids >= 0] for ids in rows[:, 2:].astype(np.int32)]
+        if record_kept
+        else [None] * len(rows)
+    )
     return list(map(Drawn, rows[:, 0].astype(np.int64).tolist(), rows[:, 1].tolist(), kept))
 
 
 def _draw_table(
-    logits: Tensor, shard: VocabShard, draws: Sequence[Draw], record_kept: bool, softcap: float | None
+    logits: Tensor,
+    shard: VocabShard,
+    draws: Sequence[Draw],
+    record_kept: bool,
+    softcap: float | None,
 ) -> Tensor:
     rows_by_sampling: dict[Sampling | None, list[int]] = {}
     for row, draw in enumerate(draws):
@@ -74,8 +89,13 @@ def _draw_table(
         own = logits if len(rows) == len(draws) else logits[rows]
         uniforms = None
         if draws[0].uniform is not None:
-            uniforms = torch.tensor([draws[row].uniform for row in rows], dtype=torch.float64, device=logits.device)
-        columns = [column[:, None] for column in sample_tokens(own, uniforms, shard, sampling, softcap=softcap)]
+            uniforms = torch.tensor(
+                [draws[row].uniform for row in rows], dtype=torch.float64, device=logits.device
+            )
+        columns = [
+            column[:, None]
+            for column in sample_tokens(own, uniforms, shard, sampling, softcap=softcap)
+        ]
         if record_kept:
             columns.append(_kept_ids(own, shard, sampling, softcap))
         parts.append(torch.cat([column.double() for column in columns], 1))
@@ -87,12 +107,19 @@ def _draw_table(
     return table
 
 
-def _kept_ids(logits: Tensor, shard: VocabShard, sampling: Sampling | None, softcap: float | None) -> Tensor:
-    """[rows, n], padded with -1. Ties can make a set larger than top_k, so this looks on until every set has ended."""
+def _kept_ids(
+    logits: Tensor, shard: VocabShard, sampling: Sampling | None, softcap: float | None
+) -> Tensor:
+    """[rows, n], padded with -1.
+
+    Ties can make a set larger than top_k, so this looks on until every set has ended.
+    """
     assert sampling is not None and sampling.top_k is not None and shard.vocab_size is not None
     count = 2 * sampling.top_k + 8
     while True:
-        top = token_topk(logits, min(count, shard.vocab_size), shard=shard, sampling=sampling, softcap=softcap)
+        top = token_topk(
+            logits, min(count, shard.vocab_size), shard=shard, sampling=sampling, softcap=softcap
+        )
         is_kept = top.logprobs.isfinite()
         if count >= shard.vocab_size or not is_kept[:, -1].any():
             return top.indices.where(is_kept, -1)

@@ -28,21 +28,26 @@ class Usage(NamedTuple):
 
 
 class MegatronGeneration:
-    """`model.generate`, with continuous batching and a paged cache, on any layout that the model trains on.
+    """`model.generate`, with continuous batching and a paged cache, on any layout that the model
+    trains on.
 
-    The ranks of one model replica make the same calls with the same prompts. Replicas work alone, except under expert
-    parallelism or `overlap_param_gather`: there all make the same calls, each with its own prompts or with none.
-    `submit` and `abort` concern only the replica, and `sleep` only the rank. A refusal reaches all ranks of the call.
+    The ranks of one model replica make the same calls with the same prompts. Replicas work alone,
+    except under expert parallelism or `overlap_param_gather`: there all make the same calls, each
+    with its own prompts or with none. `submit` and `abort` concern only the replica, and `sleep`
+    only the rank. A refusal reaches all ranks of the call.
 
-    `greedy` takes the likeliest token, and reports its logprob under `sampling`. `stop_token_ids` may be or include
-    "eos", the checkpoint's end tokens. `max_length` ends a sequence, prompt included. `record` names "kept_ids" or
-    "routed_experts", for each `Rollout` to carry. `softcap` caps the logits before `sampling`, as in the trainer.
+    `greedy` takes the likeliest token, and reports its logprob under `sampling`. `stop_token_ids`
+    may be or include "eos", the checkpoint's end tokens. `max_length` ends a sequence, prompt
+    included. `record` names "kept_ids" or "routed_experts", for each `Rollout` to carry. `softcap`
+    caps the logits before `sampling`, as in the trainer.
 
-    At most `max_batch` sequences run at once, within `cache_bytes` on each rank: by default half of the free memory.
-    With `reuse_prefixes`, requests find the pages of earlier prompts and completions, until the weights change.
-    `kv_cache` says what `sleep` does with the cache: "recompute" it with the new weights, "keep" it, or "offload" it.
+    At most `max_batch` sequences run at once, within `cache_bytes` on each rank: by default half of
+    the free memory. With `reuse_prefixes`, requests find the pages of earlier prompts and
+    completions, until the weights change. `kv_cache` says what `sleep` does with the cache:
+    "recompute" it with the new weights, "keep" it, or "offload" it.
 
-    A token depends on `seed`, the data-parallel rank, the request and the weights, but not on what else is running.
+    A token depends on `seed`, the data-parallel rank, the request and the weights, but not on what
+    else is running.
     """
 
     can_share_devices = True
@@ -120,12 +125,21 @@ class MegatronGeneration:
         stop: StopFunction | None = None,
         metadata: Sequence[Any] | None = None,
     ) -> list[Rollout]:
-        """`n` rollouts for each prompt, in prompt order. Other requests that finish meanwhile wait for `step`.
+        """`n` rollouts for each prompt, in prompt order.
 
-        It takes the options of `submit`. If it raises, its own requests are gone and all others remain.
+        Other requests that finish meanwhile wait for `step`.
+
+        It takes the options of `submit`. If it raises, its own requests are gone and all others
+        remain.
         """
-        options = {"sampling": sampling, "max_new_tokens": max_new_tokens, "stop_token_ids": stop_token_ids}
-        order, status = self._begin_order("generate", prompts, n, stop=stop, metadata=metadata, **options)
+        options = {
+            "sampling": sampling,
+            "max_new_tokens": max_new_tokens,
+            "stop_token_ids": stop_token_ids,
+        }
+        order, status = self._begin_order(
+            "generate", prompts, n, stop=stop, metadata=metadata, **options
+        )
         self._validity.take_weights(status.busy)
         scheduler, first = self._scheduler, self._scheduler.queue.next_id
 
@@ -140,7 +154,9 @@ class MegatronGeneration:
             scheduler.queue.withdraw_from(first)
             raise
         own = sorted(finished(), key=lambda request: request.request_id)
-        scheduler.queue.finished = [request for request in scheduler.queue.finished if request.request_id < first]
+        scheduler.queue.finished = [
+            request for request in scheduler.queue.finished if request.request_id < first
+        ]
         return self._rollouts(own)
 
     def submit(
@@ -154,23 +170,34 @@ class MegatronGeneration:
         stop: StopFunction | None = None,
         metadata: Sequence[Any] | None = None,
     ) -> list[int]:
-        """Queues `n` samples of each prompt, which share its pages. Returns an id per sample, in prompt order.
+        """Queues `n` samples of each prompt, which share its pages.
 
-        `sampling`, `max_new_tokens` and `stop_token_ids` replace the engine's for these requests. `stop` gets the
-        generated ids after each token, and ends the request by returning true. `metadata` is plain data, one item
-        per prompt, which comes back in its rollouts.
+        Returns an id per sample, in prompt order.
+
+        `sampling`, `max_new_tokens` and `stop_token_ids` replace the engine's for these requests.
+        `stop` gets the generated ids after each token, and ends the request by returning true.
+        `metadata` is plain data, one item per prompt, which comes back in its rollouts.
         """
-        options = {"sampling": sampling, "max_new_tokens": max_new_tokens, "stop_token_ids": stop_token_ids}
+        options = {
+            "sampling": sampling,
+            "max_new_tokens": max_new_tokens,
+            "stop_token_ids": stop_token_ids,
+        }
         order, _ = self._begin_order("submit", prompts, n, stop=stop, metadata=metadata, **options)
         return self._scheduler.queue.add(*order)
 
     def abort(self, request_ids: Iterable[int]) -> None:
-        """They finish with "abort" and the tokens that they have. One that has finished already stays as it is."""
+        """They finish with "abort" and the tokens that they have.
+
+        One that has finished already stays as it is.
+        """
         ids: set[int] = set()
 
         def check() -> Intent:
             if not isinstance(request_ids, Iterable):
-                raise TypeError(f"request_ids must be a list of ids, not {type(request_ids).__name__}")
+                raise TypeError(
+                    f"request_ids must be a list of ids, not {type(request_ids).__name__}"
+                )
             ids.update(map(operator.index, request_ids))
             if unknown := [own for own in ids if not 0 <= own < self._scheduler.queue.next_id]:
                 raise ValueError(f"no request has the id {min(unknown)}")
@@ -181,12 +208,18 @@ class MegatronGeneration:
         self._stepper.drop_cache_if_idle()
 
     def busy(self) -> bool:
-        """Whether `step` has anything left to do or to return, on any of the ranks that must step together."""
+        """Whether `step` has anything left to do or to return, on any of the ranks that must step
+        together.
+        """
         own = bool(self.unfinished or self._scheduler.queue.finished)
-        return self._ranks.begin("busy", lambda: Intent({}, busy=own), self._ranks.weight_peers).anyone_busy
+        return self._ranks.begin(
+            "busy", lambda: Intent({}, busy=own), self._ranks.weight_peers
+        ).anyone_busy
 
     def step(self) -> list[Rollout]:
-        """Adds one token to each running sequence, starts waiting ones, and returns those that have finished."""
+        """Adds one token to each running sequence, starts waiting ones, and returns those that have
+        finished.
+        """
         ranks, validity = self._ranks, self._validity
         announced = validity.change_was_announced
 
@@ -211,7 +244,9 @@ class MegatronGeneration:
             self._check_ready()
             return self._intent(or_reusing=True)
 
-        self._validity.take_weights(self._ranks.begin("drain", check, self._ranks.weight_peers).busy)
+        self._validity.take_weights(
+            self._ranks.begin("drain", check, self._ranks.weight_peers).busy
+        )
         self._stepper.advance_while(lambda: self.unfinished > 0, self._version)
         return self._hand_out()
 
@@ -228,14 +263,19 @@ class MegatronGeneration:
         return_memory(self._view.device)
 
     def wake(self, version: int | None = None) -> None:
-        """Resumes with weights of `version`, by default the last. If nothing is new and it is awake, does nothing."""
+        """Resumes with weights of `version`, by default the last.
+
+        If nothing is new and it is awake, does nothing.
+        """
         version = self._version if version is None else version
 
         def check() -> Intent:
             check_int("version", version, self._version)
             self._view.check_resident(training=False)
             self._stepper.runner.cache.restore()
-            return Intent({}, int(version), busy=self.unfinished > 0 or self._settings.reuse_prefixes)
+            return Intent(
+                {}, int(version), busy=self.unfinished > 0 or self._settings.reuse_prefixes
+            )
 
         status = self._ranks.begin("wake", check, self._ranks.weight_peers)
         if version != self._version:
@@ -244,13 +284,21 @@ class MegatronGeneration:
         self._awake, self._version = True, int(version)
 
     def state_dict(self) -> dict[str, Any]:
-        """The version and all requests not yet handed out, as plain data. Their cache is recomputed after loading."""
-        return {"format": _STATE_FORMAT, "version": self._version, "queue": self._scheduler.paused_queue().state()}
+        """The version and all requests not yet handed out, as plain data.
+
+        Their cache is recomputed after loading.
+        """
+        return {
+            "format": _STATE_FORMAT,
+            "version": self._version,
+            "queue": self._scheduler.paused_queue().state(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any], *, stop: StopFunctions = None) -> None:
         """The ranks of a replica load the same state. Changes nothing if it raises.
 
-        A state holds no code. `stop` is the function for the requests that had one, or a dict of them by request id.
+        A state holds no code. `stop` is the function for the requests that had one, or a dict of
+        them by request id.
         """
         queue = Queue()
 
@@ -271,7 +319,9 @@ class MegatronGeneration:
         orders: list[Order] = []
 
         def check() -> Intent:
-            orders.append(self._settings.read_order(prompts, n, self._stepper.fixed_page_limit, **options))
+            orders.append(
+                self._settings.read_order(prompts, n, self._stepper.fixed_page_limit, **options)
+            )
             if call == "submit":
                 return Intent(orders[0].outline())
             self._check_ready()
@@ -290,8 +340,13 @@ class MegatronGeneration:
         """With `or_reusing`, an idle engine counts as busy if it keeps pages."""
         unfinished = self.unfinished
         busy = unfinished > 0 or (or_reusing and self._settings.reuse_prefixes)
-        requests, adapters = (self._scheduler.queue.next_id, unfinished), self._view.weights.adapters_off
-        return Intent((inputs or {}) | {"requests": requests, "uses of without_lora": adapters}, busy=busy)
+        requests, adapters = (
+            (self._scheduler.queue.next_id, unfinished),
+            self._view.weights.adapters_off,
+        )
+        return Intent(
+            (inputs or {}) | {"requests": requests, "uses of without_lora": adapters}, busy=busy
+        )
 
     def _hand_out(self) -> list[Rollout]:
         queue = self._scheduler.queue

@@ -6,7 +6,15 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..._distributed import Group, RankPair, all_reduce_max, collectively, group_rank, group_size, raise_on_all
+from ..._distributed import (
+    Group,
+    RankPair,
+    all_reduce_max,
+    collectively,
+    group_rank,
+    group_size,
+    raise_on_all,
+)
 from ..._hashing import digest
 from ..._megatron import ModelView
 from ..._megatron.step import experts_span_batches, parameter_gather_groups
@@ -33,25 +41,30 @@ _NEW_WEIGHTS, _FAILED = 1, 2  # one number carries both, since a failure outrank
 
 
 class Lockstep:
-    """`expert_peers` and `weight_peers` hold the data-parallel group where replicas depend on each other."""
+    """`expert_peers` and `weight_peers` hold the data-parallel group where replicas depend on each
+    other.
+    """
 
     def __init__(self, view: ModelView) -> None:
         self.replica, self._replica_number = view.replica, group_rank(view.dp)
         self.expert_peers = [view.dp] if experts_span_batches(view) else []  # in every pass
         gathers = parameter_gather_groups(view.chunks)
-        self.weight_peers = [view.dp] if self.expert_peers or gathers else []  # also when they take new weights
+        # Under overlap_param_gather, replicas also meet when they take new weights.
+        self.weight_peers = [view.dp] if self.expert_peers or gathers else []
 
     def begin(self, call: str, check: Callable[[], Intent], peers: Sequence[Group]) -> Status:
         """Runs a call's local checks, and compares the ranks' intents.
 
-        A step must not wait for pickles. So the ranks first compare digests, in one all-reduce of a few numbers per
-        group, and meet `collectively` only if something is wrong.
+        A step must not wait for pickles. So the ranks first compare digests, in one all-reduce of a
+        few numbers per group, and meet `collectively` only if something is wrong.
         """
         intent, failure, shared, inputs = Intent({}), None, 0, 0
         try:
             intent = check()
             if any(group_size(group) > 1 for group in (*self.replica, *peers)):
-                shared, inputs = (digest(pickle.dumps(x)) >> 1 for x in ((call, intent.version), intent.inputs))
+                shared, inputs = (
+                    digest(pickle.dumps(x)) >> 1 for x in ((call, intent.version), intent.inputs)
+                )
         except Exception as error:
             failure = error
 
@@ -71,7 +84,9 @@ class Lockstep:
                 ranks.compare({"calls": call, "versions": intent.version}, rule=_same_call)
                 ranks.compare(intent.inputs, team=self._replica_number, rule=_same_inputs)
                 new_weights = ranks.gather(intent.new_weights)
-        return Status(bool(all_busy if self.expert_peers else own_busy), bool(all_busy), any(new_weights))
+        return Status(
+            bool(all_busy if self.expert_peers else own_busy), bool(all_busy), any(new_weights)
+        )
 
     def least(self, number: int) -> int:
         """Over the replica."""
@@ -99,4 +114,7 @@ def _same_inputs(pair: RankPair) -> str | None:
     """The values may be long, so the message leaves them out."""
     if pair.first == pair.value:
         return None
-    return f"ranks {pair.first_rank} and {pair.rank} hold one model replica, but their {pair.name} differ"
+    return (
+        f"ranks {pair.first_rank} and {pair.rank} hold one model replica, "
+        f"but their {pair.name} differ"
+    )

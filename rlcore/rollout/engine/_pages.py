@@ -1,4 +1,6 @@
-"""Which pages of the cache hold which tokens. It knows no tensors, and is the same on all ranks of a replica.
+"""Which pages of the cache hold which tokens.
+
+It knows no tensors, and is the same on all ranks of a replica.
 
 Pages form trees: a page's parent holds the tokens before its own. So a new sequence finds the
 pages of its prefix by walking down from a root.
@@ -56,10 +58,13 @@ class PageAllocator:
         self.limit = limit
         self.size = 0  # the highest number handed out so far, plus 1
         self.common_root = Page(-1, None)
-        self._private_roots: weakref.WeakValueDictionary[Hashable, Page] = weakref.WeakValueDictionary()
+        self._private_roots: weakref.WeakValueDictionary[Hashable, Page] = (
+            weakref.WeakValueDictionary()
+        )
         self._free: list[int] = []
         self._unused: dict[Page, None] = {}  # oldest first, and so each page before its parent
-        # For the pass being planned: the slots to copy, by their targets, and the pages that must last until then.
+        # For the pass being planned: the slots to copy, by their targets, and the pages that must
+        # last until then.
         self.copies: dict[int, int] = {}
         self._copied: list[PageTable] = []
 
@@ -95,7 +100,10 @@ class PageAllocator:
         return PageTable(table.root, list(table.pages), table.length)
 
     def extend(self, table: PageTable, tokens: list[int]) -> None:
-        """Takes `table.pages_needed` pages, which must be available. Other tables may find the tokens at once."""
+        """Takes `table.pages_needed` pages, which must be available.
+
+        Other tables may find the tokens at once.
+        """
         if table.must_copy:
             source, count = table.pages.pop(), table.length % PAGE
             copy = self._add_page(table)

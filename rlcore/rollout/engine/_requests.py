@@ -33,7 +33,9 @@ class Rules:
 
     def state(self) -> dict[str, Any]:
         return {
-            "sampling": None if self.sampling is None else to_plain(dataclasses.asdict(self.sampling), "sampling"),
+            "sampling": None
+            if self.sampling is None
+            else to_plain(dataclasses.asdict(self.sampling), "sampling"),
             "max_new_tokens": self.max_new_tokens,
             "stop_token_ids": self.stop_token_ids,
             "has_stop": self.stop is not None,
@@ -52,7 +54,8 @@ class Request:
     versions: list[int] = field(default_factory=list)
     finish_reason: str = ""  # empty until it has finished
     kept_ids: list[np.ndarray] = field(default_factory=list)  # for its first tokens
-    routes: list[np.ndarray] = field(default_factory=list)  # pieces [positions, layers, k], for its first `routed`
+    # Pieces [positions, layers, k], for its first `routed`.
+    routes: list[np.ndarray] = field(default_factory=list)
     routed: int = 0
 
     @property
@@ -62,10 +65,16 @@ class Request:
     def tokens(self, start: int, stop: int) -> list[int]:
         """Of the prompt and the completion together."""
         prompt = len(self.prompt_ids)
-        return self.prompt_ids[start:stop] + self.token_ids[max(0, start - prompt) : max(0, stop - prompt)]
+        return (
+            self.prompt_ids[start:stop]
+            + self.token_ids[max(0, start - prompt) : max(0, stop - prompt)]
+        )
 
     def add_kept_ids(self, ids: np.ndarray) -> None:
-        """For the token that is added next. An engine that did not record them may have drawn the earlier ones."""
+        """For the token that is added next.
+
+        An engine that did not record them may have drawn the earlier ones.
+        """
         self.kept_ids += [ids[:0]] * (len(self.token_ids) - len(self.kept_ids)) + [ids]
 
     def add_routes(self, routes: np.ndarray) -> None:
@@ -89,7 +98,8 @@ class Request:
             finish_reason=self.finish_reason,
             kept_ids=kept_ids,
             routed_experts=routes,
-            metadata=copy.deepcopy(from_plain(self.metadata)),  # the samples of a prompt hold the same
+            # The samples of a prompt hold the same object.
+            metadata=copy.deepcopy(from_plain(self.metadata)),
         )
 
     def state(self) -> dict[str, Any]:
@@ -122,11 +132,15 @@ class Request:
             finish_reason=str(state["finish_reason"]),
         )
         if not len(request.token_ids) == len(request.logprobs) == len(request.versions):
-            raise ValueError(f"request {request.request_id} needs one logprob and one version per token")
+            raise ValueError(
+                f"request {request.request_id} needs one logprob and one version per token"
+            )
         if "rules" in state and not request.finish_reason:
             request.rules = _read_rules(state["rules"], request.request_id, stop)
         if state.get("kept_ids") is not None:
-            request.kept_ids = [ids[ids >= 0] for ids in np.array(state["kept_ids"].tolist(), np.int32)]
+            request.kept_ids = [
+                ids[ids >= 0] for ids in np.array(state["kept_ids"].tolist(), np.int32)
+            ]
         if state.get("routes") is not None:
             request.add_routes(state["routes"].cpu().numpy().astype(np.int16))
         return request
@@ -136,7 +150,9 @@ def _read_rules(state: dict[str, Any], request_id: int, stop: StopFunctions) -> 
     function = stop.get(request_id) if isinstance(stop, Mapping) else stop
     if state["has_stop"] and not callable(function):
         remedy = "pass it as load_state_dict(state, stop=...), or a dict of them by request id"
-        raise ValueError(f"request {request_id} had a stop function, which a state cannot hold; {remedy}")
+        raise ValueError(
+            f"request {request_id} had a stop function, which a state cannot hold; {remedy}"
+        )
     return Rules(
         sampling=None if state["sampling"] is None else Sampling(**state["sampling"]),
         max_new_tokens=state["max_new_tokens"],
@@ -150,7 +166,8 @@ class Queue:
     """The requests that are not running."""
 
     next_id: int = 0
-    waiting: deque[list[Request]] = field(default_factory=deque)  # the requests of one list have the same tokens
+    # The requests of one list have the same tokens.
+    waiting: deque[list[Request]] = field(default_factory=deque)
     finished: list[Request] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Request]:
@@ -174,7 +191,10 @@ class Queue:
     def outline(self) -> Any:
         """What decides the passes to come, in types that `==` compares."""
         groups = [[request.request_id for request in group] for group in self.waiting]
-        requests = [(r.family, r.prompt_ids, r.token_ids, r.versions, r.routed, r.rules.state()) for r in self]
+        requests = [
+            (r.family, r.prompt_ids, r.token_ids, r.versions, r.routed, r.rules.state())
+            for r in self
+        ]
         return self.next_id, groups, requests
 
     def state(self) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""The experts that each cached token went to. A request that takes over pages takes their routes too."""
+"""The experts that each cached token went to.
+
+A request that takes over pages takes their routes too.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,9 @@ class RouteLog:
         return self._routes[span.slots(first)]
 
     def replay(self, steerings: Mapping[int, Steering], step: Pass, tokens: int) -> None:
-        """A request that is computed again keeps its routes, so one record serves its earlier and later tokens."""
+        """A request that is computed again keeps its routes, so one record serves its earlier and
+        later tokens.
+        """
         given = None
         if any(work.routes is not None for work in step.work):
             routes, start = np.full((tokens, *self._shape), -1, np.int16), 0
@@ -40,10 +45,13 @@ class RouteLog:
         for layer, steering in steerings.items():
             steering.given = None if given is None else given[:, layer]
 
-    def record(self, steerings: Mapping[int, Steering], step: Pass, tokens: int, slots: np.ndarray) -> None:
+    def record(
+        self, steerings: Mapping[int, Steering], step: Pass, tokens: int, slots: np.ndarray
+    ) -> None:
         """After a pass of `tokens`, padding included, which wrote `slots`."""
         view = self._view
-        # Each entry comes from one rank: the one with its layer and, under sequence parallelism, its token.
+        # Each entry comes from one rank: the one with its layer and, under sequence parallelism,
+        # its token.
         chosen = torch.zeros(tokens, *self._shape, dtype=torch.int32, device=view.device)
         if group_rank(view.cp) == 0 and group_rank(view.tp) < view.sequence_shards:
             for layer, steering in steerings.items():
@@ -53,7 +61,9 @@ class RouteLog:
             all_reduce_sum(chosen, group)
 
         if (size := step.pages * PAGE) > len(self._routes):
-            more = np.empty((max(size, 2 * len(self._routes)) - len(self._routes), *self._shape), np.int16)
+            more = np.empty(
+                (max(size, 2 * len(self._routes)) - len(self._routes), *self._shape), np.int16
+            )
             self._routes = np.concatenate([self._routes, more])
         self._routes[slots] = chosen[: len(slots)].cpu().numpy()
         self._routes[list(step.copies)] = self._routes[list(step.copies.values())]

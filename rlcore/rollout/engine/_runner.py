@@ -32,7 +32,8 @@ from ._settings import EngineSettings
 class ModelRunner:
     """Runs all sequences as one flat row, with attention and rotary positions swapped out.
 
-    Nothing else in the model knows about context parallelism, so its ranks simply repeat each other.
+    Nothing else in the model knows about context parallelism, so its ranks simply repeat each
+    other.
     """
 
     def __init__(self, settings: EngineSettings) -> None:
@@ -70,7 +71,10 @@ class ModelRunner:
                 self._set_positions, self._steerings, self._runs = None, {}, None
 
     def run(self, step: Pass, draws: Sequence[Draw]) -> list[Drawn]:
-        """`draws` are those of the pass's drawing requests, in order. An empty pass still serves other replicas."""
+        """`draws` are those of the pass's drawing requests, in order.
+
+        An empty pass still serves other replicas.
+        """
         view, device = self._view, self._view.device
         assert self._set_positions is not None
 
@@ -79,7 +83,9 @@ class ModelRunner:
         ids = [token for work in step.work for token in work.tokens]
         positions = [position for span in spans for position in range(span.start, span.stop)]
         padding = [0] * (-len(ids) % view.sequence_shards if ids else view.sequence_shards)
-        flat_ids, flat_positions = torch.tensor([[ids + padding], [positions + padding]], device=device)
+        flat_ids, flat_positions = torch.tensor(
+            [[ids + padding], [positions + padding]], device=device
+        )
         self._set_positions(flat_positions[0], max((span.stop for span in spans), default=1))
         self._runs = PagedRuns(spans, step.copies, device)
         self.cache.reserve(step.pages, step.page_limit)
@@ -103,7 +109,13 @@ class ModelRunner:
         return draw_tokens(view, logits, shard, draws, self._record_kept, self._softcap)
 
     def _attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, sinks: Tensor | None
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         assert self._runs is not None
         cache, scale = self.cache.layer(layer, key, value), self._view.config.softmax_scale
@@ -113,7 +125,9 @@ class ModelRunner:
         view, dtype = self._view, self._view.config.pipeline_dtype
 
         def neighbour(offset: int) -> int:
-            return dist.get_global_rank(view.pp, (group_rank(view.pp) + offset) % group_size(view.pp))
+            return dist.get_global_rank(
+                view.pp, (group_rank(view.pp) + offset) % group_size(view.pp)
+            )
 
         for chunk, core in zip(view.chunks, view.cores):
             if not core.pre_process:
@@ -121,7 +135,9 @@ class ModelRunner:
                 hidden = torch.empty(shape, dtype=dtype, device=view.device)
                 dist.recv(hidden, neighbour(-1), view.pp)
                 core.set_input_tensor(hidden)
-            output = run_chunk(view, chunk, {"input_ids": ids, "position_ids": positions}, fused_head=True)
+            output = run_chunk(
+                view, chunk, {"input_ids": ids, "position_ids": positions}, fused_head=True
+            )
             if isinstance(output, Tensor):
                 dist.send(output.to(dtype).contiguous(), neighbour(1), view.pp)
         return output

@@ -1,4 +1,7 @@
-"""Decides what each pass computes. It knows no tensors, and decides the same on all ranks of a replica."""
+"""Decides what each pass computes.
+
+It knows no tensors, and decides the same on all ranks of a replica.
+"""
 
 from __future__ import annotations
 
@@ -50,10 +53,17 @@ class _Sequence:
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequences are preempted, to be computed again."""
+    """First come, first served.
+
+    When pages run out, the youngest sequences are preempted, to be computed again.
+    """
 
     def __init__(self, max_batch: int, reuse_prefixes: bool, replay_routes: bool) -> None:
-        self._max_batch, self._reuse_prefixes, self._replay_routes = max_batch, reuse_prefixes, replay_routes
+        self._max_batch, self._reuse_prefixes, self._replay_routes = (
+            max_batch,
+            reuse_prefixes,
+            replay_routes,
+        )
         self.queue = Queue()
         self.preemptions = 0
         self._running: list[_Sequence] = []  # oldest first
@@ -73,7 +83,11 @@ class Scheduler:
         waiting = [group for group in groups if not group[0].finish_reason]
         # A step may have been interrupted before it could retire these.
         finished = [request for group in groups for request in group if request.finish_reason]
-        return Queue(self.queue.next_id, deque([*waiting, *self.queue.waiting]), self.queue.finished + finished)
+        return Queue(
+            self.queue.next_id,
+            deque([*waiting, *self.queue.waiting]),
+            self.queue.finished + finished,
+        )
 
     def drop_pages(self) -> None:
         self.queue, self._running, self._pages = self.paused_queue(), [], None
@@ -116,7 +130,11 @@ class Scheduler:
 
         # 2. Waiting ones start, unless the cache has just proved too full.
         room = self._max_batch - self.running
-        while budget and (self.preemptions == preemptions or not work) and (admitted := self._admit(room)):
+        while (
+            budget
+            and (self.preemptions == preemptions or not work)
+            and (admitted := self._admit(room))
+        ):
             count = min(admitted.missing, budget)
             budget, room = budget - count, room - len(admitted.requests)
             work.append(self._extend(admitted, count))
@@ -174,7 +192,8 @@ class Scheduler:
             table = PageTable(root)  # a shared page may take one more, for its copy
             if table.pages_needed(request.length) > pages.available:
                 raise CacheTooSmallError(
-                    f"request {request.request_id} has {request.length} tokens, and the whole cache holds "
+                    f"request {request.request_id} has {request.length} tokens, "
+                    "and the whole cache holds "
                     f"{pages.limit * PAGE}; abort it, free memory or pass a larger cache_bytes"
                 )
         self._running.append(_Sequence(waiting.popleft(), table))
@@ -191,7 +210,11 @@ class Scheduler:
 
     def _routes(self, request: Request, start: int, stop: int) -> np.ndarray | None:
         """Those that it recorded before it had to start again."""
-        return np.concatenate(request.routes)[start:stop] if self._replay_routes and start < request.routed else None
+        return (
+            np.concatenate(request.routes)[start:stop]
+            if self._replay_routes and start < request.routed
+            else None
+        )
 
     def _extend(self, sequence: _Sequence, count: int) -> Scheduled:
         request, table = sequence.requests[0], sequence.table

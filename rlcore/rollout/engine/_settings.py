@@ -1,4 +1,7 @@
-"""An engine's settings, and the checks of what it is asked to generate. All of them are local to a rank."""
+"""An engine's settings, and the checks of what it is asked to generate.
+
+All of them are local to a rank.
+"""
 
 from __future__ import annotations
 
@@ -107,7 +110,10 @@ class EngineSettings:
         check_type("sampling", sampling, Sampling, optional=True)
         check_int("max_new_tokens", max_new_tokens, optional=True)
         if stop is not None and not callable(stop):
-            raise TypeError(f"stop must be a function from the generated ids to a bool, not {type(stop).__name__}")
+            raise TypeError(
+                "stop must be a function from the generated ids to a bool, "
+                f"not {type(stop).__name__}"
+            )
         rules = Rules(
             sampling=sampling,
             max_new_tokens=None if max_new_tokens is None else int(max_new_tokens),
@@ -115,7 +121,10 @@ class EngineSettings:
             stop=stop,
         )
         self._check_sampling(sampling or self.sampling)
-        lists = [self._read_prompt(f"prompt {index}", ids, rules, page_limit) for index, ids in enumerate(prompts)]
+        lists = [
+            self._read_prompt(f"prompt {index}", ids, rules, page_limit)
+            for index, ids in enumerate(prompts)
+        ]
         return Order(lists, int(n), rules, _read_metadata(metadata, len(lists)))
 
     def check_request(self, request: Request, page_limit: int | None) -> None:
@@ -123,24 +132,34 @@ class EngineSettings:
         name = f"request {request.request_id}"
         for routes in request.routes:
             experts = self.view.config.num_moe_experts or 0
-            if routes.shape[1:] != self.route_shape or len(routes) >= request.length or (routes >= experts).any():
+            if (
+                routes.shape[1:] != self.route_shape
+                or len(routes) >= request.length
+                or (routes >= experts).any()
+            ):
                 raise ValueError(f"the routed experts of {name} are not this model's")
         if not request.finish_reason:
             self._check_sampling(request.rules.sampling or self.sampling)
             self._read_prompt(name, request.prompt_ids, request.rules, page_limit)
             self._read_ids(name, request.token_ids)
             if self.max_length is not None and request.length >= self.max_length:
-                raise ValueError(f"{name} has {request.length} tokens already, and max_length is {self.max_length}")
+                raise ValueError(
+                    f"{name} has {request.length} tokens already, "
+                    f"and max_length is {self.max_length}"
+                )
 
     def _check_sampling(self, sampling: Sampling | None) -> None:
         if "kept_ids" in self.record and (sampling is None or sampling.top_k is None):
             raise ValueError(
-                "recording 'kept_ids' needs a Sampling with a top_k, or a set could be the whole vocabulary"
+                "recording 'kept_ids' needs a Sampling with a top_k, "
+                "or a set could be the whole vocabulary"
             )
 
     def _read_ids(self, name: str, ids: Any) -> list[int]:
         try:
-            values = [operator.index(value) for value in (ids.tolist() if hasattr(ids, "tolist") else ids)]
+            values = [
+                operator.index(value) for value in (ids.tolist() if hasattr(ids, "tolist") else ids)
+            ]
         except TypeError:
             raise TypeError(f"{name} must be a list of token ids, not {ids!r:.60}") from None
         size = self.view.vocab_size
@@ -159,16 +178,24 @@ class EngineSettings:
                 raise ValueError(f"stop_token_ids='eos' needs {source}; pass the ids themselves")
         return tuple(sorted({*end_tokens, *self._read_ids("stop_token_ids", entries)}))
 
-    def _read_prompt(self, name: str, prompt: Any, rules: Rules, page_limit: int | None) -> list[int]:
+    def _read_prompt(
+        self, name: str, prompt: Any, rules: Rules, page_limit: int | None
+    ) -> list[int]:
         ids, core = self._read_ids(name, prompt), self.view.cores[0]
         if not ids:
             raise ValueError(f"{name} is empty")
         length = self.final_length(len(ids), rules)
         if length <= len(ids):
-            raise ValueError(f"{name} has {len(ids)} tokens, which leaves no room under max_length={self.max_length}")
+            raise ValueError(
+                f"{name} has {len(ids)} tokens, "
+                f"which leaves no room under max_length={self.max_length}"
+            )
         if core.position_embedding_type == "learned_absolute" and length > core.max_sequence_length:
-            raise ValueError(f"{name} and max_new_tokens exceed the model's {core.max_sequence_length} positions")
-        if page_limit is not None and length - 1 > page_limit * PAGE:  # the last token is never an input
+            raise ValueError(
+                f"{name} and max_new_tokens exceed the model's {core.max_sequence_length} positions"
+            )
+        # The last token is never an input.
+        if page_limit is not None and length - 1 > page_limit * PAGE:
             raise ValueError(
                 f"{name} and max_new_tokens need a cache of {length - 1} tokens, "
                 f"but cache_bytes={self.cache_bytes} holds {page_limit * PAGE}"
@@ -185,7 +212,9 @@ def _read_metadata(metadata: Any, count: int) -> list[Any]:
         return [None] * count
     items = metadata.tolist() if hasattr(metadata, "tolist") else metadata
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Sequence):
-        raise TypeError(f"metadata must be a list with one item per prompt, not {type(metadata).__name__}")
+        raise TypeError(
+            f"metadata must be a list with one item per prompt, not {type(metadata).__name__}"
+        )
     if len(items) != count:
         raise ValueError(f"metadata has {len(items)} items, for {count} prompts")
     return [to_plain(item, f"metadata[{index}]") for index, item in enumerate(items)]

@@ -25,7 +25,9 @@ class _StopError(RuntimeError):
 class Stepper:
     def __init__(self, settings: EngineSettings, ranks: Lockstep) -> None:
         self._settings, self._ranks = settings, ranks
-        self.scheduler = Scheduler(settings.max_batch, settings.reuse_prefixes, settings.records_routes)
+        self.scheduler = Scheduler(
+            settings.max_batch, settings.reuse_prefixes, settings.records_routes
+        )
         self.runner = ModelRunner(settings)
         self._longest = 0
         # What `cache_bytes` holds, or None if that follows the free memory.
@@ -54,7 +56,9 @@ class Stepper:
         self._warn_past_context()
 
     def _advance(self, version: int) -> Exception | None:
-        """Returns a failure after which the replica's ranks are still in step, and so can tell other replicas."""
+        """Returns a failure after which the replica's ranks are still in step, and so can tell
+        other replicas.
+        """
         try:
             self._run_pass(version)
         except BaseException as error:
@@ -69,9 +73,14 @@ class Stepper:
 
     def _run_pass(self, version: int) -> None:
         try:
-            step = self.scheduler.plan(self._page_limit) if self.scheduler.unfinished else Pass([], {}, 0, 0)
+            step = (
+                self.scheduler.plan(self._page_limit)
+                if self.scheduler.unfinished
+                else Pass([], {}, 0, 0)
+            )
         except CacheTooSmallError:
-            self.runner.run(Pass([], {}, 0, 0), [])  # other replicas may be waiting for this one's experts
+            # Other replicas may be waiting for this one's experts.
+            self.runner.run(Pass([], {}, 0, 0), [])
             raise
         drawing = [(request, work.span) for work in step.work for request in work.drawing]
         requests = [request for request, _ in drawing]
@@ -92,7 +101,9 @@ class Stepper:
         self._longest = max([self._longest, *(request.length for request in requests)])
 
     def _page_limit(self) -> int:
-        return self._measure_page_limit() if self.fixed_page_limit is None else self.fixed_page_limit
+        return (
+            self._measure_page_limit() if self.fixed_page_limit is None else self.fixed_page_limit
+        )
 
     def _measure_page_limit(self) -> int:
         return self._ranks.least(self.runner.cache.pages_within(self._settings.cache_bytes))
@@ -100,7 +111,10 @@ class Stepper:
     def _draw_for(self, request: Request) -> Draw:
         settings, uniform = self._settings, None
         if not settings.greedy:
-            key = f"{settings.seed} {group_rank(settings.view.dp)} {request.request_id} {len(request.token_ids)}"
+            key = (
+                f"{settings.seed} {group_rank(settings.view.dp)} {request.request_id} "
+                f"{len(request.token_ids)}"
+            )
             uniform = (digest(key) >> 11) / 2**53
         return Draw(request.rules.sampling or settings.sampling, uniform)
 
@@ -109,7 +123,10 @@ class Stepper:
         reasons: list[str] = []
 
         def decide() -> Intent:
-            reasons.extend(self._finish_reason(request, result.token) for request, result in zip(requests, drawn))
+            reasons.extend(
+                self._finish_reason(request, result.token)
+                for request, result in zip(requests, drawn)
+            )
             return Intent({"stop functions' answers": reasons})
 
         if not any(request.rules.stop is not None for request in requests):
@@ -123,17 +140,28 @@ class Stepper:
 
     def _finish_reason(self, request: Request, token: int) -> str:
         rules = request.rules
-        if token in (self._settings.stop_token_ids if rules.stop_token_ids is None else rules.stop_token_ids):
+        if token in (
+            self._settings.stop_token_ids if rules.stop_token_ids is None else rules.stop_token_ids
+        ):
             return "stop"
         try:
             if rules.stop is not None and rules.stop([*request.token_ids, token]):
                 return "stop"
         except Exception as error:
-            raise RuntimeError(f"the stop function of request {request.request_id} raised {error!r}") from error
-        return "length" if request.length + 1 >= self._settings.final_length(len(request.prompt_ids), rules) else ""
+            raise RuntimeError(
+                f"the stop function of request {request.request_id} raised {error!r}"
+            ) from error
+        return (
+            "length"
+            if request.length + 1 >= self._settings.final_length(len(request.prompt_ids), rules)
+            else ""
+        )
 
     def _warn_past_context(self) -> None:
         """After a call's last collective, since a warning may be turned into an error."""
         context = self._settings.view.cores[0].max_sequence_length
         if self._longest > context:
-            warn_once(f"a sequence is longer than the model's context of {context} tokens; max_length= can end it")
+            warn_once(
+                f"a sequence is longer than the model's context of {context} tokens; "
+                "max_length= can end it"
+            )

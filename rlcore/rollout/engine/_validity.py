@@ -11,12 +11,15 @@ from ._stepper import Stepper
 
 
 class CacheValidity:
-    """Remembers which weights the cache was made with, and outdates it when the model's `WeightState` has others."""
+    """Remembers which weights the cache was made with, and outdates it when the model's
+    `WeightState` has others.
+    """
 
     def __init__(self, settings: EngineSettings, ranks: Lockstep, stepper: Stepper) -> None:
         self._settings, self._ranks, self._stepper = settings, ranks, stepper
         self._weights = settings.view.weights
-        # Under the other settings, a running request keeps its pages anyway, and no later one looks for them.
+        # Under the other settings, a running request keeps its pages anyway, and no later one looks
+        # for them.
         self._takes_checksums = settings.kv_cache == "recompute" or settings.reuse_prefixes
 
         # The weights of the cache. None is unknown, and so differs from any.
@@ -30,7 +33,9 @@ class CacheValidity:
         return self._changes != self._weights.changes
 
     def look_for_other_changes(self) -> bool:
-        """Whether this rank sees one that was not announced: a switch of the adapters, or a write from outside."""
+        """Whether this rank sees one that was not announced: a switch of the adapters, or a write
+        from outside.
+        """
         changed = self._adapters_off != self._weights.adapters_off
         scheduler = self._stepper.scheduler
         may_find_pages = self._settings.reuse_prefixes and scheduler.queue.waiting
@@ -46,14 +51,22 @@ class CacheValidity:
         return changed
 
     def take_weights(self, has_cache: bool) -> None:
-        """Gathers them, and outdates the cache if they have changed, however that happened. A collective."""
+        """Gathers them, and outdates the cache if they have changed, however that happened.
+
+        A collective.
+        """
         gather_parameters(self._settings.view.chunks)
         self._changes = self._weights.changes
         if not has_cache:
             self.drop_cache()
-        elif any(gather_objects(self._update_checksums(), [*self._ranks.replica, *self._ranks.expert_peers])):
+        elif any(
+            gather_objects(
+                self._update_checksums(), [*self._ranks.replica, *self._ranks.expert_peers]
+            )
+        ):
             self._outdate_pages()
-        elif not self._takes_checksums:  # they may have changed, so a sample that starts later must not share pages
+        # The weights may have changed, so a sample that starts later must not share pages.
+        elif not self._takes_checksums:
             self._stepper.scheduler.forget_prefixes()
 
     def before_pass(self) -> None:

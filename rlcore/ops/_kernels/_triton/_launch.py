@@ -27,11 +27,15 @@ def kernel(*specialized: str) -> Callable[[Callable[..., None]], Any]:
     return jit
 
 
-def launch(jitted: Any, grid: tuple[int, ...], *arguments: Any, warps: int, **constants: Any) -> None:
+def launch(
+    jitted: Any, grid: tuple[int, ...], *arguments: Any, warps: int, **constants: Any
+) -> None:
     """The first argument is a tensor."""
     if not math.prod(grid):
         return
     # Triton launches on the current device, whichever one holds the tensors.
     device = arguments[0].device
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        jitted[grid](*arguments, **constants, num_warps=warps, maxnreg=_MAX_REGISTERS, enable_fp_fusion=True)
+        jitted[grid](
+            *arguments, **constants, num_warps=warps, maxnreg=_MAX_REGISTERS, enable_fp_fusion=True
+        )

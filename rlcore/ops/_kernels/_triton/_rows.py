@@ -1,4 +1,6 @@
-"""The arithmetic on a few numbers per row, one program per row. ../_rows.py derives it, step for step."""
+"""The arithmetic on a few numbers per row, one program per row. ../_rows.py derives it, step for
+step.
+"""
 
 import torch
 import triton
@@ -6,7 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import _rows as tensor_code
-from .._types import Coefficients, LogitsGradient, OutputGrads, Outputs, RowStats, Scan, Softmax, Transform, Truncation
+from .._types import (
+    Coefficients,
+    LogitsGradient,
+    OutputGrads,
+    Outputs,
+    RowStats,
+    Scan,
+    Softmax,
+    Transform,
+    Truncation,
+)
 from ._launch import kernel, launch
 from ._select import NO_KEY, logits_of
 
@@ -55,7 +67,8 @@ def _add_parts(stats, parts, rows, row, scale, softcap, PARTS: tl.constexpr):
 
 @kernel()
 def _truncate_kernel(
-    top_keys, count, spilled, top_k, top_p: tl.float64, scale: tl.float64, softcap, thresholds, stats,
+    top_keys, count, spilled, top_k, top_p: tl.float64, scale: tl.float64, softcap,
+    thresholds, stats,
     SLOTS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -94,7 +107,9 @@ def _finish_kernel(
         threshold, kept_sum_exp = tl.full((), -float("inf"), tl.float32), sum_exp
     else:
         threshold = tl.load(given_thresholds + row)
-        _, kept_sum_exp, sum_exp_shifted = _add_parts(kept_stats, kept_parts, rows, row, scale, softcap, PARTS)
+        _, kept_sum_exp, sum_exp_shifted = _add_parts(
+            kept_stats, kept_parts, rows, row, scale, softcap, PARTS
+        )
     mean_shifted = sum_exp_shifted / kept_sum_exp
     tl.store(thresholds + row, threshold)
     tl.store(max_logits + row, max_logit)
@@ -182,7 +197,9 @@ def _coefficients_kernel(
             summed = tl.where(same, tl.sum(tl.where(same, one_hot, 0.0)), summed)
     shifted = _shifted(x, max_logit, scale, softcap)
     factor = softmax + tl.where(target_is_kept, kept + entropy * shifted, 0.0)
-    tl.store(target_grads + slots, (summed + tl.exp(shifted) * factor * slope).to(tl.float32), present)
+    tl.store(
+        target_grads + slots, (summed + tl.exp(shifted) * factor * slope).to(tl.float32), present
+    )
 
     # 6. and 7. The fields of `Coefficients`, spoiled by a target that scored NaN.
     if SOFTMAX_ONLY:
@@ -226,7 +243,11 @@ def truncate_candidates(scan: Scan, top_k: int, top_p: float, transform: Transfo
 
 
 def finish_softmax(
-    scan: Scan, targets: Tensor, truncation: Truncation | None, mask: Tensor | None, transform: Transform
+    scan: Scan,
+    targets: Tensor,
+    truncation: Truncation | None,
+    mask: Tensor | None,
+    transform: Transform,
 ) -> tuple[Softmax, Outputs]:
     logits, ranks = scan.target_logits, len(scan.stats)
     rows, count = logits.shape

@@ -1,4 +1,5 @@
-"""Keeps a row's k best keys while its logits stream by. _ordering.py defines keys, and codes are their top halves.
+"""Keeps a row's k best keys while its logits stream by. _ordering.py defines keys, and codes are
+their top halves.
 
 Each row has `room` in memory for several times k keys. Logits that beat `floor`, the code of the
 k-th best as last seen, are appended there. When the room is full, the best k stay and the floor
@@ -72,12 +73,17 @@ def _keep_best(room, held, k, floor, spilled, ROOM: tl.constexpr):
 
 @triton.jit
 def select_from_block(x, ids, waiting, room, held, k, floor, spilled, ROOM: tl.constexpr):
-    """Takes the logits where `waiting` is true. Ids only rise, so one that ties with the floor loses."""
+    """Takes the logits where `waiting` is true.
+
+    Ids only rise, so one that ties with the floor loses.
+    """
     codes = encode(x)
     unfinished = held >= 0  # true, with the loop's type
     while unfinished:
         # One reduction counts both the ties and the better logits.
-        counts = tl.sum(tl.where(waiting & (codes >= floor), tl.where(codes == floor, 1 << 16, 1), 0))
+        counts = tl.sum(
+            tl.where(waiting & (codes >= floor), tl.where(codes == floor, 1 << 16, 1), 0)
+        )
         spilled += counts >> 16
         better = counts & 0xFFFF
         waiting &= codes > floor

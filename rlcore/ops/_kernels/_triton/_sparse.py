@@ -33,10 +33,16 @@ def _sampled_product_kernel(
     # Padding, masked tokens and the other ranks' columns cost no read.
     for start in range(0, width * tl.max(held.to(tl.int32)), BLOCK):
         features = (start + tl.arange(0, BLOCK)).to(tl.int64)[None, :]
-        state = tl.load(hidden + row * hidden_stride + features * hidden_step, features < width, 0.0)
+        state = tl.load(
+            hidden + row * hidden_stride + features * hidden_step, features < width, 0.0
+        )
         weights = tl.load(weight + features * weight_step, held[:, None] & (features < width), 0.0)
         sums += state.to(tl.float32) * weights.to(tl.float32)
-    tl.store(products + row * per_row + slots, tl.where(held, tl.sum(sums, 1), float("nan")), slots < per_row)
+    tl.store(
+        products + row * per_row + slots,
+        tl.where(held, tl.sum(sums, 1), float("nan")),
+        slots < per_row,
+    )
 
 
 @kernel("total", "width", "right", "right_stride", "right_step")
@@ -44,7 +50,10 @@ def _sparse_product_kernel(
     total, width, row_starts, columns, values, right, right_stride, right_step,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """BLOCK features of one row of `total`. No other program writes them, so the sum has a fixed order."""
+    """BLOCK features of one row of `total`.
+
+    No other program writes them, so the sum has a fixed order.
+    """
     row = tl.program_id(0).to(tl.int64)
     first, end = tl.load(row_starts + row), tl.load(row_starts + row + 1)
     if first < end:

@@ -63,7 +63,9 @@ def _shifted(capped, capped_max, scale):
 
 @triton.jit
 def _load_block(logits, columns, width, column_stride):
-    return tl.load(logits + columns.to(tl.int64) * column_stride, columns < width, -float("inf")).to(tl.float32)
+    return tl.load(
+        logits + columns.to(tl.int64) * column_stride, columns < width, -float("inf")
+    ).to(tl.float32)
 
 
 @kernel(*_LAYOUT)
@@ -108,7 +110,15 @@ def _scan_kernel(
             # 3. Pick its candidates while it is still in registers.
             if room is not None:
                 held, floor, spilled = select_from_block(
-                    x, first_id + columns, columns < width, room + row * ROOM, held, k, floor, spilled, ROOM
+                    x,
+                    first_id + columns,
+                    columns < width,
+                    room + row * ROOM,
+                    held,
+                    k,
+                    floor,
+                    spilled,
+                    ROOM,
                 )
 
         tl.debug_barrier()  # every warp has read the old statistics
@@ -116,12 +126,16 @@ def _scan_kernel(
         tl.store(stats + 3 * row + 1, sum_exp)
         tl.store(stats + 3 * row + 2, sum_exp_shifted)
         if room is not None:
-            spilled = finish_selection(top_keys + row * k, k, room + row * ROOM, held, floor, spilled, ROOM)
+            spilled = finish_selection(
+                top_keys + row * k, k, room + row * ROOM, held, floor, spilled, ROOM
+            )
             tl.store(spills + row, spilled.to(tl.int64))
         if targets is not None:
             for first in range(0, num_targets, 128):
                 slots = first + tl.arange(0, 128)
-                column = tl.load(targets + row * num_targets + slots, slots < num_targets, -1) - first_id
+                column = (
+                    tl.load(targets + row * num_targets + slots, slots < num_targets, -1) - first_id
+                )
                 found = (column >= 0) & (column < width)
                 value = tl.load(logits + tl.where(found, column, 0) * column_stride, found)
                 tl.store(target_logits + row * num_targets + slots, value.to(tl.float32), found)
@@ -136,7 +150,9 @@ def _kept_exps(logits, columns, width, column_stride, scale, softcap, capped_max
 
 @triton.jit
 def _invert(weights, fraction):
-    """The first index whose running sum reaches a fraction of the whole, and how far into its weight that is."""
+    """The first index whose running sum reaches a fraction of the whole, and how far into its
+    weight that is.
+    """
     indices = tl.arange(0, weights.shape[0])
     # A parallel sum may creep up across zeros, and an index of weight 0 must never be drawn.
     so_far = tl.where(weights > 0, tl.cumsum(weights, 0), 0.0)
@@ -160,7 +176,9 @@ def _draw_kernel(
     sums = tl.zeros([BLOCKS], tl.float64)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        exps = _kept_exps(logits, columns, width, column_stride, scale, softcap, capped_max, threshold)
+        exps = _kept_exps(
+            logits, columns, width, column_stride, scale, softcap, capped_max, threshold
+        )
         sums = tl.where(tl.arange(0, BLOCKS) * BLOCK == start, tl.sum(exps).to(tl.float64), sums)
     block, fraction = _invert(sums, tl.load(fractions + row))
 
@@ -168,7 +186,8 @@ def _draw_kernel(
     columns = block * BLOCK + tl.arange(0, BLOCK)
     exps = _kept_exps(logits, columns, width, column_stride, scale, softcap, capped_max, threshold)
     column, _ = _invert(exps.to(tl.float64), fraction)
-    tl.store(drawn + row, tl.minimum(block * BLOCK + column, width - 1).to(tl.int64))  # a broken row finds none
+    # A broken row finds none.
+    tl.store(drawn + row, tl.minimum(block * BLOCK + column, width - 1).to(tl.int64))
 
 
 @kernel(*_LAYOUT, "out", "out_outer_stride", "out_inner_stride")
@@ -196,7 +215,11 @@ def _gradient_kernel(
         x = tl.load(addresses, columns < readable, 0.0).to(tl.float32)
         capped = _cap(x, softcap)
         shifted = _shifted(capped, capped_max, scale)
-        factor = softmax if SOFTMAX_ONLY else softmax + tl.where(x < threshold, 0.0, kept + entropy * shifted)
+        factor = (
+            softmax
+            if SOFTMAX_ONLY
+            else softmax + tl.where(x < threshold, 0.0, kept + entropy * shifted)
+        )
         gradient = tl.exp(shifted) * factor
         if softcap is not None:
             gradient *= 1 - capped * capped
@@ -243,11 +266,22 @@ def _histogram_kernel(
 
 
 def _launch(jitted: Any, tile: Tile, *arguments: Any, **constants: Any) -> None:
-    """Passes the first line of each kernel's parameters, which describes the tile, then `arguments`."""
+    """Passes the first line of each kernel's parameters, which describes the tile, then
+    `arguments`.
+    """
     logits, transform = tile.logits, tile.transform
     outer, inner, width = logits.shape
     scale = transform.scale * (transform.softcap or 1.0)
-    common = (logits, tile.mask, inner, width, *logits.stride(), tile.first_id, scale, transform.softcap)
+    common = (
+        logits,
+        tile.mask,
+        inner,
+        width,
+        *logits.stride(),
+        tile.first_id,
+        scale,
+        transform.softcap,
+    )
     launch(jitted, (outer * inner,), *common, *arguments, warps=_WARPS, **constants)
 
 
@@ -273,7 +307,17 @@ def accumulate_scan(tile: Tile, targets: Tensor, entropy: bool, scan: Scan) -> N
 
 def accumulate_kept(tile: Tile, thresholds: Tensor, entropy: bool, stats: Tensor) -> None:
     no_targets, no_selection = (None, None, 0), (None, None, 0, None)
-    _launch(_scan_kernel, tile, thresholds, stats, *no_targets, *no_selection, ENTROPY=entropy, ROOM=0, BLOCK=_BLOCK)
+    _launch(
+        _scan_kernel,
+        tile,
+        thresholds,
+        stats,
+        *no_targets,
+        *no_selection,
+        ENTROPY=entropy,
+        ROOM=0,
+        BLOCK=_BLOCK,
+    )
 
 
 def write_gradient(tile: Tile, gradient: LogitsGradient, out: Tensor) -> None:
@@ -288,11 +332,22 @@ def write_gradient(tile: Tile, gradient: LogitsGradient, out: Tensor) -> None:
     )
 
 
-def draw_columns(tile: Tile, max_logits: Tensor, thresholds: Tensor | None, fractions: Tensor) -> Tensor:
+def draw_columns(
+    tile: Tile, max_logits: Tensor, thresholds: Tensor | None, fractions: Tensor
+) -> Tensor:
     drawn = torch.empty_like(fractions, dtype=torch.int64)
     block = _BLOCK // 2  # it is summed in float64
     blocks = max(32, triton.next_power_of_2(triton.cdiv(tile.logits.shape[2], block)))
-    _launch(_draw_kernel, tile, max_logits, thresholds, fractions.contiguous(), drawn, BLOCKS=blocks, BLOCK=block)
+    _launch(
+        _draw_kernel,
+        tile,
+        max_logits,
+        thresholds,
+        fractions.contiguous(),
+        drawn,
+        BLOCKS=blocks,
+        BLOCK=block,
+    )
     return drawn
 
 
