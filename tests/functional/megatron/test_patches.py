@@ -5,6 +5,7 @@ import math
 import re
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -174,3 +175,41 @@ def train_own_experts():
 
 def test_cpu_mode_runs_experts_of_megatrons_own_spec():
     assert run_ranks(1, train_own_experts) == [pytest.approx(math.log(t.VOCAB), abs=0.1)]
+
+
+def linear_autograd_calls(folder):
+    """How often Megatron's autograd function multiplies while decoding, and then while scoring."""
+    from megatron.core.tensor_parallel.layers import LinearWithGradAccumulationAndAsyncCommunication as Linear
+
+    rlcore.init_distributed(tp=dist.get_world_size())
+    model = rlcore.load_pretrained(folder)
+    with mock.patch.object(Linear, "apply", wraps=Linear.apply) as apply:
+        rlcore.MegatronGeneration(model, max_new_tokens=2).generate([[1, 2, 3]])
+        decoding = apply.call_count
+        rlcore.megatron_forward_backward(model, BATCH, rlcore.LogprobsPostProcessor())
+    return decoding, apply.call_count - decoding
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_decoding_multiplies_without_megatrons_autograd_function(tiny, tp):
+    for decoding, scoring in run_ranks(tp, linear_autograd_calls, tiny()):
+        assert decoding == 0 < scoring
+
+
+def draw_again_from_a_tracked_generator(folder, scratch):
+    from megatron.core.tensor_parallel import get_cuda_rng_tracker
+
+    rlcore.init_distributed()
+    model, tracker = rlcore.wrap_ddp(rlcore.load_pretrained(folder)), get_cuda_rng_tracker()
+    optimizer = rlcore.make_optimizer(model, lr=1e-2)
+    generator = torch.Generator().manual_seed(1)
+    tracker.set_states(tracker.get_states() | {"graphed": generator})
+    rlcore.save_checkpoint(scratch, 1, model, optimizer)
+    wanted = torch.rand(4, generator=generator)
+    rlcore.load_checkpoint(scratch, model, optimizer)
+    assert tracker.get_states()["graphed"] is generator, "a CUDA graph would go on drawing from the old one"
+    assert torch.rand(4, generator=generator).equal(wanted)
+
+
+def test_a_tracked_generator_is_restored_in_place(tiny, tmp_path):
+    run_ranks(1, draw_again_from_a_tracked_generator, tiny(), tmp_path)

@@ -48,6 +48,16 @@ def a_plain_head_makes_no_logits(run):
 
 
 @checks.add
+def a_pre_hook_runs_without_logits(run):
+    """Under `overlap_param_gather`, one of DDP's waits for the head's weight."""
+    with run.core.output_layer.register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:])):
+        metrics, made_logits = train(run.model)
+    assert not made_logits
+    t.assert_matches(metrics, run.wanted["metrics"])
+    t.assert_matches(t.whole_gradients(run.model), run.wanted["gradients"])
+
+
+@checks.add
 def an_error_in_the_loss_leaves_the_model_as_it_was(run):
     with pytest.raises(ZeroDivisionError):
         megatron_forward_backward(run.model, BATCH, LossPostProcessor(lambda *_: 1 / 0))
