@@ -23,14 +23,18 @@ BATCH = t.make_batch([13, 5, 9])
 
 def test_every_patch_is_in_the_manual_with_its_versions_and_a_test():
     page = (ROOT / "docs/architecture.md").read_text()
-    rows = re.findall(r"^\| `(\w+)` \| .+ \| (All|Before [\d.]+) \| `(test_\w+)` \|$", page, re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)` \| .+ \| (All|Before [\d.]+) \| (`test_.+`) \|$", page, re.MULTILINE)
     versions = {
         name: "All" if fixed_in is None else "Before {}.{}".format(*fixed_in)
         for name, fixed_in in _versions.PATCHES.items()
     }
     assert {name: listed for name, listed, _ in rows} == versions
-    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    assert [test for _, _, test in rows if f"def {test}(" not in sources] == []
+    sources = [path.read_text() for path in (ROOT / "tests").rglob("test_*.py")]
+    for selection in (found for _, _, cell in rows for found in re.findall("`(.+?)`", cell)):
+        test, *words = selection.split(" and ")
+        homes = [source for source in sources if f"def {test}(" in source]
+        assert len(homes) == 1, f"{len(homes)} files define {test}"
+        assert all(word in homes[0] for word in words), f"{selection} selects no case"
 
 
 def is_needed(name):

@@ -106,7 +106,7 @@ BATCH = with_sets(trees.random_tree(4))
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in WIDE)])
-def test_layout(tiny, name):
+def test_kept_sets_on_each_layout(tiny, name):
     ranks, family, *settings = (QUICK | WIDE)[name]
     run_ranks(ranks, check_layout, tiny(family), *settings, BATCH, expected(tiny(family), BATCH), name in WIDE)
 
