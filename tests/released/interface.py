@@ -19,7 +19,8 @@ MODULES = [
     "rlcore.rollout",
     "rlcore.train",
 ]
-EXAMPLES = ["grpo.py", "ppo.py", "score.py"]
+EXAMPLES = {"0.1.0": ["grpo.py", "ppo.py", "score.py"]}
+EXAMPLES["0.2.0"] = [*EXAMPLES["0.1.0"], "disaggregated.py", "tool_use.py"]
 
 
 def exports(module):
@@ -45,6 +46,14 @@ def members(cls):
     return sorted(name for name in names if name == "__call__" or not name.startswith("_"))
 
 
+def instance_members(value):
+    """By name, the parameters of each method and None for other members, those that `__init__` sets included."""
+    names = {*members(type(value)), *(name for name in getattr(value, "__dict__", ()) if not name.startswith("_"))}
+    names |= {name for name in ("__enter__", "__exit__", "__iter__", "__len__") if hasattr(value, name)}
+    found = {name: getattr(value, name) for name in sorted(names)}
+    return {name: parameters(member) if inspect.ismethod(member) else None for name, member in found.items()}
+
+
 def signatures():
     """By dotted name, the parameters of each function, class and method, and None for other members."""
     described = {}
@@ -57,6 +66,33 @@ def signatures():
                 method = getattr(value, member, None)
                 described[f"{module}.{name}.{member}"] = parameters(method) if inspect.isfunction(method) else None
     return described
+
+
+def positional(parameters):
+    return [name for name, kind, _ in parameters if "POSITIONAL" in kind]
+
+
+def assert_calls_mean_the_same(released, current):
+    """Both are what `parameters` returns."""
+    defaults = {parameter: default for parameter, _, default in released}
+    kept = [(parameter, kind) for parameter, kind, _ in current if parameter in defaults]
+    assert kept == [(parameter, kind) for parameter, kind, _ in released], f"{released} has become {current}"
+    assert positional(current)[: len(positional(released))] == positional(released), f"{released} has become {current}"
+    for parameter, kind, default in current:
+        if parameter not in defaults:
+            assert default is not None or kind.startswith("VAR_"), f"the new parameter {parameter} is required"
+        elif defaults[parameter] is not None:
+            assert default == defaults[parameter], f"the default of {parameter} has changed"
+
+
+def assert_has_members(value, released):
+    """`released` is what `instance_members` returned."""
+    for name, released_parameters in released.items():
+        member = getattr(value, name)
+        if released_parameters is None:
+            assert not inspect.ismethod(member), f"{name} has become a method"
+        else:
+            assert_calls_mean_the_same(released_parameters, parameters(member))
 
 
 class Intercepted(Exception):
@@ -77,10 +113,10 @@ def first_argument(owner, method, script, *arguments):
     raise AssertionError(f"{script} never called {method}")
 
 
-def flags():
+def flags(release):
     """By "script --flag", what each flag takes and its default."""
     described = {}
-    for script in EXAMPLES:
+    for script in EXAMPLES[release]:
         parser = first_argument(argparse.ArgumentParser, "parse_args", script)
         for action in parser._actions:
             for flag in action.option_strings or [action.dest]:
