@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import sys
 import types
 import warnings
 from unittest import mock
@@ -218,3 +219,26 @@ def draw_again_from_a_tracked_generator(folder, scratch):
 
 def test_a_tracked_generator_is_restored_in_place(tiny, tmp_path):
     run_ranks(1, draw_again_from_a_tracked_generator, tiny(), tmp_path)
+
+
+def patches_of_a_plain_call(folder):
+    rlcore.init_distributed()
+    model = rlcore.wrap_ddp(rlcore.load_pretrained(folder))
+    entered = set()
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("rlcore._megatron"):
+            entered.add(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    rlcore.megatron_forward_backward(model, BATCH, rlcore.LossPostProcessor(rlcore.NLLLoss()))
+    sys.setprofile(None)
+    return entered & _versions.PATCHES.keys()
+
+
+def test_the_manual_lists_the_patches_of_a_plain_training_call(tiny):
+    page = (ROOT / "docs/architecture.md").read_text()
+    (paragraph,) = (text for text in page.split("\n\n") if text.startswith("A plain training call"))
+    listed = set(re.findall(r"`(\w+)`", paragraph)) & _versions.PATCHES.keys()
+    (entered,) = run_ranks(1, patches_of_a_plain_call, tiny())
+    assert entered == listed
