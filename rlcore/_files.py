@@ -4,6 +4,7 @@ are on the disk.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
@@ -27,6 +28,7 @@ class StagedFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._holds_the_only_copy = False
 
     def __enter__(self) -> Self:
         shutil.rmtree(self.path, ignore_errors=True)  # of a save that was killed
@@ -34,7 +36,8 @@ class StagedFolder:
         return self
 
     def __exit__(self, *_error: object) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        if not self._holds_the_only_copy:
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def write(self, name: str, parts: Iterable[Any]) -> Seal:
         """The parts are bytes or arrays of them."""
@@ -55,10 +58,19 @@ class StagedFolder:
         self.write(name, [json.dumps(content, indent=2).encode()])
 
     def write_safetensors(self, name: str, tensors: dict[str, Tensor]) -> None:
+        from safetensors import SafetensorError
         from safetensors.torch import save_file
 
-        save_file(tensors, self.path / name, {"format": "pt"})
-        _sync(self.path / name)
+        path = self.path / name
+        path.touch()
+        usual_mode = path.stat().st_mode  # `save_file` would let only the owner read it
+        try:
+            save_file(tensors, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from error
+        with contextlib.suppress(OSError):  # not every file system has modes
+            path.chmod(usual_mode)
+        _sync(path)
 
     def publish_as(self, folder: Path) -> None:
         """In one rename, to a name that is free."""
@@ -74,6 +86,7 @@ class StagedFolder:
         ones, which are deleted first, a folder that is caught halfway fails to load instead of
         mixing two saves.
         """
+        self._holds_the_only_copy = True
         for name in sorted(outdated, key=lambda name: name != last):
             (folder / name).unlink(missing_ok=True)
         names = [
@@ -84,6 +97,7 @@ class StagedFolder:
         for name in sorted(names, key=lambda name: name == last):
             (folder / name).parent.mkdir(exist_ok=True)
             (self.path / name).replace(folder / name)
+        self._holds_the_only_copy = False
         _sync(folder)
 
 

@@ -28,10 +28,8 @@ def _decode_kernel(
     row, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     members = tl.arange(0, QUERIES)[:, None]
     heads = (row * KEY_HEADS + key_head) * GROUP + members
-    key_columns, value_columns = (
-        tl.arange(0, KEY_WIDTH)[None, :],
-        tl.arange(0, VALUE_WIDTH)[None, :],
-    )
+    key_columns = tl.arange(0, KEY_WIDTH)[None, :]
+    value_columns = tl.arange(0, VALUE_WIDTH)[None, :]
     queries = tl.load(
         query + heads * KEY_SIZE + key_columns, (members < GROUP) & (key_columns < KEY_SIZE), 0.0
     )

@@ -41,13 +41,11 @@ class MicrobatchLayout:
         cp_group: Group,
         device: torch.device,
     ) -> None:
-        self.rows, self.members, self.packed, self.cp_group, self.device = (
-            rows,
-            members,
-            packed,
-            cp_group,
-            device,
-        )
+        self.rows = rows
+        self.members = members
+        self.packed = packed
+        self.cp_group = cp_group
+        self.device = device
         self._is_tree = work.forest is not None
         if self._is_tree:
             self._placement = placement = place_tree(work, members, alignment)

@@ -83,10 +83,8 @@ def _read_starts(prompt_lengths: Any, count: int) -> list[int]:
 
 def _read_row(row: Any, name: str) -> _Sets:
     if getattr(row, "offsets", None) is not None and hasattr(row, "token_ids"):  # vLLM's flat form
-        ids, offsets = (
-            _integers(row.token_ids, f"{name}.token_ids"),
-            _integers(row.offsets, f"{name}.offsets"),
-        )
+        ids = _integers(row.token_ids, f"{name}.token_ids")
+        offsets = _integers(row.offsets, f"{name}.offsets")
         sets = _Sets(ids, np.diff(offsets.astype(np.int64)))
         if offsets[:1].any() or (sets.sizes < 0).any() or sets.sizes.sum() != len(ids):
             raise ValueError(f"{name}.offsets must rise from 0 to the number of ids, {len(ids)}")

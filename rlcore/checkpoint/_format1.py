@@ -70,11 +70,8 @@ def load(
         weights = weight_shards(view, megatrons_keys=True)
     shards = list(itertools.chain(*weights.values()))
     identity = join(gather_objects(own_identity(view, shards), [view.pp]))
-    padded = {
-        key
-        for keys in gather_objects([s.key for s in shards if s.padded], [view.pp])
-        for key in keys
-    }
+    own_padded = [shard.key for shard in shards if shard.padded]
+    padded = {key for keys in gather_objects(own_padded, [view.pp]) for key in keys}
 
     with collectively(view.all_ranks):
         if scheduler is not None:

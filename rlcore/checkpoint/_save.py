@@ -87,7 +87,8 @@ def save_checkpoint(
         )
     with collectively(view.all_ranks):
         share = _collect(view, optimizer, scheduler, state)
-    step, identity = int(step), join(gather_objects(share.identity, [view.pp]))
+    step = int(step)
+    identity = join(gather_objects(share.identity, [view.pp]))
     gather_parameters(view.chunks)
 
     # 2. Each rank writes its files under a hidden name, which the first rank changes once all are

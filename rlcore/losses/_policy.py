@@ -59,10 +59,8 @@ class ClippedPolicyLoss(PolicyGradientLoss, _ClipOptions):
         gains = torch.where(clipped, bounded, ratio) * advantages
         if self.dual_clip is not None:
             capped = (advantages < 0) & (ratio > self.dual_clip)
-            gains, clipped = (
-                torch.where(capped, self.dual_clip * advantages, gains),
-                clipped | capped,
-            )
+            gains = torch.where(capped, self.dual_clip * advantages, gains)
+            clipped = clipped | capped
         return Surrogate(gains, ratio, clipped)
 
 

@@ -170,10 +170,8 @@ class DistillationLoss:
         self, scores: Scores, batch: Mapping[str, Any], totals: Totals
     ) -> tuple[Tensor, Metrics]:
         mask = scores.mask.bool()[..., None]
-        teacher, student = (
-            masked(batch["topk_logprobs"], mask),
-            masked(scores.candidate_logprobs, mask),
-        )
+        teacher = masked(batch["topk_logprobs"], mask)
+        student = masked(scores.candidate_logprobs, mask)
         metrics: Metrics = {}
         if self.teacher_vocab_size is not None or scores.support is not None:
             metrics["unreachable_teacher_mass"] = (

@@ -182,10 +182,8 @@ def _compare_requests(
 
     # Replicas that only score or generate may be meant to hold different models, unless they share
     # experts.
-    replica, stage = (
-        parallel_state.get_data_parallel_rank(),
-        parallel_state.get_pipeline_model_parallel_rank(),
-    )
+    replica = parallel_state.get_data_parallel_rank()
+    stage = parallel_state.get_pipeline_model_parallel_rank()
     team = None if settings["expert_model_parallel_size"] > 1 else replica
     ranks.compare(model, team=team)
     ranks.compare({"expert_model_parallel_size": model["expert_model_parallel_size"]})

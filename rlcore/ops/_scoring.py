@@ -90,10 +90,8 @@ def score_targets(
         outputs, _ = source.score(
             torch.cat([targets, support.ids.where(support.counted, 0)], 1), 0, mask, fetch
         )
-        logits, untruncated_logprobs = (
-            outputs.target_logits,
-            outputs.untruncated_logprobs[:, :count],
-        )
+        logits = outputs.target_logits
+        untruncated_logprobs = outputs.untruncated_logprobs[:, :count]
     else:
         scored = targets if mask is None else targets.where(mask[:, None], NO_TARGET)
         logits = source.pick(

@@ -102,10 +102,7 @@ def _agree_on_transfer(
             raise ValueError(f"src_rank {src_rank} is not among the group's global ranks {members}")
         if dist.get_rank() == src_rank:
             check_data()
-        ranks.compare(
-            {"make different calls": call, "disagree on src_rank": int(src_rank)},
-            rule=_same_transfer,
-        )
+        ranks.compare({"call": call, "src_rank": int(src_rank)}, rule=_same_transfer)
         budgets = ranks.gather(int(max_bytes))
     return min(budgets)
 
@@ -113,7 +110,8 @@ def _agree_on_transfer(
 def _same_transfer(pair: RankPair) -> str | None:
     if pair.first == pair.value:
         return None
-    return f"ranks {pair.first_rank} and {pair.rank} {pair.name}: {pair.first} and {pair.value}"
+    how = "make different calls" if pair.name == "call" else f"disagree on {pair.name}"
+    return f"ranks {pair.first_rank} and {pair.rank} {how}: {pair.first} and {pair.value}"
 
 
 def _send(links: Sequence[tuple[Sequence[Any], Move]], group: Group, max_bytes: int) -> None:

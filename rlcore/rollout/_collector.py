@@ -66,12 +66,10 @@ class RolloutCollector:
         self.buffer = ReplayBuffer(max_age)
         self.unclaimed: list[Rollout] = []  # what others submitted to the engine; theirs to remove
         self.aborted = 0  # groups that were aborted before any token, and replaced
-        self._engine, self._draw, self._groups, self._samples = (
-            engine,
-            draw,
-            int(groups),
-            int(samples),
-        )
+        self._engine = engine
+        self._draw = draw
+        self._groups = int(groups)
+        self._samples = int(samples)
 
         view = getattr(engine, "_view", None)
         self._own_engine = isinstance(view, ModelView)
@@ -207,12 +205,10 @@ class RolloutCollector:
                 f"the state has groups of {min(other)} rollouts, but samples is {self._samples}"
             )
         self.buffer.load_state_dict(state["buffer"])
-        self._drawn, self._group_of, self._open, self._metadata = (
-            drawn,
-            group_of,
-            open_groups,
-            metadata,
-        )
+        self._drawn = drawn
+        self._group_of = group_of
+        self._open = open_groups
+        self._metadata = metadata
         self.unclaimed, self.aborted = unclaimed, state.get("aborted", 0)
 
     def _room(self) -> int:

@@ -66,10 +66,8 @@ class ReplayBuffer:
         """Changes nothing if it raises."""
         check_format(state, "evicted", "groups")
         groups = [list(map(rollout_from_state, group)) for group in state["groups"]]
-        self.evicted, self._groups = (
-            state["evicted"],
-            [(_oldest_version(group), group) for group in groups],
-        )
+        self.evicted = state["evicted"]
+        self._groups = [(_oldest_version(group), group) for group in groups]
 
 
 def _oldest_version(group: Sequence[Rollout]) -> int:

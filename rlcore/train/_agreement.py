@@ -66,13 +66,12 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
             ranks.compare({"batch": _fingerprint(call)}, rule=same_batch)
             savings = ranks.gather(call.savings)
             settings_by_rank = ranks.gather(step_settings)  # each stage has some of its own
+        # So that every rank of a replica words a disagreement between replicas alike.
         replicas.speak_for(ranks)
 
         # 3. Each of them makes the same plan.
-        work, alignment = (
-            choose_work(call.rows, savings, call.traits, arguments.model_fields),
-            _alignment(view),
-        )
+        work = choose_work(call.rows, savings, call.traits, arguments.model_fields)
+        alignment = _alignment(view)
         planner = Planner(
             work,
             alignment,

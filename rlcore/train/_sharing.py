@@ -131,10 +131,8 @@ def _why_experts_count_tokens(view: ModelView, training: bool) -> str | None:
         return "under moe_expert_capacity_factor, tokens compete for experts"
     if not (training and any(module.training for module in view.modules())):
         return None
-    kinds, coefficients = (
-        _as_list(config.moe_router_load_balancing_type),
-        _as_list(config.moe_aux_loss_coeff),
-    )
+    kinds = _as_list(config.moe_router_load_balancing_type)
+    coefficients = _as_list(config.moe_aux_loss_coeff)
     if unusual := set(kinds) - {*_AUXILIARY_LOSSES, "none"}:
         return f"moe_router_load_balancing_type={min(unusual)!r} routes a token by the others"
     if any(coefficients) and set(kinds) != {"none"}:

@@ -18,6 +18,6 @@ def test_no_if_hides_in_the_header_of_a_for():
     def has_if(header):
         return any(isinstance(node, ast.IfExp) or getattr(node, "ifs", None) for node in ast.walk(header))
 
-    loops = [(path, node) for path, node in NODES if isinstance(node, ast.For)]
+    loops = [(path, node) for path, node in NODES if isinstance(node, ast.For | ast.comprehension)]
     assert loops
-    assert [f"{path}:{loop.lineno}" for path, loop in loops if has_if(loop.iter)] == []
+    assert [f"{path}:{loop.iter.lineno}" for path, loop in loops if has_if(loop.iter)] == []

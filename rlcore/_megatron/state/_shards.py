@@ -120,10 +120,8 @@ def shards_of_range(shards: list[Shard], flat: Tensor, start: int) -> Iterator[S
     `shards` are that one's.
     """
     for shard in shards:
-        first, last = (
-            max(start, shard.start),
-            min(start + len(flat), shard.start + shard.data.numel()),
-        )
+        first = max(start, shard.start)
+        last = min(start + len(flat), shard.start + shard.data.numel())
         for corner, shape in _blocks(
             tuple(shard.data.shape), first - shard.start, last - shard.start
         ):

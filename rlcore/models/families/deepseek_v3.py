@@ -113,11 +113,9 @@ def _latent_attention() -> type:
             super().__init__(*args, **kwargs)
             config, group = self.config, self.pg_collection.tp
             hidden, heads = config.hidden_size, config.num_attention_heads
-            self._plain, self._rotated, self._latent = (
-                sizes.qk_nope_head_dim,
-                sizes.qk_rope_head_dim,
-                sizes.kv_lora_rank,
-            )
+            self._plain = sizes.qk_nope_head_dim
+            self._rotated = sizes.qk_rope_head_dim
+            self._latent = sizes.kv_lora_rank
             self.key_hidden_size = self._plain + self._rotated
 
             # Each rank computes the latents of its own tokens whole, and its own heads from them.

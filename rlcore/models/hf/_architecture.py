@@ -178,22 +178,14 @@ def check_divisible(settings: dict[str, Any]) -> None:
             f"the model's {key_heads} key-value heads are not divisible by tp = {tp}, "
             "nor tp by them"
         )
+    stages = 1 if any(map(settings.get, uneven)) else stages
+    shared_columns = settings.get("moe_shared_expert_intermediate_size") or 0
     for what, size, parts, name in (
         ("attention heads", heads, tp, "tp"),
         ("rows of q, k and v", (heads + 2 * key_heads) * settings["kv_channels"], tp, "tp"),
         ("MLP columns", settings["ffn_hidden_size"], tp, "tp"),
-        (
-            "columns of shared experts",
-            settings.get("moe_shared_expert_intermediate_size") or 0,
-            tp,
-            "tp",
-        ),
-        (
-            "layers",
-            settings["num_layers"],
-            1 if any(map(settings.get, uneven)) else stages,
-            "pp x vpp",
-        ),
+        ("columns of shared experts", shared_columns, tp, "tp"),
+        ("layers", settings["num_layers"], stages, "pp x vpp"),
         ("experts", settings.get("num_moe_experts") or 1, ep, "ep"),
     ):
         if size % parts:

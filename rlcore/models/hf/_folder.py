@@ -110,11 +110,11 @@ class ModelFolder:
     def eos_token_ids(self) -> list[int]:
         """A chat model's generation config often has more of them than its config."""
         path = self.path / GENERATION_CONFIG
-        entries = [
-            config.get("eos_token_id")
-            for config in (self.config, read_json(path) if path.exists() else {})
-        ]
-        ids = [own for entry in entries for own in (entry if isinstance(entry, list) else [entry])]
+        configs = [self.config, read_json(path)] if path.exists() else [self.config]
+        ids = []
+        for config in configs:
+            entry = config.get("eos_token_id")
+            ids += entry if isinstance(entry, list) else [entry]
         return sorted({own for own in ids if isinstance(own, int)})
 
     def _weight_files(self) -> list[str]:

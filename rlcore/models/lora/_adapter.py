@@ -62,10 +62,8 @@ class Adapter(nn.Module):
             # PEFT's distribution, drawn whole and seeded by name, so that neither layout nor
             # release matters.
             generator = torch.Generator().manual_seed(zlib.crc32((self.prefix + name).encode()))
-            a, bound = (
-                torch.empty(size.rank, columns, dtype=torch.float32, device="cpu"),
-                1 / math.sqrt(columns),
-            )
+            a = torch.empty(size.rank, columns, dtype=torch.float32, device="cpu")
+            bound = 1 / math.sqrt(columns)
             self._add_factor(
                 name, "A", a.uniform_(-bound, bound, generator=generator), linear.layer.weight
             )

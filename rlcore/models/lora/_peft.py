@@ -35,10 +35,8 @@ def read_sizes(config: Mapping[str, Any], projections: Iterable[str]) -> dict[st
     sizes = {}
     for name in projections:
         if _is_target(config, name):
-            rank, alpha = (
-                _look_up(config, name, "r", "rank_pattern"),
-                _look_up(config, name, "lora_alpha", "alpha_pattern"),
-            )
+            rank = _look_up(config, name, "r", "rank_pattern")
+            alpha = _look_up(config, name, "lora_alpha", "alpha_pattern")
             check_int("r", rank)
             check_positive("lora_alpha", alpha)
             # rsLoRA divides by the root of the rank.

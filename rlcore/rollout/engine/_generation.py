@@ -71,7 +71,8 @@ class MegatronGeneration:
         softcap: float | None = None,
     ) -> None:
         view = self._view = view_or_raise(model, vocab_size=vocab_size, all_replicas=False)
-        with collectively(view.replica):  # meets a rank that has no model
+        # On a rank that passed no model, `view_or_raise` enters this block with its error.
+        with collectively(view.replica):
             pass
 
         def check() -> Intent:
@@ -340,10 +341,8 @@ class MegatronGeneration:
         """With `or_reusing`, an idle engine counts as busy if it keeps pages."""
         unfinished = self.unfinished
         busy = unfinished > 0 or (or_reusing and self._settings.reuse_prefixes)
-        requests, adapters = (
-            (self._scheduler.queue.next_id, unfinished),
-            self._view.weights.adapters_off,
-        )
+        requests = (self._scheduler.queue.next_id, unfinished)
+        adapters = self._view.weights.adapters_off
         return Intent(
             (inputs or {}) | {"requests": requests, "uses of without_lora": adapters}, busy=busy
         )

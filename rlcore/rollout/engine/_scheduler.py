@@ -59,11 +59,9 @@ class Scheduler:
     """
 
     def __init__(self, max_batch: int, reuse_prefixes: bool, replay_routes: bool) -> None:
-        self._max_batch, self._reuse_prefixes, self._replay_routes = (
-            max_batch,
-            reuse_prefixes,
-            replay_routes,
-        )
+        self._max_batch = max_batch
+        self._reuse_prefixes = reuse_prefixes
+        self._replay_routes = replay_routes
         self.queue = Queue()
         self.preemptions = 0
         self._running: list[_Sequence] = []  # oldest first

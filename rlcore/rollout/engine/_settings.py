@@ -157,9 +157,7 @@ class EngineSettings:
 
     def _read_ids(self, name: str, ids: Any) -> list[int]:
         try:
-            values = [
-                operator.index(value) for value in (ids.tolist() if hasattr(ids, "tolist") else ids)
-            ]
+            values = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
         except TypeError:
             raise TypeError(f"{name} must be a list of token ids, not {ids!r:.60}") from None
         size = self.view.vocab_size

@@ -18,8 +18,8 @@ class CacheValidity:
     def __init__(self, settings: EngineSettings, ranks: Lockstep, stepper: Stepper) -> None:
         self._settings, self._ranks, self._stepper = settings, ranks, stepper
         self._weights = settings.view.weights
-        # Under the other settings, a running request keeps its pages anyway, and no later one looks
-        # for them.
+        # Under "keep" and "offload", a running request keeps its pages whatever the weights. So
+        # unless later requests reuse pages, nothing depends on whether the weights really differ.
         self._takes_checksums = settings.kv_cache == "recompute" or settings.reuse_prefixes
 
         # The weights of the cache. None is unknown, and so differs from any.

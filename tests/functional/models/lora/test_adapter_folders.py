@@ -146,6 +146,7 @@ def a_write_that_fails_leaves_things_as_they_were(run):
     assert contents(path) == before and list(path.parent.iterdir()) == [path]
     save_adapter(model, path)
     assert contents(path).keys() == before.keys()
+    assert (path / WEIGHTS).stat().st_mode == (path / "notes.txt").stat().st_mode
     load_adapter(model, path)
 
 
