@@ -49,12 +49,12 @@ def load_model(args: argparse.Namespace, head: str = "lm") -> list[Any]:
     return rlcore.load_pretrained(args.model, dtype=torch.float32, head=head)
 
 
-def vocabulary(args: argparse.Namespace, tokenizer: Any) -> dict[str, int]:
+def limit_vocabulary(model: list[Any], args: argparse.Namespace, tokenizer: Any) -> None:
     """For the engine and the trainer alike. Many models have more embeddings than their tokenizer has ids."""
     from transformers import AutoConfig
 
     known = max(tokenizer.get_vocab().values()) + 1
-    return {"vocab_size": min(known, AutoConfig.from_pretrained(args.model).vocab_size)}
+    rlcore.set_vocab_size(model, min(known, AutoConfig.from_pretrained(args.model).vocab_size))
 
 
 def end_tokens(args: argparse.Namespace, tokenizer: Any) -> list[int | str]:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from common import (
     end_tokens,
+    limit_vocabulary,
     make_parser,
     make_trainable,
     mean_everywhere,
@@ -17,9 +18,8 @@ from common import (
     say,
     start,
     train_step,
-    vocabulary,
 )
-from report import plot_rewards, write_metrics
+from report import keep_users_files, plot_rewards, write_metrics
 from task import PROMPTS_HELP, Task
 from tqdm import tqdm
 
@@ -70,8 +70,9 @@ def main(args: argparse.Namespace) -> None:
     model, optimizer = make_trainable(model, args.lr)
     rank, replicas = replica()
 
-    sampling, vocab = rlcore.Sampling(args.temperature), vocabulary(args, tokenizer)
-    limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(args, tokenizer), **vocab}
+    limit_vocabulary(model, args, tokenizer)
+    sampling = rlcore.Sampling(args.temperature)
+    limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(args, tokenizer)}
     engine = rlcore.MegatronGeneration(model, sampling=sampling, seed=args.seed, kv_cache=args.kv_cache, **limits)
     greedy_engine = rlcore.MegatronGeneration(model, greedy=True, **limits)
 
@@ -89,6 +90,7 @@ def main(args: argparse.Namespace) -> None:
     settings["prompts"] = zlib.crc32(repr(task.answers).encode())
     if changed := [f"{name}={earlier[name]}" for name, value in settings.items() if earlier.get(name, value) != value]:
         raise SystemExit(f"{args.output} was written with {', '.join(changed)}; use those again, or another --output")
+    keep_users_files(args.output)
     first_step, first_prompt, history = 0, 0, []
     if saved := rlcore.load_checkpoint(args.output, model, optimizer):
         loop = (saved.state or saved.states[0])["loop"]
@@ -112,7 +114,7 @@ def main(args: argparse.Namespace) -> None:
     def reference_logprobs(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         scorer = rlcore.LogprobsPostProcessor(sampling=sampling)
         with rlcore.without_lora(model):  # the base model is the reference, so there is no second model
-            return rlcore.megatron_forward_backward(model, batch, scorer, **packing(model, args), **vocab)["logprobs"]
+            return rlcore.megatron_forward_backward(model, batch, scorer, **packing(model, args))["logprobs"]
 
     if first_step == 0:
         validate(0, "before")
@@ -135,7 +137,7 @@ def main(args: argparse.Namespace) -> None:
         else:  # without a KL penalty, only rows with an advantage have a gradient
             has_gradient = batch["advantages"] != 0
             batch = {name: field[has_gradient] for name, field in batch.items()}
-        metrics = train_step(model, optimizer, batch, loss, **packing(model, args), **vocab, totals=totals)
+        metrics = train_step(model, optimizer, batch, loss, **packing(model, args), totals=totals)
 
         metrics["reward"] = mean_everywhere(rewards)
         ages = [step - version for rollout in rollouts for version in rollout.versions]

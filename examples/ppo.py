@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from common import (
     end_tokens,
+    limit_vocabulary,
     load_model,
     make_parser,
     make_trainable,
@@ -14,7 +15,6 @@ from common import (
     say,
     start,
     train_step,
-    vocabulary,
 )
 from task import PROMPTS_HELP, Task
 
@@ -38,8 +38,8 @@ critic = load_model(args, head="value")
 critic, critic_optimizer = make_trainable(critic, args.lr)
 rlcore.offload_after_refit(critic, critic_optimizer)
 
-vocab = vocabulary(args, tokenizer)
-limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(args, tokenizer), **vocab}
+limit_vocabulary(policy, args, tokenizer)
+limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(args, tokenizer)}
 engine = rlcore.MegatronGeneration(policy, seed=args.seed, **limits)
 policy_loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss())
 value_loss = rlcore.ValueLossPostProcessor(rlcore.ClippedValueLoss())
@@ -69,7 +69,7 @@ for step in range(args.steps):
     batch["advantages"] = rlcore.whiten(advantages, batch["token_mask"], group=replicas)
     rlcore.prepare_for_training(policy, policy_optimizer)
     for _ in range(args.epochs):
-        metrics = train_step(policy, policy_optimizer, batch, policy_loss, **packing(policy, args), **vocab)
+        metrics = train_step(policy, policy_optimizer, batch, policy_loss, **packing(policy, args))
     rlcore.offload_before_refit(policy, policy_optimizer, grads="discard")
     reward, clipped = mean_everywhere(rewards), metrics["clip_fraction"]
     norms = f"gradient norm {metrics['grad_norm']:.2f}, the critic's {critic_metrics['grad_norm']:.2f}"

@@ -1,6 +1,8 @@
 """The metrics file and the reward plot of a run."""
 
 import json
+import tempfile
+import uuid
 from pathlib import Path
 
 import torch.distributed as dist
@@ -9,10 +11,22 @@ import torch.distributed as dist
 CURVES = [("reward", "training, sampled", "-"), ("held_out_reward", "held out, greedy", "o--")]
 
 
+def keep_users_files(folder: Path) -> None:
+    """Moves a metrics file or a plot that no run of this script wrote out of the way."""
+    metrics = folder / "metrics.jsonl"
+    if dist.get_rank() != 0 or (metrics.is_file() and metrics.read_bytes().startswith(b'{"format": 1, "step":')):
+        return
+    if files := [file for file in (metrics, folder / "reward.png") if file.exists()]:
+        aside = Path(tempfile.mkdtemp(prefix="replaced-by-rlcore-", dir=folder))
+        for file in files:
+            file.rename(aside / file.name)
+            print(f"moved {file} to {aside}, since this script did not write it", flush=True)
+
+
 def write_metrics(folder: Path, history: list[dict[str, float]]) -> None:
     if dist.get_rank() == 0:
         folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / "metrics.partial"
+        partial = folder / f".metrics-{uuid.uuid4().hex}.partial"  # another job may be writing too
         partial.write_text("".join(json.dumps({"format": 1} | row) + "\n" for row in history))
         partial.replace(folder / "metrics.jsonl")
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from common import (
     end_tokens,
+    limit_vocabulary,
     load_model,
     make_parser,
     make_trainable,
@@ -22,7 +23,6 @@ from common import (
     say,
     start,
     train_step,
-    vocabulary,
 )
 
 import rlcore
@@ -126,7 +126,9 @@ def main(args: argparse.Namespace) -> None:
     model, optimizer = make_trainable(model, args.lr)
     reference = load_model(args)
 
-    sampling, vocab = rlcore.Sampling(args.temperature), vocabulary(args, tokenizer)
+    limit_vocabulary(model, args, tokenizer)
+    limit_vocabulary(reference, args, tokenizer)
+    sampling = rlcore.Sampling(args.temperature)
     engine = rlcore.MegatronGeneration(
         model,
         sampling=sampling,
@@ -134,13 +136,12 @@ def main(args: argparse.Namespace) -> None:
         stop_token_ids=end_tokens(args, tokenizer),
         seed=args.seed,
         reuse_prefixes=True,  # the system prompt and earlier turns are computed once
-        **vocab,
     )
     scorer = rlcore.LogprobsPostProcessor(sampling=sampling)
     # Without the clamp, one token that the policy has all but unlearned can outweigh the rest of the batch.
     policy_loss = rlcore.ClippedPolicyLoss(on_policy=True, kl_coef=args.kl_coef, kl_clamp=10.0)
     loss = rlcore.LossPostProcessor(policy_loss, sampling=sampling)
-    options = packing(model, args) | vocab
+    options = packing(model, args)
     rank, _ = replica()
     rng = random.Random(f"{args.seed} {rank}")
 

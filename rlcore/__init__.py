@@ -29,7 +29,7 @@ _EXPORTS = {
     # Around it
     "models": """ValueHead export_weights init_distributed layer_spec load_pretrained load_weights
         add_lora load_adapter save_adapter without_lora
-        save_pretrained wrap_ddp Family StoredTensor register_family""",
+        save_pretrained wrap_ddp Family StoredTensor register_family set_vocab_size""",
     "checkpoint": "Checkpoint load_checkpoint save_checkpoint",
     "offload": (
         "memory_report offload_after_refit offload_before_refit prepare_for_lp_inference "

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import rlcore
+from rlcore._checks import warn_once
 from tests import tiny as t
 
 BATCH = {"input_ids": torch.randint(t.VOCAB, (2, 9), generator=torch.Generator().manual_seed(0))}
@@ -60,6 +61,7 @@ def assert_close(actual, wanted):
 def rlcore_warnings():
     """Yields a list that afterwards holds the messages."""
     messages = []
+    warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield messages

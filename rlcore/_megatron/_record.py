@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 class Source(NamedTuple):
     """What `load_pretrained` made a model from."""
 
+    name: str  # on the hub, or else the folder's path
     folder: Path
     config: dict[str, Any]  # as config.json has it
     family: Any  # a `Family`
@@ -27,13 +28,19 @@ class ModelRecord:
     """
 
     source: Source | None = None
+    vocab_size: int | None = None  # from `set_vocab_size`
+    # The `vocab_size` and `softcap` of each engine that has been made for the model.
+    samplers: set[tuple[int | None, float | None]] = field(default_factory=set)
     # The model works on its output layer's result, so the head cannot be fused.
     alters_logits: bool = False
     gradients_are_reduced: bool = False  # its last backward ended in a reduction
+    gradients_await_reduction: bool = False  # nobody has reduced or zeroed them since a backward
 
     has_lora: bool = False  # also true on a pipeline stage that has no adapter
     adapters: list[Any] = field(default_factory=list)
-    lora_dropout: float = 0.0  # what a loaded adapter's config asks for
+    lora_dropout: float = 0.0
+    adapter_task: str | None = None  # the `task_type` of the adapter that was loaded
+    base_has_changed: bool = False  # the weights under the adapters are no longer the source's
 
     # Only `WeightState` reads and writes these.
     weight_changes: int = 0

@@ -87,22 +87,32 @@ class ModelView:
 
     @property
     def vocab_size(self) -> int:
-        """Without Megatron's padding, if the model or the caller tells."""
-        core = self.cores[0]
-        padded = getattr(core, "vocab_size", None)
-        size = self._vocab_size
+        """Of the ids that get any probability."""
+        size = self._vocab_size if self._vocab_size is not None else self.record.vocab_size
         if size is None:
-            size = (
-                getattr(core, "unpadded_vocab_size", None)
-                or _bridge_vocab_size(self.chunks[0])
-                or padded
-            )
+            return self.stored_vocab_size
+        self.check_vocab_size(size)
+        return size
+
+    @property
+    def stored_vocab_size(self) -> int:
+        """The rows of the embedding in a file: all but Megatron's padding, if the model tells."""
+        core = self.cores[0]
+        size = (
+            getattr(core, "unpadded_vocab_size", None)
+            or _bridge_vocab_size(self.chunks[0])
+            or getattr(core, "vocab_size", None)
+        )
         if size is None:
             raise ValueError("the model has no vocab_size; pass vocab_size=")
+        self.check_vocab_size(size)
+        return size
+
+    def check_vocab_size(self, size: int) -> None:
         check_int("vocab_size", size)
+        padded = getattr(self.cores[0], "vocab_size", None)
         if padded is not None and size > padded:
             raise ValueError(f"vocab_size is {size}, but the model has only {padded} embeddings")
-        return size
 
     @property
     def is_last_stage(self) -> bool:

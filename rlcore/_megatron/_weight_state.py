@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._hashing import tensor_checksums
-from .._memory import as_bytes
+from .._memory import as_bytes, owns_storage
 from .._override import override
 from ._record import record_of
 
 _SAMPLE_BYTES = 2048
+
+_watched: weakref.WeakSet[Any] = weakref.WeakSet()  # chunks, without their wrappers
 
 
 class Checksums(NamedTuple):
@@ -25,11 +30,12 @@ class Checksums(NamedTuple):
 
 
 class WeightState:
-    """All that changes a model's weights tells this object, and whoever keeps a result of theirs
-    asks it.
+    """Whoever keeps a result of a model's weights asks this object whether they have changed.
 
-    It keeps its state in the chunks' records, so every view of a model gives the same answers. Code
-    outside rlcore may write to the weights without telling. Only `checksums` shows that.
+    rlcore's own calls tell it of a change, and after `watch_optimizers` so does any optimizer's
+    step. Other code writes without telling: `count_writes` and `checksums` show that.
+
+    It keeps its state in the chunks' records, so every view of a model gives the same answers.
     """
 
     def __init__(self, cores: list[Any]) -> None:
@@ -38,14 +44,29 @@ class WeightState:
 
     @property
     def changes(self) -> int:
-        """Grows whenever the weights have changed or may be about to, on all ranks of the model
-        alike.
+        """Grows whenever the weights have changed or may be about to.
+
+        It does so in all replicas, but not on a stage that an optimizer's step leaves alone.
         """
-        return self._records[0].weight_changes
+        return sum(record.weight_changes for record in self._records)
 
     def note_change(self) -> None:
         for record in self._records:
             record.weight_changes += 1
+
+    def watch_optimizers(self) -> None:
+        """Megatron's `optimizer.step()` knows nothing of rlcore, but runs a torch optimizer."""
+        _register_step_hook()
+        _watched.update(self._cores)
+
+    def count_writes(self) -> Callable[[], int]:
+        """Returns a function whose value grows with each in-place operation on a weight.
+
+        It reads no data. Like autograd, it misses a write through `.data`.
+        """
+        tensors = [tensor for tensor in self._tensors() if not tensor.is_inference()]
+        references = [weakref.ref(tensor) for tensor in tensors]
+        return lambda: sum(getattr(reference(), "_version", -1) for reference in references)
 
     @property
     def adapters_off(self) -> bool:
@@ -95,6 +116,31 @@ class WeightState:
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for core in self._cores for tensor in (*core.parameters(), *core.buffers())]
+
+
+@functools.cache
+def _register_step_hook() -> None:
+    register_optimizer_step_post_hook(_note_optimizer_step)
+
+
+def _note_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if not _watched:
+        return
+    stepped = {_memory_of(x) for group in optimizer.param_groups for x in group["params"]}
+    for core in _watched:
+        # It updates a weight, a shard that is a view of one, or a float32 master. A distributed
+        # optimizer's shard may also be empty, and yet that replica must know what the others do.
+        held = (x for p in core.parameters() for x in (p, getattr(p, "main_param", None)))
+        if not stepped or any(x is not None and _memory_of(x) in stepped for x in held):
+            WeightState([core]).note_change()
+
+
+def _memory_of(tensor: Tensor) -> Hashable:
+    return (
+        tensor.untyped_storage()
+        if tensor.layout == torch.strided and owns_storage(tensor)
+        else id(tensor)
+    )
 
 
 def _sample(tensors: list[Tensor]) -> bytes:

@@ -60,7 +60,7 @@ def own_identity(view: ModelView, shards: Iterable[Shard]) -> Identity:
     """
     names = _SETTINGS + (_MOE_SETTINGS if view.config.num_moe_experts else [])
     settings = {name: getattr(view.config, name) for name in names if hasattr(view.config, name)}
-    settings["vocab_size"] = view.vocab_size
+    settings["vocab_size"] = view.stored_vocab_size
     rotary = getattr(view.cores[0], "rotary_pos_emb", None)
     if (frequencies := getattr(rotary, "inv_freq", None)) is not None:
         # Rounded, since machines differ in the last bits.
@@ -78,7 +78,7 @@ def own_identity(view: ModelView, shards: Iterable[Shard]) -> Identity:
 
 
 def unpadded(shape: tuple[int, ...], view: ModelView) -> tuple[int, ...]:
-    return (min(shape[0], view.vocab_size), *shape[1:])
+    return (min(shape[0], view.stored_vocab_size), *shape[1:])
 
 
 def _words(value: Any) -> str:

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .._checks import warn_once
 from .._distributed import collectively, gather_objects, group_rank, group_size
+from .._entry import entry_point
+from .._hashing import digest
 from .._megatron import ModelView, view_or_raise
 from .._megatron.state import (
     OptimizerPart,
@@ -18,6 +21,7 @@ from .._megatron.state import (
     weight_shards,
 )
 from . import _format1
+from ._contents import other_with, save_to_resume_from
 from ._folder import find_checkpoint
 from ._identity import Identity, check_same_model, join, layout_of, own_identity, place_of
 from ._manifest import check_file, read_manifest, read_plain
@@ -47,6 +51,7 @@ class Checkpoint:
 Checkpoint.__module__ = "rlcore.train._checkpoint._load"
 
 
+@entry_point
 def load_checkpoint(
     folder: str | os.PathLike[str], model: Any, optimizer: Any = None, *, scheduler: Any = None
 ) -> Checkpoint | None:
@@ -56,30 +61,54 @@ def load_checkpoint(
     of them, before the model is touched. `folder` may also be one checkpoint. With `model=None`,
     this rank reads only `step` and `states`.
     """
-    if model is None and optimizer is None and scheduler is None:
-        path = find_checkpoint(Path(folder).expanduser())
+    given = {"optimizer": optimizer, "scheduler": scheduler}
+    needed = [name for name, value in given.items() if value is not None]
+    if model is None and not needed:
+        path = _choose(folder, needed, resumes=True)
         return None if path is None else _read_states(path)
     view = view_or_raise(model)
 
     with collectively(view.all_ranks) as ranks:
-        path = find_checkpoint(Path(folder).expanduser())
+        path = _choose(folder, needed, resumes=bool(needed))
         if path is not None and optimizer is None:
             check_master_weights(view, None)
-        ranks.compare(
-            {"the newest checkpoint": path and path.name, "`optimizer is None`": optimizer is None}
-        )
+        ranks.compare({"the newest checkpoint": path and path.name})
+        ranks.compare({f"`{name} is None`": value is None for name, value in given.items()})
     if path is None:
         return None
 
     with collectively(view.all_ranks):
         parts = checked_parts(view, optimizer, loading=True)
+        manifest = None if _format1.is_format1(path) else read_manifest(path)
         saved = _read_states(path)
-    if _format1.is_format1(path):
+    if manifest is None:
         _format1.load(path, saved.step, view, optimizer, parts, scheduler)
     else:
-        _load(path, view, optimizer, parts, scheduler)
+        _load(path, manifest, view, optimizer, parts, scheduler)
+        _warn_of_parts_left_out(path, manifest, saved, needed)
     state = saved.states[group_rank(view.dp)] if len(saved.states) == group_size(view.dp) else None
     return Checkpoint(saved.step, state, saved.states)
+
+
+def _choose(folder: str | os.PathLike[str], needed: list[str], *, resumes: bool) -> Path | None:
+    asked = Path(folder).expanduser()
+    path = find_checkpoint(asked)
+    names_one_repeat = path == asked and bool(asked.suffix)  # such as step-000005.1
+    if path is None or names_one_repeat or not resumes:
+        return path
+    return save_to_resume_from(path, needed)
+
+
+def _warn_of_parts_left_out(
+    path: Path, manifest: dict[str, Any], saved: Checkpoint, needed: list[str]
+) -> None:
+    if needed == ["optimizer"] and manifest["scheduler"]:
+        warn_once(
+            f"{path} also holds the state of a {manifest['scheduler']}; "
+            "pass scheduler= to go on with its schedule"
+        )
+    if all(state is None for state in saved.states) and (other := other_with(path, "state")):
+        warn_once(f"{path} was saved with no state; the last that has one is {other}")
 
 
 def _read_states(path: Path) -> Checkpoint:
@@ -94,11 +123,17 @@ def _read_states(path: Path) -> Checkpoint:
 
 
 def _load(
-    path: Path, view: ModelView, optimizer: Any, parts: list[OptimizerPart], scheduler: Any
+    path: Path,
+    manifest: dict[str, Any],
+    view: ModelView,
+    optimizer: Any,
+    parts: list[OptimizerPart],
+    scheduler: Any,
 ) -> None:
     rank, ranks = place_of(view)
-    with collectively(view.all_ranks):
-        manifest, weights = read_manifest(path), weight_shards(view)
+    with collectively(view.all_ranks) as readers:
+        weights = weight_shards(view)
+        readers.compare({"the checksum of the checkpoint": digest(repr(manifest))})
     shards = list(itertools.chain(*weights.values()))
     identity = join(gather_objects(own_identity(view, shards), [view.pp]))
     same_layout = manifest["layout"] == layout_of(view)
@@ -139,6 +174,8 @@ def _load(
             restore_random(view, own)
         else:
             branch_random_states(manifest["step"], view.device)
+        if read_manifest(path) != manifest:
+            raise ValueError(f"{path} was saved again while it was being loaded; load it again")
 
 
 def _check_trainers(path: Path, manifest: dict[str, Any], optimizer: Any, scheduler: Any) -> None:
@@ -151,9 +188,9 @@ def _check_trainers(path: Path, manifest: dict[str, Any], optimizer: Any, schedu
         ("scheduler", manifest["scheduler"], scheduler and type(scheduler).__name__),
     ):
         if given and stored is None:
-            raise ValueError(
-                f"{path} was saved with no {name}; load it without one, "
-                f"and make the {name} afterwards"
-            )
+            remedy = f"load it without one, and make the {name} afterwards"
+            if other := other_with(path, name):
+                remedy += f". To resume from {other}, which has one, move the later ones away"
+            raise ValueError(f"{path} was saved with no {name}; {remedy}")
         if given and stored != given:
             raise ValueError(f"the {name} is {given}, but {path} was saved with {stored}")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._files import Seal, StagedFolder
+from .._files import Seal, StagedFolder, seal_of
 
 FORMAT = 2  # 1 is what examples/grpo.py wrote in rlcore 0.1.0
 MANIFEST = "checkpoint.json"
@@ -29,11 +29,7 @@ def check_file(path: Path, seal: Seal) -> None:
         raise damaged(path, "it is missing")
     if path.stat().st_size != size:
         raise damaged(path, f"it has {path.stat().st_size} bytes, not {size}")
-    checksum = 0
-    with path.open("rb") as file:
-        while part := file.read(1 << 22):
-            checksum = zlib.crc32(part, checksum)
-    if checksum != wanted:
+    if seal_of(path) != [size, wanted]:
         raise damaged(path, "its checksum has changed")
 
 

@@ -11,19 +11,13 @@ from typing import Any, NamedTuple
 
 from .._checks import check_int
 from .._distributed import collectively, gather_objects, group_rank
+from .._entry import entry_point
 from .._files import Seal, StagedFolder
 from .._megatron import ModelView, view_or_raise
 from .._megatron.state import Shard, adam_steps, optimizer_kind, weight_shards
 from .._megatron.step import gather_parameters
 from . import _format1
-from ._folder import (
-    free_name,
-    is_one_checkpoint,
-    list_checkpoints,
-    prune,
-    remove_leftovers,
-    staging,
-)
+from ._folder import is_one_checkpoint, list_checkpoints, plain_name, publish
 from ._identity import (
     Identity,
     check_same_model,
@@ -34,6 +28,7 @@ from ._identity import (
     place_of,
 )
 from ._manifest import plain_bytes, read_manifest, write_manifest
+from ._pruning import prune, remove_leftovers
 from ._tensors import Blocks, read_index, write_shards
 from ._training import checked_parts, moments_of, rank_state, state_shards
 
@@ -53,6 +48,7 @@ class _Written(NamedTuple):
     adam_steps: int
 
 
+@entry_point
 def save_checkpoint(
     folder: str | os.PathLike[str],
     step: int,
@@ -68,7 +64,8 @@ def save_checkpoint(
 
     Every rank of the model must call it, with a folder that all of them see. `state` is this
     data-parallel replica's own plain data. A kill or an error at any moment leaves the last whole
-    checkpoint, and errors reach all ranks.
+    checkpoint, and errors reach all ranks. An older one also stays if it holds an optimizer, a
+    scheduler or a state that the later ones lack.
     """
     view = view_or_raise(model)
     rank, _ = place_of(view)
@@ -93,13 +90,15 @@ def save_checkpoint(
 
     # 2. Each rank writes its files under a hidden name, which the first rank changes once all are
     #    on the disk.
-    staged = staging(root, step)
+    staged = StagedFolder.within(root, plain_name(step))
     with contextlib.ExitStack() as cleanup:
-        with collectively(view.all_ranks):
+        with collectively(view.all_ranks) as ranks:
             if rank == 0:
                 _check_folder(root, step, identity)
                 remove_leftovers(root)
                 cleanup.enter_context(staged)
+            names = ranks.gather(staged.path.name)
+        staged = StagedFolder(root / names[0])
         with collectively(view.all_ranks) as ranks:
             written = ranks.gather(_write(staged, rank, share, optimizer))
         with collectively(view.all_ranks):
@@ -108,13 +107,13 @@ def save_checkpoint(
                 write_manifest(
                     staged, _describe(step, view, identity, optimizer, scheduler, written)
                 )
-                staged.publish_as(free_name(root, step))
+                published = publish(staged, root, step)
 
     # 3. Only now do older ones go.
     with collectively(view.all_ranks):
         if rank == 0:
             try:
-                prune(root, keep, lambda path: _is_ours(path, identity))
+                prune(published, keep, lambda path: _is_ours(path, identity))
             except OSError as error:  # the new checkpoint is whole, so the run can go on
                 warnings.warn(f"an older checkpoint could not be deleted: {error}", stacklevel=1)
 
@@ -139,7 +138,8 @@ def _collect(view: ModelView, optimizer: Any, scheduler: Any, state: Any) -> _Sh
 def _write(staged: StagedFolder, rank: int, share: _Share, optimizer: Any) -> _Written:
     if not staged.path.is_dir():
         raise ValueError(
-            f"{staged.path} is not there; all ranks must pass one folder, which all nodes share"
+            f"{staged.path} is not there; all ranks must pass one folder, which all nodes share "
+            "and to which no other job is saving later steps"
         )
     seals = write_shards(staged, rank, share.shards)
     seals |= {name: staged.write(name, [content]) for name, content in share.files.items()}
@@ -185,6 +185,14 @@ def _describe(
 def _check_folder(folder: Path, step: int, identity: Identity) -> None:
     if is_one_checkpoint(folder):
         raise ValueError(f"{folder} is one checkpoint; save to the run's folder, {folder.parent}")
+    for _ in range(2):
+        # The newest may be gone before it is read, if another job is replacing it.
+        with contextlib.suppress(ValueError):
+            return _check_newest(folder, step, identity)
+    return _check_newest(folder, step, identity)
+
+
+def _check_newest(folder: Path, step: int, identity: Identity) -> None:
     if not (found := list_checkpoints(folder)):
         return
     newest = found[-1]

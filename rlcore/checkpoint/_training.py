@@ -12,6 +12,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from .._entry import lasting_tensors
 from .._megatron import ModelView
 from .._megatron.state import (
     OptimizerPart,
@@ -72,6 +73,7 @@ def state_shards(
             yield replace(shard, key=f"optimizer.{name}.{shard.key}", replica=replica)
 
 
+@lasting_tensors()
 def reset_moments(part: OptimizerPart, names: list[str]) -> None:
     """Adam makes its moments in its first step. Taking one to have them would decay the weights."""
     existing = moments_of(part)
@@ -124,6 +126,10 @@ def restore_random(view: ModelView, state: dict[str, Any]) -> None:
 def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
     if not is_megatrons_scheduler(scheduler):
         scheduler.load_state_dict(state)
+        # torch keeps the present rates in the optimizer, whose state may not be loaded.
+        if isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler) and "_last_lr" in state:
+            for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr()):
+                group["lr"] = rate
         return
     before = dict(vars(scheduler))
     scheduler.num_steps = 0  # loading adds to it
@@ -136,6 +142,7 @@ def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
     scheduler.step(0)  # loading sets the groups before it has read the weight decay's schedule
 
 
+@lasting_tensors()
 def restore_settings(optimizer: Any, scheduler: Any, state: dict[str, Any]) -> None:
     """The loss scale, and each group's learning rate.
 

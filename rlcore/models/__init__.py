@@ -8,6 +8,7 @@ from ._family import Family, StoredTensor
 from ._launch import init_distributed
 from ._layers import ValueHead, layer_spec
 from ._load import load_pretrained
+from ._vocabulary import set_vocab_size
 from ._wrap import wrap_ddp
 from .families import register_family
 from .hf import save_pretrained
@@ -39,6 +40,7 @@ __all__ = [
     "save_adapter",
     "save_pretrained",
     "send_weights",
+    "set_vocab_size",
     "weight_group",
     "without_lora",
     "wrap_ddp",

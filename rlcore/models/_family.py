@@ -31,7 +31,8 @@ class StoredTensor(NamedTuple):
 
 
 # By the name of a parameter or buffer in Megatron's layer, without an expert's number. `linear_qkv`
-# may hold three tensors, and another parameter several of equal size, one after another.
+# may hold three tensors, and another parameter several of equal size, one after another. A single
+# tensor for `linear_qkv` or `linear_fc1` holds q, k and v, or gate and up, one after another.
 TensorNames = Mapping[str, Sequence[StoredTensor]]
 
 

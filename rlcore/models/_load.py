@@ -14,6 +14,7 @@ import torch
 
 from .._checks import check_choice
 from .._distributed import collectively, megatron_group, or_world, own_device, own_rank
+from .._entry import entry_point
 from .._megatron import ModelView, Source, on_cuda, quiet_fallbacks, record_of
 from .._megatron.build import (
     fusion_settings,
@@ -34,6 +35,7 @@ from .hf import (
     ModelFolder,
     check_divisible,
     check_head,
+    check_not_quantized,
     check_routing,
     copy_weights,
     read_architecture,
@@ -49,6 +51,7 @@ _PER_STAGE = ("recompute_", "distribute_saved_activations", "moe_layer_recompute
 _PER_RANK = ("config_logger_dir", "use_cpu_initialization")
 
 
+@entry_point
 def load_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
@@ -76,6 +79,7 @@ def load_pretrained(
         check_choice("dtype", dtype, (torch.float32, torch.bfloat16, torch.float16, "auto"))
         check_choice("head", head, ("lm", "value"))
         folder = ModelFolder(name_or_path)
+        check_not_quantized(folder.config, folder.name)
         architecture = read_architecture(folder.config)
         warn_of_ignored_fields(folder.config, architecture)
         chosen = dtype if isinstance(dtype, torch.dtype) else folder.dtype
@@ -94,7 +98,12 @@ def load_pretrained(
             chunks = [_build(architecture, config, head, stage) for stage in vp_stages]
         tokenizer_files = read_tokenizer_files(folder.path) if own_rank() == 0 else {}
         source = Source(
-            folder.path, folder.config, architecture.family, folder.eos_token_ids, tokenizer_files
+            folder.name,
+            folder.path,
+            folder.config,
+            architecture.family,
+            folder.eos_token_ids,
+            tokenizer_files,
         )
         for chunk in chunks:
             record_of(chunk).source = source
@@ -189,7 +198,7 @@ def _compare_requests(
     ranks.compare({"expert_model_parallel_size": model["expert_model_parallel_size"]})
     ranks.compare(of_stage, team=(team, stage))
     ranks.compare(weights, team=replica)
-    ranks.compare(model | weights, warn=functools.partial(warnings.warn, stacklevel=3))
+    ranks.compare(model | weights, warn=functools.partial(warnings.warn, stacklevel=4))
 
 
 def _is_plain(value: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from .._checks import check_type
 from .._distributed import collectively, differ_from_megatrons, group_rank
+from .._entry import entry_point
 from .._megatron import ModelView, view_or_raise
 from .._megatron.build import parameters_by_expert
 from .._megatron.step import freeze_tied_copies_alike
@@ -19,6 +20,7 @@ _SHARED_SETTINGS = (
 )
 
 
+@entry_point
 def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
     """Wraps each chunk in Megatron's DDP, ready for `get_megatron_optimizer`.
 

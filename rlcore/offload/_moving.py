@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._checks import check_choice
 from .._distributed import collectively
+from .._entry import entry_point, lasting_tensors
 from .._megatron import chunks_of
 from .._megatron.state import refuse_while_offloaded
 from .._megatron.step import (
@@ -41,6 +42,8 @@ _FOR_TRAINING = "rlcore.prepare_for_training(model, optimizer)"
 _FOR_ANY_USE = f"rlcore.prepare_for_lp_inference(model) or {_FOR_TRAINING}"
 
 
+@entry_point
+@lasting_tensors()
 def offload_before_refit(model: Any, optimizer: Any = None, *, grads: str = "keep") -> None:
     """Moves gradients and optimizer state to the host. The parameters stay where they are.
 
@@ -50,11 +53,15 @@ def offload_before_refit(model: Any, optimizer: Any = None, *, grads: str = "kee
     _offload(model, optimizer, grads, parameters=False)
 
 
+@entry_point
+@lasting_tensors()
 def offload_after_refit(model: Any, optimizer: Any = None, *, grads: str = "keep") -> None:
     """As `offload_before_refit`, and the parameters and buffers leave too."""
     _offload(model, optimizer, grads, parameters=True)
 
 
+@entry_point
+@lasting_tensors()
 def prepare_for_lp_inference(model: Any) -> None:
     """Brings the parameters back, whole, for scoring, generation or export."""
     memory = _Memory(model, None)
@@ -66,6 +73,8 @@ def prepare_for_lp_inference(model: Any) -> None:
         gather_parameters(memory.chunks)
 
 
+@entry_point
+@lasting_tensors()
 def prepare_for_training(model: Any, optimizer: Any = None) -> None:
     """Brings parameters, gradients and optimizer state back."""
     memory = _Memory(model, optimizer)

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from .._checks import check_type
 from .._distributed import Group, collectively, or_pipeline
+from .._entry import entry_point
 from ._rollouts import broadcast_items
 
 
+@entry_point
 def broadcast_object_across_pp(
     obj: Any, *, group: Group = None, allow_replicas: bool = False
 ) -> Any:
@@ -34,6 +36,7 @@ def broadcast_object_across_pp(
     return broadcast_items([obj], owners[0], group)[0]
 
 
+@entry_point
 def broadcast_tensors_from_last_stage(
     tensors: Mapping[str, Tensor | None] | None, *, group: Group = None
 ) -> dict[str, Tensor | None]:
@@ -56,6 +59,7 @@ def broadcast_tensors_from_last_stage(
     return dict(broadcast_items(items, last, group))
 
 
+@entry_point
 def broadcast_loss_metrics_from_last_stage(metrics: Any, *, group: Group = None) -> Any:
     """Returns the last stage's metrics: any picklable value, None included.
 

@@ -10,12 +10,14 @@ import torch.distributed as dist
 
 from .._checks import check_int
 from .._distributed import Group, RankPair, collectively, or_world
+from .._entry import entry_point
 from ._serial import read_items, write_items
 from ._stream import CONTROL_BYTES, Move, Reader, Writer
 
 DEFAULT_MAX_BYTES = 16 << 20
 
 
+@entry_point
 def broadcast_rollouts(
     rollouts: Sequence[Any] | None,
     src_rank: int = 0,
@@ -35,6 +37,7 @@ def broadcast_rollouts(
     return broadcast_items(rollouts, src_rank, group, max_bytes)
 
 
+@entry_point
 def scatter_rollouts(
     parts: Sequence[Sequence[Any]] | None,
     src_rank: int = 0,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._checks import is_dtensor
 from .._distributed import Group, all_gather, or_world, own_device, wire_device
+from .._entry import entry_point
 from .._memory import as_bytes, is_offloaded
 
 DTYPES = sorted(
@@ -39,6 +40,7 @@ def is_dense(tensor: Tensor) -> bool:
     return plain and tensor.device.type in DEVICE_TYPES and tensor.ndim <= _MAX_DIMENSIONS
 
 
+@entry_point
 def broadcast_tensor(tensor: Tensor | None, src_rank: int, group: Group = None) -> Tensor:
     """`dist.broadcast`, where receivers may pass None instead of a buffer of the source's shape and
     dtype.

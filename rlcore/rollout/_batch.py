@@ -187,10 +187,14 @@ def _read_routes(value: Any, prompt: int, tokens: int) -> np.ndarray | None:
     if not tokens and not routes.size and (routes.ndim != 3 or 0 in routes.shape[1:]):
         return None  # an empty list tells nothing about the layers
     # A rollout without a token may have been aborted anywhere in its prompt.
-    if routes.ndim != 3 or (len(routes) != inputs if tokens else len(routes) > prompt):
+    fewest = inputs if tokens else 0
+    if routes.ndim != 3 or not fewest <= len(routes) <= inputs + 1:
         wanted = f"[{inputs}, layers, k], for prompt and completion less the last token"
-        raise ValueError(f"routed_experts must be {wanted}, not {list(routes.shape)}")
-    return routes
+        raise ValueError(
+            f"routed_experts must be {wanted}, or have one row more, not {list(routes.shape)}"
+        )
+    # Nothing was drawn under the last token's routes, so a later turn's are the ones that count.
+    return routes[:inputs] if tokens else routes
 
 
 def _read_array(name: str, value: Any, dtype: type[np.number]) -> np.ndarray:

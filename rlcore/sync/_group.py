@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import itertools
 import os
 import socket
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from .._checks import check_choice, check_int, check_positive, check_type
 from .._distributed import in_cpu_mode, own_device
+from .._entry import entry_point
 from .._memory import as_bytes
 
 
@@ -25,7 +27,7 @@ class InFlight(NamedTuple):
     """A broadcast that has started. It keeps its data alive."""
 
     data: Tensor
-    work: Any
+    work: int  # what `WeightGroup.wait` knows it by
 
 
 def bytes_in(queue: Iterable[InFlight]) -> int:
@@ -41,12 +43,16 @@ class WeightGroup:
         self.device = device
         self.stream: Any = None  # the update that this member is in the middle of
         self._backend, self._timeout = backend, timeout
+        # torch's works hold the sockets too. If a caller had one, `close` could not free them.
+        self._works: dict[int, Any] = {}
+        self._tickets = itertools.count()
 
     def close(self) -> None:
         """Frees the port, and ends the connections."""
         backend, self._backend, self.stream = self._backend, None, None
         if backend is not None and self.device.type == "cuda":
             backend.abort()
+        self._works.clear()
 
     def __enter__(self) -> WeightGroup:
         return self
@@ -62,23 +68,26 @@ class WeightGroup:
 
     def start_broadcast(self, data: Tensor) -> InFlight:
         """From member 0, in place."""
-        self.check_open()
-        with self._closing_on_failure():
-            return InFlight(data, self._backend.broadcast([as_bytes(data)]))
+        return InFlight(data, self._start("broadcast", as_bytes(data)))
 
-    def wait(self, work: Any) -> None:
+    def _start(self, collective: str, data: Tensor) -> int:
+        self.check_open()
+        ticket = next(self._tickets)
         with self._closing_on_failure():
-            # gloo has the timeout already.
-            work.wait(*([self._timeout] if self.device.type == "cuda" else []))
+            self._works[ticket] = getattr(self._backend, collective)([data])
+        return ticket
+
+    def wait(self, ticket: int) -> None:
+        self.check_open()
+        limit = [self._timeout] if self.device.type == "cuda" else []  # gloo has it already
+        with self._closing_on_failure():
+            self._works.pop(ticket).wait(*limit)
 
     def members_with(self, flag: bool) -> list[int]:
         """Every member calls it, and learns which of them passed true."""
-        self.check_open()
         flags = torch.zeros(self.size, dtype=torch.int32, device=self.device)
         flags[self.rank] = flag
-        with self._closing_on_failure():
-            work = self._backend.allreduce([flags])
-        self.wait(work)
+        self.wait(self._start("allreduce", flags))
         return [rank for rank, value in enumerate(flags.tolist()) if value]
 
     @contextlib.contextmanager
@@ -95,6 +104,7 @@ class WeightGroup:
             ) from error
 
 
+@entry_point
 def weight_group(
     host: str,
     port: int,
@@ -148,17 +158,12 @@ def weight_group(
                 address if rank == 0 else _address_towards(family, address, port),
             )
     except RuntimeError as error:
-        failure = RuntimeError(
+        raise RuntimeError(
             f"not all {size} members joined at {host}:{port} within {seconds:g} s ({error})"
-        )
-    except ValueError as error:
-        failure = ValueError(str(error))  # type: ignore[assignment]
-    else:
-        group = WeightGroup(backend, device, limit)
-        group.members_with(False)  # NCCL connects at the first collective
-        return group
-    store = None  # a traceback that held it would keep the port from a second attempt
-    raise failure
+        ) from None
+    group = WeightGroup(backend, device, limit)
+    group.members_with(False)  # NCCL connects at the first collective
+    return group
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._checks import check_type
 from .._distributed import Shape
+from .._entry import entry_point
 from ._group import InFlight, WeightGroup, bytes_in
 from ._manifest import Manifest, receive_manifest
 
@@ -68,6 +69,9 @@ class WeightStream:
         except GeneratorExit:
             self.close()
             raise
+        finally:
+            if self._group.stream is not self:  # the caller may keep a failed update for long
+                self._queue.clear()
 
     def _check_current(self) -> None:
         if self._group.stream is not self:
@@ -86,15 +90,15 @@ class WeightStream:
     def _take(self) -> Tensor:
         if not self._queue:
             self._ask_for_next()
-        data, work = self._queue.popleft()
-        self._group.wait(work)
-        return data
+        self._group.wait(self._queue[0].work)
+        return self._queue.popleft().data
 
     def _finish(self, *, stopped: bool) -> None:
         self._group.stream = None
         self._group.members_with(stopped)
 
 
+@entry_point
 def receive_weights(group: WeightGroup) -> WeightStream:
     """Waits for the next `send_weights`. Returns an iterable of (name, tensor), with `.version`.
 

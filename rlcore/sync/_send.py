@@ -9,12 +9,14 @@ from typing import Any
 
 from .._checks import check_int, check_type
 from .._distributed import collectively, default_bucket_bytes
+from .._entry import entry_point
 from .._megatron import ModelView, view_or_raise
 from ..models.weights import Planned, assemble, plan_buckets
 from ._group import InFlight, WeightGroup, bytes_in
 from ._manifest import Manifest, encode, send_manifest
 
 
+@entry_point
 def send_weights(
     model: Any,
     group: WeightGroup | None,

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._entry import entry_point
 from .._megatron import ModelView
 from .._megatron.step import run_chunk
 from ..batching import Microbatch
-from ._output import ModelOutput, check_softcap
+from ._output import ModelOutput, check_softcap, warn_if_unlike_sampler
 from ._processors import PostProcessor
 from ._traits import read_processor
 
 
+@entry_point
 def model_forward(
     model: Any,
     microbatch: Microbatch,
@@ -40,6 +42,7 @@ def model_forward(
     traits = None if post_processor is None else read_processor(post_processor)
     if traits is not None and traits.needs_value_head is False:
         check_softcap(view, traits.softcap)
+        warn_if_unlike_sampler(view, traits.softcap)
     fused_head = traits is not None and traits.fused_head
     output = run_microbatch(view, view.chunks[0], microbatch, fused_head, model_kwargs)
     if isinstance(output, Tensor):

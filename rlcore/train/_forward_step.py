@@ -99,11 +99,11 @@ class ForwardStep:
         total = torch.zeros((), device=call.view.device)
         # Empty sums tie every output into the graph, so all ranks run the same backward whatever
         # the loss reads.
-        for value in outputs.values():
+        for name, value in outputs.items():
             if value.requires_grad:
                 total = total + value[:0].sum()
-                if call.traits.reads_any_field:
-                    self.outcome.watch(value)
+            if call.traits.reads_any_field:
+                self.outcome.watch(name, value)
         if call.traits.loss is None:
             layout.write(outputs, self.results)
         elif not layout.is_filler:

@@ -8,8 +8,10 @@ import torch
 
 from .._checks import check_positive
 from .._distributed import collectively, differ_from_megatrons
+from .._entry import entry_point
 from .._megatron import ModelView, quiet_fallbacks, view_or_raise
 from .._megatron.step import (
+    check_reduced,
     ddp_setting,
     is_megatrons_scheduler,
     loss_scalers,
@@ -19,6 +21,7 @@ from .._megatron.step import (
 )
 
 
+@entry_point
 def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
     """Megatron's optimizer for a model that `wrap_ddp` has wrapped. Every rank must call it.
 
@@ -72,6 +75,7 @@ def _has_own_groups(view: ModelView) -> bool:
     return differ_from_megatrons(own)
 
 
+@entry_point
 def optimizer_step(model: Any, optimizer: Any, scheduler: Any = None) -> dict[str, Any]:
     """Updates the weights, advances the scheduler by one, and zeroes the gradients.
 
@@ -79,7 +83,7 @@ def optimizer_step(model: Any, optimizer: Any, scheduler: Any = None) -> dict[st
 
     Returns `grad_norm`, before clipping, and `updated`. If the norm is not finite, `updated` is
     False, and the weights and the scheduler stay as they are. `scheduler` is Megatron's
-    `OptimizerParamScheduler` or one of torch's.
+    `OptimizerParamScheduler` or one of torch's. Gradients that have not been reduced are refused.
     """
     view = view_or_raise(model)
 
@@ -96,7 +100,9 @@ def optimizer_step(model: Any, optimizer: Any, scheduler: Any = None) -> dict[st
                 "a torch scheduler drives one torch optimizer, but the experts have another; "
                 "use Megatron's OptimizerParamScheduler"
             )
+        check_reduced(view)
 
+    view.weights.note_change()
     updated, grad_norm = step_if_finite(optimizer)
     if updated and is_megatrons_scheduler(scheduler):
         scheduler.step(1)

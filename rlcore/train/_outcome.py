@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._checks import warn_once
-from .._distributed import RankPair, collectively
+from .._distributed import RankPair, collectively, group_size
 from .._megatron import ModelView
 from ._metrics import MetricLog, reduce_metrics
 
@@ -22,6 +22,12 @@ class LossGradient(NamedTuple):
 
     projection: float
     norm: float
+
+
+class _LossReport(NamedTuple):
+    value: float
+    gradient: LossGradient
+    output_norms: dict[str, float]  # to tell why two ranks' losses differ
 
 
 class Outcome:
@@ -36,9 +42,15 @@ class Outcome:
         self.metrics = MetricLog()
         self.refusal: Exception | None = None
         self._gradients: list[Tensor] = []
+        self._output_norms: dict[str, Any] = {}  # squared, by name
 
-    def watch(self, output: Tensor) -> None:
-        """Takes note of the gradient that a loss of the user's sends to `output`."""
+    def watch(self, name: str, output: Tensor) -> None:
+        """Takes note of an output that a loss of the user's reads, and of the gradient it sends."""
+        if group_size(self._view.tp) > 1:
+            values = output.detach().flatten().float().nan_to_num(0.0, 0.0, 0.0)
+            self._output_norms[name] = self._output_norms.get(name, 0) + values.square().sum()
+        if not output.requires_grad:
+            return
 
         def note(gradient: Tensor | None) -> None:
             if gradient is not None:
@@ -63,10 +75,12 @@ class Outcome:
                     raise ValueError(
                         f"the loss or its gradient is not finite, and {self._non_finite}"
                     )
-                ranks.compare({"gradient": gradient}, rule=_same_gradient)
+                norms = {name: float(norm) for name, norm in self._output_norms.items()}
+                report = {"loss": _LossReport(loss, gradient, norms)}
+                ranks.compare(report, rule=_same_gradient)
                 # The value may differ and the gradient be right, as with a term of each rank's own
                 # weights.
-                ranks.compare({"loss": loss}, rule=_same_loss, warn=warn_once)
+                ranks.compare(report, rule=_same_loss, warn=warn_once)
             by_stage = stages.gather(metrics)
         return reduce_metrics(by_stage)
 
@@ -78,16 +92,29 @@ class Outcome:
 
 
 def _same_gradient(pair: RankPair) -> str | None:
-    if np.abs(np.subtract(pair.value, pair.first)).max() > 1e-3 * pair.first.norm:
-        cause = "a loss must not depend on the rank or on its random numbers"
+    first, other = pair.first.gradient, pair.value.gradient
+    if np.abs(np.subtract(other, first)).max() > 1e-3 * first.norm:
+        cause = _other_output(pair) or "a loss must not depend on the rank or on its random numbers"
         return f"{_their_losses(pair)} have different gradients, so the model's are wrong; {cause}"
     return None
 
 
 def _same_loss(pair: RankPair) -> str | None:
-    if np.isclose(pair.value, pair.first, rtol=1e-4, atol=1e-6, equal_nan=True):
+    if np.isclose(pair.value.value, pair.first.value, rtol=1e-4, atol=1e-6, equal_nan=True):
         return None
-    return f"{_their_losses(pair)} have different values"
+    return "; ".join(
+        filter(None, [f"{_their_losses(pair)} have different values", _other_output(pair)])
+    )
+
+
+def _other_output(pair: RankPair) -> str | None:
+    for name, norm in pair.first.output_norms.items():
+        if not np.isclose(pair.value.output_norms.get(name, math.nan), norm, rtol=1e-6, atol=0):
+            return (
+                f"the post-processor's output {name!r} differs between tensor-parallel ranks, as a "
+                "shard of the logits does. Each must return the whole, as `output.logprobs` does"
+            )
+    return None
 
 
 def _their_losses(pair: RankPair) -> str:

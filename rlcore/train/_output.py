@@ -91,3 +91,24 @@ def check_softcap(view: ModelView, softcap: float | None) -> None:
         warn_once(
             f"{setting}; if its own code applies that, softcap={softcap} caps the logits twice"
         )
+
+
+def warn_if_unlike_sampler(view: ModelView, softcap: float | None) -> None:
+    """An engine and a training call each take `vocab_size` and `softcap`, so one may lack them."""
+    samplers = view.record.samplers
+    if not samplers:
+        return
+    usual = view.record.vocab_size or view.stored_vocab_size
+    sizes = {size or usual for size, _ in samplers}
+    caps = {cap for _, cap in samplers}
+    effect = "so the sampler and the trainer have two distributions"
+    if view.vocab_size not in sizes:
+        warn_once(
+            f"the model's engine has vocab_size={min(sizes)}, but this call {view.vocab_size}, "
+            f"{effect}; rlcore.set_vocab_size(model, size) sets it for both"
+        )
+    if softcap not in caps:
+        warn_once(
+            f"the model's engine has softcap={min(caps, key=str)}, "
+            f"but this post-processor {softcap}, {effect}; pass the same to both"
+        )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._distributed import group_size
+from .._entry import entry_point
 from .._megatron import view_or_raise
 from .._megatron.step import (
     accumulating,
@@ -26,6 +27,7 @@ from ._processors import PostProcessor
 from ._validation import DEFAULT_ROUTES, Arguments
 
 
+@entry_point
 def megatron_forward_backward(
     model: Any,
     batch: Batch | Sequence[Batch],

@@ -155,7 +155,7 @@ def _why_tokens_are_random(view: ModelView, *, training: bool) -> str | None:
         if in_training and getattr(config, name):
             return f"{name} is on, and each row has dropout of its own"
     if any(isinstance(module, nn.Dropout) and module.p for module in in_training):
-        return "the model has a Dropout layer, and each row has dropout of its own"
+        return "the model has a Dropout layer or lora_dropout, and each row has dropout of its own"
     return None
 
 

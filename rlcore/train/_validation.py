@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from .._checks import check_int, check_type, warn_once
 from .._megatron import ModelView
 from .._megatron.step import (
@@ -31,17 +33,12 @@ from ..batching import (
     warn_of_foreign_masks,
 )
 from ..losses import Totals
-from ._output import NEEDS_FUSED_HEAD, check_softcap
+from ._output import NEEDS_FUSED_HEAD, check_softcap, warn_if_unlike_sampler
 from ._processors import TopkLogitsPostProcessor
 from ._sharing import Savings, allowed_savings
 from ._traits import ProcessorTraits, read_processor
 
-
-class _Default(str):
-    """Tells a default from the same name given by the caller."""
-
-
-DEFAULT_ROUTES: str = _Default("routed_experts")
+DEFAULT_ROUTES = "routed_experts"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,8 +90,12 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
         )
 
     view.check_resident(training=training)
-    if training:
-        _check_adapters_can_train(view)
+    if training and torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            "a model cannot train under torch.inference_mode(); pass forward_only=True"
+        )
+    if training and view.weights.adapters_off:
+        raise RuntimeError("a model cannot train inside without_lora; only score or generate there")
     packed = arguments.max_tokens is not None
     check_settings(
         view, packed=packed, training=training, take_over_attention=arguments.share_prefixes is True
@@ -132,6 +133,8 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
 def _check_head(view: ModelView, processor: Any, traits: ProcessorTraits) -> None:
     if isinstance(processor, TopkLogitsPostProcessor) and processor.k > view.vocab_size:
         raise ValueError(f"k = {processor.k} is more than the vocabulary of {view.vocab_size}")
+    if traits.needs_value_head is False:
+        warn_if_unlike_sampler(view, traits.softcap)
     if not view.is_last_stage:
         return
     if traits.needs_value_head not in (None, view.has_value_head):
@@ -142,17 +145,6 @@ def _check_head(view: ModelView, processor: Any, traits: ProcessorTraits) -> Non
     wider = traits.logits_dtype not in (None, view.config.params_dtype)
     if wider and not (traits.fused_head and can_defer_head(view.chunks[-1])):
         raise ValueError(NEEDS_FUSED_HEAD)
-
-
-def _check_adapters_can_train(view: ModelView) -> None:
-    if view.weights.adapters_off:
-        raise RuntimeError("a model cannot train inside without_lora; only score or generate there")
-    if dropout := view.record.lora_dropout:
-        raise ValueError(
-            f"the loaded adapter has lora_dropout={dropout}, "
-            "which rlcore does not support in training; "
-            "set it to 0 in adapter_config.json"
-        )
 
 
 def _check_recording(view: ModelView, record_routes: bool, training: bool) -> None:
@@ -175,7 +167,7 @@ def _route_field(view: ModelView, arguments: Arguments) -> RouteField | None:
         raise TypeError(
             f"routes must be the name of a field of the batch, or None, not {type(name).__name__}"
         )
-    is_named = not isinstance(name, _Default)
+    is_named = name != DEFAULT_ROUTES
     if is_named:
         check_steerable(view)
     elif name in arguments.model_fields or why_not_steerable(config):
@@ -195,12 +187,18 @@ def _check_replay(view: ModelView, rows: Rows, arguments: Arguments) -> None:
     name = arguments.routes
     if rows.routes is not None:
         check_steerable(view)
-    elif name is not None and not isinstance(name, _Default):
+    elif name is not None and name != DEFAULT_ROUTES:
         check_fields(rows, [name])
-    elif name in rows.fields and name not in arguments.model_fields:
+    elif name is not None and view.config.num_moe_experts and name not in arguments.model_fields:
         reason = why_not_steerable(view.config)
-        if reason and view.config.num_moe_experts:
-            warn_once(f"field {name!r} is ignored: {reason}")
+        if name in rows.fields:
+            if reason:
+                warn_once(f"field {name!r} is ignored: {reason}")
+        elif len(rows) and not reason and not arguments.record_routes:
+            warn_once(
+                f"the batch has no field {name!r}, so the routers choose their experts anew; "
+                "add the sampler's routes to replay them, or pass routes=None"
+            )
 
 
 def _check_declared_fields(rows: Rows, traits: ProcessorTraits) -> None:

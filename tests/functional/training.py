@@ -58,3 +58,13 @@ def count(model, batch, processor=EXAMPLE, max_tokens=1000, **options):
     with tokens_seen(model) as seen:
         megatron_forward_backward(model, batch, processor, max_tokens=max_tokens, **options)
     return seen
+
+
+def load_alone(folder, **options):
+    """A model whose ranks are this one only, so that each rank is a job of its own. All ranks call it."""
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+    (model,) = rlcore.load_pretrained(folder, **options)
+    groups = model.pg_collection = ProcessGroupCollection.use_mpu_process_groups()
+    groups.dp = groups.dp_cp = groups.expt_dp = groups.tp
+    return model

@@ -46,6 +46,13 @@ def test_an_episode_is_one_row_with_the_earliest_routes():
     assert [field.dtype for field in batch.values()] == DTYPES
 
 
+def test_routes_may_include_the_last_token():
+    def with_last(rollout):
+        return dataclasses.replace(rollout, routed_experts=torch.cat([rollout.routed_experts, routes(99)]))
+
+    assert as_lists(rollouts_to_batch([[with_last(FIRST), with_last(SECOND)], with_last(SINGLE)])) == WANTED
+
+
 def test_generators_work_at_both_levels():
     assert as_lists(rollouts_to_batch(iter([iter([FIRST, SECOND]), (SINGLE,)]))) == WANTED
 
@@ -111,7 +118,7 @@ REFUSALS = {
     "episode 0 has kept_ids, but episode 1 has none": [SINGLE, *changed(kept_ids=None)],
     "episode 1 has routed_experts, but episode 0 has none": [*changed(routed_experts=None), SINGLE],
     r"\[1, 1\] in episode 0, but \[1, 2\] in episode 1": [SINGLE, *changed(routed_experts=[[[1, 2]]])],
-    r"episode 0: routed_experts must be \[1, layers, k\]": changed(routed_experts=routes(1, 2)),
+    r"episode 0: routed_experts must be \[1, layers, k\]": changed(routed_experts=routes(1, 2, 3)),
     "routed_experts has 65535": changed(routed_experts=np.full((1, 1, 1), 65535, np.uint16)),
     "kept_ids has 2 sets for 1 tokens": changed(kept_ids=[[1], [2]]),
     r"logprobs must be \[1\]": changed(logprobs=[0.0, 0.0]),

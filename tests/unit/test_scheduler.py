@@ -5,7 +5,7 @@ import random
 import pytest
 
 from rlcore._attention import PAGE
-from rlcore.rollout.engine import _scheduler
+from rlcore.rollout.engine import _pages, _scheduler
 from rlcore.rollout.engine._requests import Rules
 from rlcore.rollout.engine._scheduler import CacheTooSmallError, Scheduler
 
@@ -116,3 +116,17 @@ def test_a_request_that_outgrows_the_cache_is_named():
     with pytest.raises(CacheTooSmallError, match="request 0 has 33 tokens, and the whole cache holds 32"):
         run.drain()
     assert run.scheduler.unfinished == 1
+
+
+def test_admission_does_not_look_at_every_earlier_prompt(monkeypatch):
+    def pages_looked_at(prompts):
+        looks = []
+        monkeypatch.setattr(_pages, "_TOKENS", lambda page: looks.append(None) or page.tokens)
+        simulation = Simulation(pages=prompts // 2, reuse=True, max_batch=64)
+        for number in random.Random(0).sample(range(10**6), prompts):
+            simulation.submit([number, 1, 2, 3], new_tokens=2)
+        while simulation.scheduler.unfinished:
+            simulation.step()
+        return len(looks)
+
+    assert pages_looked_at(2000) < 6 * pages_looked_at(500)  # a sort for each admission takes 16 times as many

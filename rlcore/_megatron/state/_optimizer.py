@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._entry import lasting_tensors
 from ..._memory import is_offloaded
 from .._versions import patch
 from .._view import ModelView
@@ -107,6 +108,7 @@ def adam_steps(optimizer: Any) -> int:
     return 0
 
 
+@lasting_tensors()
 def set_adam_steps(optimizer: Any, steps: int) -> None:
     for inner in _inner_optimizers(optimizer):
         for group in inner.param_groups:

@@ -10,6 +10,7 @@ from ._attention import (
 )
 from ._ddp import (
     accumulating,
+    check_reduced,
     check_reducible,
     ddp_setting,
     gather_parameters,

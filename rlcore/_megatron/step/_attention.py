@@ -108,7 +108,8 @@ class CausalAttention(nn.Module):
         if hasattr(params, "runs"):
             return params.runs
         if query.ndim == 4:
-            return _runs_of_one_sequence(len(query) * size, size, rank, query.device)
+            mode = torch.is_inference_mode_enabled()
+            return _runs_of_one_sequence(len(query) * size, size, rank, query.device, mode)
         # The runs are kept on `params`, so that only the first layer waits for the device.
         cu_seqlens = (
             params.cu_seqlens_q
@@ -133,7 +134,10 @@ def _separate_runs(lengths: list[int], cp_size: int, cp_rank: int, device: torch
 
 
 @functools.lru_cache(maxsize=1)  # for the layers of one pass
-def _runs_of_one_sequence(length: int, cp_size: int, cp_rank: int, device: torch.device) -> Runs:
+def _runs_of_one_sequence(
+    length: int, cp_size: int, cp_rank: int, device: torch.device, _inference_mode: bool
+) -> Runs:
+    """The mode is part of the key, since autograd refuses the tensors of inference mode."""
     return _separate_runs([length], cp_size, cp_rank, device)
 
 

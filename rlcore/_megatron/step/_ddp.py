@@ -5,6 +5,8 @@ whole.
 from __future__ import annotations
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +18,8 @@ from ..._distributed import Group, group_size
 from .._record import record_of
 from .._versions import patch
 from .._view import ModelView, unwrap
+from .._weight_state import WeightState
+from ._frozen import tied_copies
 
 
 def gradient_buffers(chunk: Any) -> list[Any]:
@@ -86,18 +90,79 @@ def _reduced_chunks(view: ModelView) -> list[Any]:
     return reduced if _is_wrapped(view) else []
 
 
-def _note_reduced(view: ModelView, reduced: bool) -> None:
+def _note_reduced(view: ModelView, reduced: bool, *, awaited: bool = False) -> None:
     for core in view.cores:
         record_of(core).gradients_are_reduced = reduced
+        record_of(core).gradients_await_reduction = awaited
 
 
 def holds_reduced_gradients(view: ModelView) -> bool:
-    buffers = [buffer for chunk in _reduced_chunks(view) for buffer in gradient_buffers(chunk)]
+    return _holds_gradients(_reduced_chunks(view))
+
+
+def _holds_gradients(chunks: list[Any]) -> bool:
+    buffers = [buffer for chunk in chunks for buffer in gradient_buffers(chunk)]
     return any(bool(bound != 0) for buffer in buffers for bound in buffer.grad_data.aminmax())
 
 
+class _Settling:
+    """One of DDP's methods after which no gradient waits for a reduction.
+
+    It refers to the chunk weakly, so that a dropped model is still freed at once.
+    """
+
+    def __init__(self, chunk: Any, name: str) -> None:
+        self._chunk, self._name = weakref.ref(chunk), name
+        self._override = vars(chunk).get(name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        chunk = self._chunk()
+        method = self._override or functools.partial(getattr(type(chunk), self._name), chunk)
+        result = method(*args, **kwargs)
+        core = unwrap(chunk)
+        if record_of(core).gradients_await_reduction:
+            record_of(core).gradients_await_reduction = False
+            WeightState([core]).note_change()  # Megatron updates an expert bias right after
+        return result
+
+
+@patch
+def await_reduction(chunk: Any) -> None:
+    """DDP does not record whether its gradients are reduced, and a caller may reduce them."""
+    for name in ("finish_grad_sync", "zero_grad_buffer"):
+        if not isinstance(vars(chunk).get(name), _Settling):
+            setattr(chunk, name, _Settling(chunk, name))
+    record_of(unwrap(chunk)).gradients_await_reduction = True
+
+
+def _needs_reduction(view: ModelView) -> bool:
+    """Whether this rank's gradients are only a part of some weight's."""
+    if group_size(view.dp) * group_size(view.cp) > 1:
+        return True
+    if any(copy.requires_grad for copy in tied_copies(view)):
+        return True
+    if group_size(view.tp) == 1:
+        return False
+    return view.config.sequence_parallel or any(
+        parameter.requires_grad and ("q_layernorm" in name or "k_layernorm" in name)
+        for core in view.cores
+        for name, parameter in core.named_parameters()
+    )
+
+
+def check_reduced(view: ModelView) -> None:
+    """Before a step. Otherwise each rank would apply its own part of the gradient."""
+    waiting = [chunk for chunk in view.chunks if record_of(unwrap(chunk)).gradients_await_reduction]
+    if waiting and _needs_reduction(view) and _holds_gradients(waiting):
+        raise RuntimeError(
+            "the gradients have not been reduced, since the last training call had "
+            "sync_grads=False or failed. They are kept: make one more call with sync_grads=True, "
+            "or drop them with zero_grad_buffer() on each chunk"
+        )
+
+
 def check_reducible(view: ModelView, sync_grads: bool, holds_reduced: bool) -> None:
-    config, core = view.config, view.cores[0]
+    config = view.config
     if holds_reduced and not sync_grads:
         raise ValueError(
             "sync_grads=False would mix unreduced gradients into the reduced ones of an earlier "
@@ -108,11 +173,7 @@ def check_reducible(view: ModelView, sync_grads: bool, holds_reduced: bool) -> N
         raise ValueError(
             "defer_embedding_wgrad_compute loses the head's gradient under sync_grads=False"
         )
-    needs_reduction = (
-        group_size(view.dp) * group_size(view.cp) > 1
-        or (group_size(view.pp) > 1 and getattr(core, "share_embeddings_and_output_weights", False))
-        or (group_size(view.tp) > 1 and (config.sequence_parallel or config.qk_layernorm))
-    )
+    needs_reduction = _needs_reduction(view)
     if needs_reduction and not _is_wrapped(view):
         remedy = "wrap the model with rlcore.wrap_ddp or Megatron's DDP"
         raise ValueError(f"on this layout gradients need a reduction; {remedy}")
@@ -176,6 +237,8 @@ def accumulating(
     for chunk in _reduced_chunks(view):
         chunk.zero_grad_buffer()
     _note_reduced(view, False)
+    for chunk in view.chunks:
+        await_reduction(chunk)
 
     @contextlib.contextmanager
     def no_sync() -> Iterator[None]:
@@ -208,12 +271,13 @@ def snapshot_gradients(view: ModelView) -> Callable[[], None]:
     all_zero = not nonzero or not torch.stack(nonzero).any()
     copies = [None if all_zero or gradient is None else gradient.clone() for gradient in gradients]
     were_reduced = bool(_reduced_chunks(view))
+    awaited = view.record.gradients_await_reduction
 
     def restore() -> None:
         if _is_wrapped(view):
             for chunk in view.chunks:
                 chunk.zero_grad_buffer()
-            _note_reduced(view, were_reduced)
+            _note_reduced(view, were_reduced, awaited=awaited)
         for parameter, copy in zip(parameters, copies):
             if not hasattr(parameter, "main_grad"):
                 parameter.grad = copy

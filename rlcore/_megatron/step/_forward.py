@@ -14,6 +14,7 @@ from .._view import ModelView, wrappers
 from ._ddp import whole_parameters
 from ._frozen import recompute_after_frozen_layers
 from ._head import DeferredHead, can_defer_head, run_up_to_head
+from ._leftovers import drop_inference_tensors
 
 
 class LastStageOutput(NamedTuple):
@@ -27,6 +28,7 @@ def run_chunk(
     """Calls the chunk with keyword `arguments`. An earlier pipeline stage gives its activations."""
     layers = wrappers(chunk)
     core = layers[-1]
+    drop_inference_tensors(core)
     defaults: dict[str, Any] = {"attention_mask": None}
     if any(hasattr(layer, "float16_convertor") for layer in layers):
         defaults["fp32_output"] = False  # Float16Module would make a float32 copy of the logits

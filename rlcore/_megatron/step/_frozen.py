@@ -45,7 +45,7 @@ def recompute_after_frozen_layers(core: Any) -> Iterator[None]:
         yield
 
 
-def _tied_copies(view: ModelView) -> list[Tensor]:
+def tied_copies(view: ModelView) -> list[Tensor]:
     """This rank's copy, if a pipeline holds the tied embedding on its first stage and again on its
     last.
     """
@@ -63,7 +63,7 @@ def _tied_copies(view: ModelView) -> list[Tensor]:
 
 def freeze_tied_copies_alike(view: ModelView) -> None:
     """The embedding decides, as it does without a pipeline. A collective over the stages."""
-    copies = _tied_copies(view)
+    copies = tied_copies(view)
     on_first_stage = gather_objects([copy.requires_grad for copy in copies], [view.pp])[0]
     for copy, trains in zip(copies, on_first_stage):
         if trains and not copy.requires_grad:
@@ -85,7 +85,7 @@ def trainable_settings(view: ModelView) -> dict[str, Any]:
     settings: dict[str, Any] = {
         f"the set of parameters that train on stage {group_rank(view.pp)}": which
     }
-    for copy in _tied_copies(view):
+    for copy in tied_copies(view):
         settings[
             "requires_grad of the tied embedding, which the first and the last stage hold,"
         ] = copy.requires_grad

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..._override import override
 from .._versions import patch
 from .._view import ModelView, wrappers
 from ._ddp import gradient_factor
+from ._leftovers import drop_inference_tensors, release_dispatched_on_error
 
 
 def microbatch_count(view: ModelView, fewest: int) -> int:
@@ -63,16 +65,12 @@ def run_schedule(
 
     scale = gradient_factor(view) * (1 if view.config.calculate_per_token_loss else count)
 
-    def scale_loss(loss: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        tokens = torch.ones((), dtype=torch.int, device=loss.device)
-        return loss * scale, tokens, {}
-
-    def forward_step(indices: Iterator[int], chunk: Any, *_: Any) -> tuple[Tensor, Any]:
-        return forward(next(indices), chunk), scale_loss
-
+    # Not a closure, or the traceback of an error would hold all that `forward` does.
+    forward_step = functools.partial(_forward_step, forward, scale)
+    drop_inference_tensors(view.cores[0])
     stages = group_size(view.pp)
     schedule = get_forward_backward_func(stages, len(view.chunks) if len(view.chunks) > 1 else None)
-    with _configured(view, pipeline_settings(view) | settings):
+    with _configured(view, pipeline_settings(view) | settings), release_dispatched_on_error(view):
         schedule(
             forward_step_func=forward_step,
             data_iterator=[iter(range(count)) for _ in view.chunks],
@@ -85,6 +83,17 @@ def run_schedule(
             p2p_communicator=P2PCommunicator(view.pp, view.config) if stages > 1 else None,
             pg_collection=view.groups,
         )
+
+
+def _forward_step(
+    forward: Callable[[int, Any], Tensor], scale: int, indices: Iterator[int], chunk: Any, *_: Any
+) -> tuple[Tensor, Any]:
+    return forward(next(indices), chunk), functools.partial(_scale_loss, scale)
+
+
+def _scale_loss(scale: int, loss: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    tokens = torch.ones((), dtype=torch.int, device=loss.device)
+    return loss * scale, tokens, {}
 
 
 @contextlib.contextmanager

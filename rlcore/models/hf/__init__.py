@@ -3,10 +3,13 @@
 from ._architecture import (
     Architecture,
     check_divisible,
+    check_not_quantized,
     check_routing,
+    is_saved_as,
     read_architecture,
     warn_of_ignored_fields,
 )
 from ._fill import check_head, copy_weights, stays_tied, warn_of_unused_tensors
 from ._folder import ModelFolder, read_tokenizer_files
 from ._save import save_pretrained
+from ._saved_config import changed_settings

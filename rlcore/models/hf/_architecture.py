@@ -9,10 +9,15 @@ from typing import Any
 
 import torch
 
+from ..._checks import warn_once
 from .._family import Family, refuse
 from ..families import FAMILIES
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a batch's length
+# vLLM's YaRN reads these, and transformers' does not. By the value at which they have no effect.
+_YARN_FIELDS_OF_VLLM = {"attn_factor": 1, "extrapolation_factor": 1, "apply_yarn_scaling": True}
+_SAME_AS = {"kimi_k2": "deepseek_v3"}  # families that differ from another only in name
+_DEQUANTIZERS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}  # transformers' classes
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,16 @@ class Architecture:
     rotary_scale: float  # of the rotated columns, unless `softmax_scale` has it
 
 
+def under_known_type(stored: dict[str, Any]) -> dict[str, Any]:
+    """With the `model_type` that transformers has a class for, unless this one is registered."""
+    model_type = stored.get("model_type")
+    if isinstance(model_type, str) and model_type in _SAME_AS and model_type not in FAMILIES:
+        return stored | {"model_type": _SAME_AS[model_type]}
+    return stored
+
+
 def read_architecture(stored: dict[str, Any]) -> Architecture:
+    stored = under_known_type(stored)
     model_type = stored.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ValueError(
@@ -78,15 +92,39 @@ def _read_rope(family: Family) -> tuple[torch.Tensor, float]:
     return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
 
 
-def _check_stored(stored: dict[str, Any]) -> None:
-    """Fields that change how the others are read."""
-    per_layer = (stored.get("per_layer_config") or {}).values()
-    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
-    if stored.get("quantization_config"):
+def check_not_quantized(stored: dict[str, Any], name: str) -> None:
+    """`name` is the model's on the hub, or its folder."""
+    if not (quantization := stored.get("quantization_config")):
+        return
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if method not in _DEQUANTIZERS:
         raise ValueError(
             "quantization_config is not supported; dequantize the model with transformers, "
             "and save it"
         )
+    loader, options = "AutoModelForCausalLM", "dtype='bfloat16', quantization_config=config"
+    if known_type := _SAME_AS.get(stored.get("model_type", "")):
+        # Under its own type, transformers would leave the experts at random values.
+        loader = FAMILIES[known_type].class_name + "ForCausalLM"
+        options += f", model_type={known_type!r}"
+    lines = [
+        "import transformers",
+        f"config = transformers.{_DEQUANTIZERS[method]}(dequantize=True)",
+        f"model = transformers.{loader}.from_pretrained({name!r}, {options})",
+        "model.save_pretrained('dequantized', save_original_format=False)",
+        f"transformers.AutoTokenizer.from_pretrained({name!r}).save_pretrained('dequantized')",
+    ]
+    raise ValueError(
+        f"quantization_config ({method}) is not supported. These lines write the model in bfloat16 "
+        "to the folder 'dequantized', which rlcore loads:\n\n    " + "\n    ".join(lines)
+    )
+
+
+def _check_stored(stored: dict[str, Any]) -> None:
+    """Fields that change how the others are read."""
+    per_layer = (stored.get("per_layer_config") or {}).values()
+    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+    check_not_quantized(stored, "the-quantized-model")
     refuse(
         {
             "configuration_files": stored.get("configuration_files"),
@@ -127,6 +165,19 @@ def warn_of_ignored_fields(stored: dict[str, Any], architecture: Architecture) -
         warnings.warn(
             "auto_map is ignored: rlcore does not run a checkpoint's own code", stacklevel=1
         )
+    rope = architecture.rope_parameters
+    of_vllm = [
+        f"{name}={rope[name]}"
+        for name, neutral in _YARN_FIELDS_OF_VLLM.items()
+        if rope["rope_type"] == "yarn" and rope.get(name) not in (None, neutral)
+    ]
+    if stored.get("dual_chunk_attention_config"):
+        of_vllm.append("dual_chunk_attention_config")
+    if of_vllm:
+        warn_once(
+            f"like transformers, rlcore ignores {' and '.join(of_vllm)} in config.json. vLLM may "
+            "apply it, and then samples from another model; remove it from the sampler's config"
+        )
     config = architecture.family.config
     if getattr(config, "layer_types", None) or "window_size" in architecture.settings:
         return
@@ -140,10 +191,12 @@ def warn_of_ignored_fields(stored: dict[str, Any], architecture: Architecture) -
 
 def head_takes_bias(stored: dict[str, Any]) -> bool:
     """Whether transformers gives this checkpoint's `score` layer a bias."""
-    per_sequence = any(
-        name.endswith("ForSequenceClassification") for name in stored.get("architectures") or ()
-    )
+    per_sequence = is_saved_as(stored, "ForSequenceClassification")
     return not per_sequence and stored.get("token_classification_bias", True)
+
+
+def is_saved_as(stored: dict[str, Any], class_ending: str) -> bool:
+    return any(name.endswith(class_ending) for name in stored.get("architectures") or ())
 
 
 def check_routing(settings: dict[str, Any]) -> None:

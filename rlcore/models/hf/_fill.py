@@ -12,7 +12,7 @@ from ..._distributed import gather_objects, group_rank
 from ..._megatron import ModelView
 from .._family import Family
 from ..weights import EMBEDDING, LM_HEAD, global_expert, local_pieces
-from ._architecture import head_takes_bias
+from ._architecture import head_takes_bias, is_saved_as
 from ._folder import ModelFolder
 
 _NAMES_SHOWN = 6
@@ -36,6 +36,8 @@ def stays_tied(folder: ModelFolder, dtype: torch.dtype) -> bool:
 
 
 def check_head(folder: ModelFolder, head: str, *, tied: bool) -> None:
+    if head == "value":
+        _check_promised_head(folder)
     if "score.weight" not in folder:
         return
     if head == "lm":
@@ -54,6 +56,23 @@ def check_head(folder: ModelFolder, head: str, *, tied: bool) -> None:
         warnings.warn("classifier_dropout is ignored: a value head has no dropout", stacklevel=1)
 
 
+def _check_promised_head(folder: ModelFolder) -> None:
+    """Only a folder that says nothing of a value head gets a new one."""
+    promised = {name for name in folder.indexed if name in ("score.weight", "score.bias")}
+    per_token = is_saved_as(folder.config, "ForTokenClassification")
+    if per_token or is_saved_as(folder.config, "ForSequenceClassification"):
+        promised.add("score.weight")
+    if per_token and head_takes_bias(folder.config):
+        promised.add("score.bias")
+    if "score.bias" in folder:
+        promised.add("score.weight")
+    if missing := [name for name in sorted(promised, reverse=True) if name not in folder]:
+        raise ValueError(
+            f"{folder.path} was saved with a value head, but has no tensor {missing[0]!r}; "
+            "to start a new head, load a causal language model with head='value'"
+        )
+
+
 def copy_weights(folder: ModelFolder, view: ModelView, *, tied: bool) -> None:
     for piece in local_pieces(view):
         expert = global_expert(piece, view)
@@ -65,6 +84,10 @@ def copy_weights(folder: ModelFolder, view: ModelView, *, tied: bool) -> None:
         shape = list(piece.whole_shape)
         index = [slice(0, size) for size in shape]
         index[piece.dim] = slice(*piece.span(group_rank(piece.group)))
+        if (fused := piece.fused) is not None:
+            index[0] = slice(fused.start + index[0].start, fused.start + index[0].stop)
+            piece.fill(folder.read(fused.name, [fused.rows, *shape[1:]], index))
+            continue
         stack = piece.stack
         if stack is None or not (stack.always or (name not in folder and stack.name in folder)):
             piece.fill(folder.read(name, shape, index))

@@ -61,7 +61,9 @@ class ModelFolder:
             raise ImportError("loading Hugging Face weights needs rlcore's 'hf' extra") from error
 
         self.path = Path(name_or_path).expanduser().absolute()
+        self.name = str(self.path)
         if not self.path.is_dir():
+            self.name = str(name_or_path)
             if not isinstance(name_or_path, str) or name_or_path.startswith(("/", ".", "~")):
                 raise FileNotFoundError(f"there is no model folder {name_or_path}")
             patterns = ["*.json", "model*.safetensors", "tokenization*.py", *_TOKENIZER_FILES]
@@ -80,6 +82,7 @@ class ModelFolder:
         self._open: dict[Path, Any] = {}
         self._mapped = 0  # elements of the open files that have been touched
         self._read: set[str] = set()
+        self.indexed: set[str] = set()  # the tensors that an index lists
         for file in self._weight_files():
             if not (self.path / file).exists():
                 raise FileNotFoundError(
@@ -111,7 +114,7 @@ class ModelFolder:
         """A chat model's generation config often has more of them than its config."""
         path = self.path / GENERATION_CONFIG
         configs = [self.config, read_json(path)] if path.exists() else [self.config]
-        ids = []
+        ids: list[Any] = []
         for config in configs:
             entry = config.get("eos_token_id")
             ids += entry if isinstance(entry, list) else [entry]
@@ -132,6 +135,7 @@ class ModelFolder:
             isinstance(name, str) for name in weight_map.values()
         ):
             raise ValueError(f"{self.path / file} needs a 'weight_map' from tensors to file names")
+        self.indexed = set(weight_map)
         return sorted(set(weight_map.values()))
 
     @property
@@ -167,7 +171,8 @@ class ModelFolder:
         self._mapped += touched
         entry = self._tensors[name]
         stored = self._handle(entry.file).get_slice(entry.key)[tuple(index)]
-        if not stored.is_floating_point():
+        has_scale = f"{name}_scale" in self or f"{name}_scale_inv" in self
+        if not stored.is_floating_point() or (stored.element_size() == 1 and has_scale):
             raise ValueError(
                 f"tensor {name!r} is {stored.dtype}; quantized weights are not supported"
             )

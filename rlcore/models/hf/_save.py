@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..._checks import check_int
 from ..._distributed import collectively, group_rank
-from ..._files import StagedFolder, as_path, read_json
+from ..._entry import entry_point
+from ..._files import StagedFolder, as_path, read_json, seal_of
 from ..._megatron import view_or_raise
 from ..weights import LM_HEAD, export_weights, exportable_pieces
 from ._folder import GENERATION_CONFIG, INDEX, list_tokenizer_files, read_tokenizer_files
 from ._saved_config import describe_decoder, describe_lm_head, describe_value_head, drops_bias
 
-# A key in the index's metadata. By it, the next save tells copied files from the user's own.
+# Keys in the index's metadata, by which the next save tells rlcore's files from the user's. The
+# first lists the copied ones, and the second has the size and CRC-32 of those and of the config.
 COPIED_FILES_KEY = "rlcore_copied_files"
+SEALS_KEY = "rlcore_file_checksums"
+
+_SHARD = re.compile(r"model-[0-9]{5}\.safetensors")  # transformers adds "-of-" and their number
 
 
+@entry_point
 def save_pretrained(
     model: Any, path: str | os.PathLike[str], *, max_shard_bytes: int = 2 << 30
 ) -> None:
@@ -30,7 +38,8 @@ def save_pretrained(
 
     Every rank of the model must call it, and the first writes. Overrides go into the config; one
     that changes the function and has no field there is refused. An earlier model in the folder
-    stays whole until all the new weights are on disk.
+    stays whole until all the new weights are on disk. Files that are in the way, and that rlcore
+    did not write, move to the subfolder `replaced-by-rlcore`.
     """
     view = view_or_raise(model)
     with collectively(view.all_ranks):
@@ -76,51 +85,71 @@ def _write_folder(
         for name, tensor in weights
         if not (name == "score.bias" and drops_bias(config, tensor))
     )
-    with StagedFolder(folder / ".incomplete") as staged:
+    with StagedFolder.within(folder, "model") as staged:
         files: dict[str, str] = {}
         total = 0
         for number, shard in enumerate(_shards(kept, max_shard_bytes), 1):
             files |= dict.fromkeys(shard, f"model-{number:05}.safetensors")
             total += sum(tensor.nbytes for tensor in shard.values())
             staged.write_safetensors(f"model-{number:05}.safetensors", shard)
-        metadata = {"total_size": total, COPIED_FILES_KEY: list(tokenizer_files)}
+        if "score.weight" in files:
+            config = describe_value_head(config, has_bias="score.bias" in files)
+        else:
+            config = describe_lm_head(config, tied=LM_HEAD not in files)
+        small_files = tokenizer_files | {"config.json": json.dumps(config, indent=2).encode()}
+
+        staged.take_turn(folder)
+        earlier = _read_earlier_model(folder)
+        seals = {
+            name: staged.write(name, [content])
+            for name, content in small_files.items()
+            if name in earlier.own or not _holds(folder / name, content)
+        }
+        copied = [name for name in seals if name in tokenizer_files]
+        metadata = {"total_size": total, COPIED_FILES_KEY: copied, SEALS_KEY: seals}
         staged.write_json(INDEX, {"metadata": metadata, "weight_map": files})
 
-        if "score.weight" in files:
-            staged.write_json(
-                "config.json", describe_value_head(config, has_bias="score.bias" in files)
-            )
-        else:
-            staged.write_json("config.json", describe_lm_head(config, tied=LM_HEAD not in files))
-        for name, content in tokenizer_files.items():
-            staged.write(name, [content])
-
-        outdated = {
-            INDEX,
-            "model.safetensors",
-            *(file.name for file in folder.glob("model-*.safetensors")),
-        }
-        staged.publish_into(
-            folder,
-            last=INDEX,
-            outdated=outdated | _stale_tokenizer_files(folder, set(tokenizer_files)),
-        )
+        # transformers would read `model.safetensors` in place of the index.
+        outdated = {INDEX, "model.safetensors", *earlier.shards}
+        outdated |= earlier.copied - tokenizer_files.keys()
+        _warn_of_other_tokenizer(folder, set(tokenizer_files), outdated)
+        staged.publish_into(folder, last=INDEX, own=earlier.own, outdated=outdated)
 
 
-def _stale_tokenizer_files(folder: Path, new: set[str]) -> set[str]:
-    """Those that an earlier save copied for another model. The rest may be the user's, and stay."""
-    left = list_tokenizer_files(folder) - new
+class _EarlierModel(NamedTuple):
+    """The files of a model that is in the folder already."""
+
+    shards: set[str]
+    copied: set[str]  # by rlcore, from the folder that the model was loaded from
+    own: set[str]  # of all files, those that rlcore wrote
+
+
+def _read_earlier_model(folder: Path) -> _EarlierModel:
     try:
-        stale = left & set(read_json(folder / INDEX)["metadata"][COPIED_FILES_KEY])
-    except (OSError, ValueError, KeyError):
-        stale = set()
-    if (foreign := left - stale) and new - {GENERATION_CONFIG}:
+        index = read_json(folder / INDEX)
+        shards, metadata = set(index["weight_map"].values()), index.get("metadata") or {}
+        copied, seals = set(metadata.get(COPIED_FILES_KEY, ())), dict(metadata.get(SEALS_KEY, {}))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return _EarlierModel(set(), set(), set())
+    # An index may name files outside the folder, which are not this save's to move.
+    present = {file.name for file in folder.iterdir()} | list_tokenizer_files(folder)
+    own = {name for name in present & seals.keys() if seal_of(folder / name) == seals[name]}
+    if shards and all(_SHARD.fullmatch(str(name)) for name in shards):
+        own |= {INDEX, *shards}
+    return _EarlierModel(shards & present, copied & present, own)
+
+
+def _holds(file: Path, content: bytes) -> bool:
+    return file.is_file() and file.read_bytes() == content
+
+
+def _warn_of_other_tokenizer(folder: Path, new: set[str], outdated: set[str]) -> None:
+    if (foreign := list_tokenizer_files(folder) - new - outdated) and new - {GENERATION_CONFIG}:
         names = ", ".join(sorted(foreign))
         warnings.warn(
             f"{folder} also holds {names}, which transformers will read with the saved model",
             stacklevel=1,
         )
-    return stale
 
 
 def _shards(weights: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:

@@ -13,7 +13,13 @@ from ..._megatron import ModelView
 from .._layers import Norm
 from .._unportable import CHANGE_THE_FUNCTION, settings_in_use
 from ..families import FAMILIES
-from ._architecture import Architecture, head_takes_bias, read_architecture
+from ._architecture import (
+    Architecture,
+    head_takes_bias,
+    is_saved_as,
+    read_architecture,
+    under_known_type,
+)
 
 # `load_pretrained` chooses these, but they bear only on training, precision or speed.
 _FREE_SETTINGS = (
@@ -32,7 +38,7 @@ def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
     config, loaded = view.config, read_architecture(stored).settings
     saved = {
         name: value
-        for name, value in stored.items()
+        for name, value in under_known_type(stored).items()
         if name not in ("torch_dtype", "transformers_weights")
     }
     saved["dtype"] = str(config.params_dtype).removeprefix("torch.")
@@ -60,6 +66,11 @@ def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
         )
     _check_modules(view, architecture)
     return architecture.family.saved_config(saved)
+
+
+def changed_settings(view: ModelView, stored: dict[str, Any]) -> list[str]:
+    """The overrides by which the model computes something else than the folder it came from."""
+    return _lost_settings(view.config, read_architecture(stored))
 
 
 def _lost_settings(config: Any, architecture: Architecture) -> list[str]:
@@ -144,9 +155,7 @@ def describe_value_head(config: dict[str, Any], *, has_bias: bool) -> dict[str, 
     config = {name: value for name, value in config.items() if name != "num_labels"}
     if len(config.get("id2label") or ()) != 1:
         config |= {"id2label": {"0": "value"}, "label2id": {"value": 0}, "problem_type": None}
-    if any(
-        name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()
-    ):
+    if is_saved_as(config, "ForSequenceClassification"):
         if not has_bias:
             return config | {"architectures": [family + "ForSequenceClassification"]}
         warnings.warn(

@@ -57,6 +57,7 @@ class Adapter(nn.Module):
         }
         self.sequence_parallel = bool(linear.layer.sequence_parallel)
         self.enabled = True
+        self.dropout = nn.Dropout(0.0)
         for name, size in self.sizes.items():
             rows, columns = linear.whole_shape(name, group_size(group))
             # PEFT's distribution, drawn whole and seeded by name, so that neither layout nor
@@ -139,10 +140,24 @@ class Adapter(nn.Module):
 
     def forward(self, layer_input: Tensor, layer_output: Tensor) -> Tensor:
         a, b = self.fused_factors()
-        narrow = self._exchange(nn.functional.linear(layer_input, a))
+        narrow = self._exchange(self._narrow(layer_input, a))
         return torch.addmm(layer_output.flatten(0, -2), narrow.flatten(0, -2), b.T).view(
             layer_output.shape
         )
+
+    def _narrow(self, layer_input: Tensor, a: Tensor) -> Tensor:
+        """`A @ x`. As in PEFT, each projection drops other elements of x."""
+        if not (self.dropout.training and self.dropout.p):
+            return nn.functional.linear(layer_input, a)
+        from megatron.core.tensor_parallel import random
+
+        # Ranks that hold the same x must drop the same elements.
+        is_sharded = self.splits_input or self.sequence_parallel
+        stream = () if is_sharded else (random.get_data_parallel_rng_tracker_name(),)
+        factors = a.split([size.rank for size in self.sizes.values()])
+        with random.get_cuda_rng_tracker().fork(*stream):
+            parts = [nn.functional.linear(self.dropout(layer_input), own) for own in factors]
+        return torch.cat(parts, -1)
 
     def _exchange(self, narrow: Tensor) -> Tensor:
         """Does to `A @ x` what a row-parallel layer does to its output, or a column-parallel one to

@@ -6,12 +6,15 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ..._checks import check_int, check_positive
 from ..._distributed import collectively, group_size
+from ..._entry import entry_point, lasting_tensors
 from ..._megatron import ModelView, record_of, view_or_raise
 from ..._megatron.build import attach_adapter
 from ._adapter import Adapter, LoraSize
-from ._peft import ends_with
+from ._peft import check_dropout, ends_with
 from ._projections import fused_linears
 
 _EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
@@ -48,14 +51,29 @@ def survey(view: ModelView) -> Survey:
     )
 
 
-def add_lora(model: Any, *, rank: int, alpha: float, targets: Iterable[str] | None = None) -> None:
+def value_head(view: ModelView) -> dict[str, Tensor]:
+    """Empty without one, and before the last stage."""
+    parameters = view.cores[-1].output_layer.named_parameters() if view.has_value_head else ()
+    return {f"score.{name}": parameter.detach() for name, parameter in parameters}
+
+
+@entry_point
+def add_lora(
+    model: Any,
+    *,
+    rank: int,
+    alpha: float,
+    targets: Iterable[str] | None = None,
+    dropout: float = 0.0,
+) -> None:
     """`peft.get_peft_model`, in place: adds `alpha / rank * B @ A` to projections, and freezes the
     base model.
 
     Every rank of the model must call it, before `wrap_ddp`. A target is the end of a Hugging Face
     module's name, such as "q_proj" or "layers.0.mlp.up_proj". By default, all attention and dense
     MLP projections are. Experts are refused. B starts at zero, and A at values that depend on
-    neither the layout nor any seed. A value head goes on training.
+    neither the layout nor any seed. A value head goes on training. `dropout` is PEFT's
+    `lora_dropout`; with it, a training call shares no prefixes.
     """
     view = view_or_raise(model)
     found = survey(view)
@@ -63,14 +81,23 @@ def add_lora(model: Any, *, rank: int, alpha: float, targets: Iterable[str] | No
     with collectively(view.all_ranks) as ranks:
         check_int("rank", rank)
         check_positive("alpha", alpha)
+        check_dropout("dropout", dropout)
         if found.sizes:
             raise ValueError("the model already has adapters")
         names = (
             list(found.shapes) if targets is None else _select(view, targets, list(found.shapes))
         )
         ranks.compare({"rank": int(rank), "alpha": float(alpha), "the list of targets": names})
+        ranks.compare({"dropout": float(dropout)})
 
     install(view, dict.fromkeys(names, LoraSize(int(rank), float(alpha))))
+    set_dropout(view, float(dropout))
+
+
+def set_dropout(view: ModelView, dropout: float) -> None:
+    view.record.lora_dropout = dropout
+    for adapter in view.adapters():
+        adapter.dropout.p = dropout
 
 
 def _select(view: ModelView, targets: Iterable[str], projections: list[str]) -> list[str]:
@@ -93,6 +120,7 @@ def _select(view: ModelView, targets: Iterable[str], projections: list[str]) -> 
     return [name for name in projections if ends_with(name, targets)]
 
 
+@lasting_tensors()
 def install(view: ModelView, sizes: Mapping[str, LoraSize]) -> None:
     """A collective over all ranks of the model. If it refuses, it has changed nothing."""
     linears = [x for x in fused_linears(view) if any(x.prefix + name in sizes for name in x.rows)]
@@ -105,6 +133,7 @@ def install(view: ModelView, sizes: Mapping[str, LoraSize]) -> None:
         for linear in linears:
             linear.check()
 
+    view.record.base_has_changed = view.weights.changes > 0
     for core in view.cores:
         record_of(core).has_lora = True
         # An expert bias is part of the base, though no parameter.

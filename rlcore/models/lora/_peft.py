@@ -11,6 +11,9 @@ from typing import Any
 from ..._checks import check_choice, check_int, check_positive, check_type
 from ._adapter import LoraSize
 
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."  # of every tensor's name
+
 _HONOURED = """peft_type r lora_alpha use_rslora rank_pattern alpha_pattern target_modules
     exclude_modules layers_to_transform layers_pattern lora_dropout bias modules_to_save
     init_lora_weights task_type"""
@@ -19,28 +22,33 @@ _WITHOUT_EFFECT = """auto_mapping peft_version base_model_name_or_path revision 
     runtime_config megatron_core qalora_group_size eva_config ensure_weight_tying"""
 # The other ways to start, such as PiSSA's, change the base weights or how the adapter trains.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_HEADS = ("score", "classifier")  # PEFT lists both for any classifier
+CLASSIFIER_TASKS = ("TOKEN_CLS", "SEQ_CLS")
+_TASKS = (None, "CAUSAL_LM", "FEATURE_EXTRACTION", *CLASSIFIER_TASKS)
 
 
 def ends_with(module: str, targets: Iterable[str]) -> bool:
     return any(module == target or module.endswith(f".{target}") for target in targets)
 
 
-def read_sizes(config: Mapping[str, Any], projections: Iterable[str]) -> dict[str, LoraSize]:
+def read_sizes(
+    config: Mapping[str, Any], projections: Iterable[str], *, headless: bool = False
+) -> dict[str, LoraSize]:
     """Of those projections that the config adapts.
 
+    With `headless`, it was made for an `AutoModel`, whose names do not begin with "model.".
     A field that is in use and unknown here is refused.
     """
     _check_fields(config)
     sizes = {}
-    for name in projections:
+    for projection in projections:
+        name = projection.removeprefix("model.") if headless else projection
         if _is_target(config, name):
             rank = _look_up(config, name, "r", "rank_pattern")
             alpha = _look_up(config, name, "lora_alpha", "alpha_pattern")
             check_int("r", rank)
             check_positive("lora_alpha", alpha)
             # rsLoRA divides by the root of the rank.
-            sizes[name] = LoraSize(
+            sizes[projection] = LoraSize(
                 rank, alpha * math.sqrt(rank) if config.get("use_rslora") else float(alpha)
             )
     return sizes
@@ -51,19 +59,31 @@ def _check_fields(config: Mapping[str, Any]) -> None:
     for field, value in config.items():
         if value and field not in (*_HONOURED.split(), *_WITHOUT_EFFECT.split()):
             raise ValueError(f"{field}={value!r} is not supported")
-    check_choice("task_type", config.get("task_type"), (None, "CAUSAL_LM", "TOKEN_CLS", "SEQ_CLS"))
+    check_choice("task_type", config.get("task_type"), _TASKS)
     check_choice("bias", config.get("bias", "none"), ("none",))
     check_choice("init_lora_weights", config.get("init_lora_weights", True), _PLAIN_STARTS)
-    check_positive("lora_dropout", config.get("lora_dropout", 0), or_zero=True)
+    check_dropout("lora_dropout", config.get("lora_dropout") or 0)
     check_type("use_rslora", config.get("use_rslora"), bool, optional=True)
     check_type("modules_to_save", config.get("modules_to_save"), list, optional=True)
-    if others := [name for name in config.get("modules_to_save") or () if name not in _HEADS]:
-        raise ValueError(
-            f"modules_to_save={others} is not supported; only a value head, 'score', "
-            "can be saved whole"
-        )
     if not config.get("target_modules"):
         raise ValueError("target_modules is missing")
+
+
+def check_dropout(name: str, value: Any) -> None:
+    check_positive(name, value, or_zero=True)
+    if value > 1:
+        raise ValueError(f"{name} must be at most 1, not {value}")
+
+
+def saved_whole(config: Mapping[str, Any], module: str) -> list[str]:
+    """The entries of `modules_to_save` that name this module, or one that it is a part of.
+
+    PEFT lists the heads of all kinds of classifier there, whether or not the model has them.
+    """
+    parts = module.split(".")
+    paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    names = map(str, config.get("modules_to_save") or ())
+    return [name for name in names if any(path.endswith(name) for path in paths)]
 
 
 def _matches(config: Mapping[str, Any], field: str, module: str) -> bool:
@@ -84,7 +104,8 @@ def _is_target(config: Mapping[str, Any], module: str) -> bool:
     if layers in (None, []) or isinstance(targets, str) or module in targets:
         return True
     check_choice("layers_pattern", config.get("layers_pattern") or "layers", ("layers", ["layers"]))
-    return int(module.split(".")[2]) in (layers if isinstance(layers, list) else [layers])
+    number = int(module.removeprefix("model.").split(".")[1])
+    return number in (layers if isinstance(layers, list) else [layers])
 
 
 def _look_up(config: Mapping[str, Any], module: str, field: str, patterns_field: str) -> Any:

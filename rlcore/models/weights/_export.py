@@ -23,6 +23,7 @@ from ..._distributed import (
     group_rank,
     group_size,
 )
+from ..._entry import entry_point
 from ..._megatron import ModelView, view_or_raise
 from ..._megatron.step import gather_parameters
 from ..._memory import as_bytes
@@ -44,6 +45,7 @@ class Planned(NamedTuple):
         return any(group_size(part.piece.group) > 1 for part in self.parts)
 
 
+@entry_point
 def export_weights(model: Any, *, stack_experts: bool = False) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors under the names of a Hugging Face checkpoint, in which each expert usually has
     its own.

@@ -122,9 +122,14 @@ def list_wholes(parts: list[Part], stack_experts: bool) -> list[Whole]:
     """
     wholes = []
     stacks: dict[tuple[str, int], dict[tuple[int | None, ...], Part]] = defaultdict(dict)
+    fused: dict[str, Whole] = {}
     for part in parts:
         stack = part.piece.stack
-        if stack is not None and (stack_experts or stack.always):
+        if part.piece.fused is not None:
+            name, _, rows = part.piece.fused
+            whole = fused.setdefault(name, Whole(name, (rows, *part.shape[1:]), []))
+            whole.parts.append(part)
+        elif stack is not None and (stack_experts or stack.always):
             stacks[stack.name, stack.parts][part.ep_rank, part.piece.expert, stack.part] = part
         else:
             wholes.append(Whole(part.name, part.shape, [part]))
@@ -134,4 +139,4 @@ def list_wholes(parts: list[Part], stack_experts: bool) -> list[Whole]:
         wholes.append(
             Whole(name, (len(members) // per_expert, per_expert * rows, *others), members)
         )
-    return wholes
+    return [*wholes, *fused.values()]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._checks import is_dtensor
 from ..._distributed import Shape, collectively, gather_objects, group_rank
+from ..._entry import entry_point
 from ..._megatron import ModelView, view_or_raise
 from ..._megatron.state import check_master_weights
 from ..._megatron.step import gather_parameters
@@ -35,6 +36,7 @@ class _Update(Protocol):
     def close(self) -> None: ...
 
 
+@entry_point
 def load_weights(
     model: Any,
     weights: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
@@ -90,6 +92,7 @@ def _load(view: ModelView, weights: Any, optimizer: Any) -> None:
             view.weights.begin_load()  # also on the ranks that wrote nothing
         raise
     view.weights.end_load()
+    view.record.base_has_changed = True
 
 
 def _write_or_drain(places: _Places, weights: Any) -> None:
@@ -132,10 +135,10 @@ class _Places:
         self.written = False
         self._view, self._tied = view, is_tied(view)
         parts = list_parts(view, pieces)
-        stacks = [
-            whole for whole in list_wholes(parts, stack_experts=True) if whole.parts[0].piece.stack
-        ]
-        own_shapes = {whole.name: whole.shape for whole in [*parts, *stacks]}  # type: ignore[attr-defined]
+        wholes = list_wholes(parts, stack_experts=True)
+        stacks = [whole for whole in wholes if whole.parts[0].piece.stack]
+        own_shapes = {whole.name: whole.shape for whole in wholes}
+        own_shapes |= {part.name: part.shape for stack in stacks for part in stack.parts}
         own_stacks = {stack.name: [part.name for part in stack.parts] for stack in stacks}
         self._shapes: dict[str, Shape] = {}
         self._stacks: dict[str, list[str]] = {}
@@ -145,7 +148,11 @@ class _Places:
         if self._tied:
             self._shapes[LM_HEAD] = self._shapes[EMBEDDING]
         held = (None, group_rank(view.groups.ep))
-        self._pieces = {part.name: [part.piece] for part in parts if part.ep_rank in held}
+        self._pieces: dict[str, list[Piece]] = {}
+        for part in parts:
+            if part.ep_rank in held:
+                name = part.piece.fused.name if part.piece.fused else part.name
+                self._pieces.setdefault(name, []).append(part.piece)
         if self._tied:  # either name fills the embedding, and the last stage's copy of it
             both = self._pieces.get(EMBEDDING, []) + self._pieces.get(LM_HEAD, [])
             self._pieces |= {EMBEDDING: both, LM_HEAD: both}
@@ -213,7 +220,10 @@ class _Places:
             ]
         for member, whole in zip(members, wholes):
             for piece in self._pieces.get(member, ()):
-                shard = shard_of(whole, piece, group_rank(piece.group))
+                own = whole
+                if piece.fused is not None:
+                    own = whole.narrow(0, piece.fused.start, piece.whole_shape[0])
+                shard = shard_of(own, piece, group_rank(piece.group))
                 if not is_second_copy:
                     piece.fill(shard)
                 elif not piece.view[: len(shard)].equal(shard.to(piece.view)):

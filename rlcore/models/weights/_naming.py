@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -36,6 +36,14 @@ class Stack(NamedTuple):
     always: bool  # whether files too hold only the stack
 
 
+class Fused(NamedTuple):
+    """A stored tensor that holds several projections, one after another along its rows."""
+
+    name: str
+    start: int  # the first row of this one
+    rows: int  # of them all
+
+
 class Piece(NamedTuple):
     name: str
     view: Tensor  # shares the parameter's memory
@@ -46,6 +54,7 @@ class Piece(NamedTuple):
     bounds: tuple[int, ...] | None = None
     expert: int | None = None  # this rank's index of it; `name` then has {} for the global one
     stack: Stack | None = None
+    fused: Fused | None = None  # `name` is then that which a separate tensor would have
     # Computes what an adapter adds to it, in float32 and in `shape`.
     adapter: Callable[[], Tensor] | None = None
 
@@ -150,7 +159,7 @@ def _check_rows(name: str, value: Tensor, wanted: int, view: ModelView) -> None:
 
 
 def _vocabulary_piece(name: str, value: Tensor, view: ModelView) -> Piece:
-    unpadded = view.vocab_size
+    unpadded = view.stored_vocab_size
     _check_rows(name, value, getattr(view.cores[0], "vocab_size", unpadded), view)
     bounds = tuple(min(rank * len(value), unpadded) for rank in range(group_size(view.tp) + 1))
     return Piece(name, value, tuple(value.shape), view.tp, bounds=bounds)
@@ -173,20 +182,22 @@ def _layer_pieces(
         yield from _qkv_pieces(prefix, name, value, view, held)
         return
 
-    fuses_several = ".linear_qkv." in key or (
-        ".linear_fc1." in key and view.config.gated_linear_unit
+    layer, _, kind = key.rpartition(".")
+    fuses_several = kind in ("weight", "bias") and (
+        layer.endswith(".linear_qkv")
+        or (layer.endswith(".linear_fc1") and view.config.gated_linear_unit)
     )
-    if (
-        fuses_several
-        and len(held) == 1
-        and held[0].dim is not None
-        and not held[0].arrange
-        and group_size(group) > 1
-    ):
-        raise ValueError(
-            f"{prefix + held[0].name!r} fuses several projections, "
-            "so tp would cut it in the wrong places"
-        )
+    if fuses_several and len(held) == 1 and not held[0].arrange:
+        if expert is None and key in Family.tensors:
+            yield from _fuse(
+                prefix + held[0].name, _layer_pieces(prefix, name, value, view, Family.tensors)
+            )
+            return
+        if held[0].dim is not None and group_size(group) > 1:
+            raise ValueError(
+                f"{prefix + held[0].name!r} fuses several projections, "
+                "so tp would cut it in the wrong places"
+            )
     parts = value.chunk(len(held)) if len(held) > 1 else [value]
     for number, (stored, part) in enumerate(zip(held, parts)):
         part, dim = stored.arrange(part) if stored.arrange else part, stored.dim or 0
@@ -201,6 +212,13 @@ def _layer_pieces(
         yield Piece(
             own_name, part, shape, None if stored.dim is None else group, dim, None, expert, stack
         )
+
+
+def _fuse(name: str, separate: Iterable[Piece]) -> Iterator[Piece]:
+    pieces = list(separate)
+    sizes = [piece.whole_shape[0] for piece in pieces]
+    for piece, start in zip(pieces, itertools.accumulate([0, *sizes])):
+        yield piece._replace(fused=Fused(name, start, sum(sizes)))
 
 
 def _qkv_pieces(

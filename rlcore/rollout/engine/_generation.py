@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._checks import check_int
 from ..._distributed import Group, collectively
+from ..._entry import entry_point, lasting_tensors
 from ..._megatron import view_or_raise
 from ...offload import return_memory
 from ...ops import Sampling
@@ -52,6 +53,7 @@ class MegatronGeneration:
 
     can_share_devices = True
 
+    @entry_point
     def __init__(
         self,
         model: Any,
@@ -95,6 +97,7 @@ class MegatronGeneration:
 
         self._ranks = Lockstep(view)
         self._ranks.begin("MegatronGeneration", check, self._ranks.weight_peers)
+        view.record.samplers.add((vocab_size, self._settings.softcap))
         self._stepper = Stepper(self._settings, self._ranks)
         self._scheduler = self._stepper.scheduler
         self._awake, self._version = True, 0
@@ -115,6 +118,8 @@ class MegatronGeneration:
         runner = self._stepper.runner
         return Usage(runner.computed_tokens, runner.cache.nbytes, self._scheduler.preemptions)
 
+    @entry_point
+    @lasting_tensors()
     def generate(
         self,
         prompts: Sequence[Sequence[int]],
@@ -144,22 +149,31 @@ class MegatronGeneration:
         self._validity.take_weights(status.busy)
         scheduler, first = self._scheduler, self._scheduler.queue.next_id
 
-        def finished() -> list[Request]:
-            return [request for request in scheduler.queue.finished if request.request_id >= first]
+        # Requests only ever join the end of the finished ones, so each is looked at once.
+        own: list[Request] = []
+        seen = len(scheduler.queue.finished)
+
+        def is_busy() -> bool:
+            nonlocal seen
+            finished = scheduler.queue.finished
+            own.extend(request for request in finished[seen:] if request.request_id >= first)
+            seen = len(finished)
+            return len(own) < count
 
         try:
             count = len(scheduler.queue.add(*order))
-            self._stepper.advance_while(lambda: len(finished()) < count, self._version)
+            self._stepper.advance_while(is_busy, self._version)
         except BaseException:
             self._stepper.drop_cache()
             scheduler.queue.withdraw_from(first)
             raise
-        own = sorted(finished(), key=lambda request: request.request_id)
+        own.sort(key=lambda request: request.request_id)
         scheduler.queue.finished = [
             request for request in scheduler.queue.finished if request.request_id < first
         ]
         return self._rollouts(own)
 
+    @entry_point
     def submit(
         self,
         prompts: Sequence[Sequence[int]],
@@ -187,6 +201,7 @@ class MegatronGeneration:
         order, _ = self._begin_order("submit", prompts, n, stop=stop, metadata=metadata, **options)
         return self._scheduler.queue.add(*order)
 
+    @entry_point
     def abort(self, request_ids: Iterable[int]) -> None:
         """They finish with "abort" and the tokens that they have.
 
@@ -208,6 +223,7 @@ class MegatronGeneration:
         self._scheduler.abort(ids)
         self._stepper.drop_cache_if_idle()
 
+    @entry_point
     def busy(self) -> bool:
         """Whether `step` has anything left to do or to return, on any of the ranks that must step
         together.
@@ -217,6 +233,8 @@ class MegatronGeneration:
             "busy", lambda: Intent({}, busy=own), self._ranks.weight_peers
         ).anyone_busy
 
+    @entry_point
+    @lasting_tensors()
     def step(self) -> list[Rollout]:
         """Adds one token to each running sequence, starts waiting ones, and returns those that have
         finished.
@@ -228,8 +246,8 @@ class MegatronGeneration:
             self._check_ready()
             return self._intent()._replace(new_weights=validity.look_for_other_changes())
 
-        status = ranks.begin("step", check, ranks.weight_peers if announced else ranks.expert_peers)
-        if announced:
+        status = ranks.begin("step", check, ranks.expert_peers, announced=announced)
+        if status.announced:
             validity.take_weights(status.busy)
         elif status.new_weights:
             validity.outdate_cache()
@@ -238,6 +256,8 @@ class MegatronGeneration:
             self._stepper.advance_once(self._version)
         return self._hand_out()
 
+    @entry_point
+    @lasting_tensors()
     def drain(self) -> list[Rollout]:
         """Finishes every request."""
 
@@ -251,6 +271,8 @@ class MegatronGeneration:
         self._stepper.advance_while(lambda: self.unfinished > 0, self._version)
         return self._hand_out()
 
+    @entry_point
+    @lasting_tensors()
     def sleep(self) -> None:
         """Pauses. Unfinished requests go on after `wake`."""
         self._awake = False
@@ -263,6 +285,8 @@ class MegatronGeneration:
             self._stepper.runner.cache.offload()
         return_memory(self._view.device)
 
+    @entry_point
+    @lasting_tensors()
     def wake(self, version: int | None = None) -> None:
         """Resumes with weights of `version`, by default the last.
 
@@ -295,6 +319,7 @@ class MegatronGeneration:
             "queue": self._scheduler.paused_queue().state(),
         }
 
+    @entry_point
     def load_state_dict(self, state: Mapping[str, Any], *, stop: StopFunctions = None) -> None:
         """The ranks of a replica load the same state. Changes nothing if it raises.
 
@@ -341,11 +366,12 @@ class MegatronGeneration:
         """With `or_reusing`, an idle engine counts as busy if it keeps pages."""
         unfinished = self.unfinished
         busy = unfinished > 0 or (or_reusing and self._settings.reuse_prefixes)
-        requests = (self._scheduler.queue.next_id, unfinished)
-        adapters = self._view.weights.adapters_off
-        return Intent(
-            (inputs or {}) | {"requests": requests, "uses of without_lora": adapters}, busy=busy
-        )
+        state = {
+            "requests": (self._scheduler.queue.next_id, unfinished),
+            "uses of without_lora": self._view.weights.adapters_off,
+            "vocabulary sizes": self._view.vocab_size,
+        }
+        return Intent((inputs or {}) | state, busy=busy)
 
     def _hand_out(self) -> list[Rollout]:
         queue = self._scheduler.queue

@@ -35,6 +35,7 @@ class Status(NamedTuple):
     busy: bool  # any rank that shares this one's passes
     anyone_busy: bool
     new_weights: bool  # on any rank
+    announced: bool  # on any rank
 
 
 _NEW_WEIGHTS, _FAILED = 1, 2  # one number carries both, since a failure outranks the other
@@ -52,8 +53,18 @@ class Lockstep:
         # Under overlap_param_gather, replicas also meet when they take new weights.
         self.weight_peers = [view.dp] if self.expert_peers or gathers else []
 
-    def begin(self, call: str, check: Callable[[], Intent], peers: Sequence[Group]) -> Status:
+    def begin(
+        self,
+        call: str,
+        check: Callable[[], Intent],
+        peers: Sequence[Group],
+        *,
+        announced: bool = False,
+    ) -> Status:
         """Runs a call's local checks, and compares the ranks' intents.
+
+        If a change of the weights was `announced` to any rank of the replica, the replica meets its
+        `weight_peers` in place of `peers`.
 
         A step must not wait for pickles. So the ranks first compare digests, in one all-reduce of a
         few numbers per group, and meet `collectively` only if something is wrong.
@@ -61,7 +72,7 @@ class Lockstep:
         intent, failure, shared, inputs = Intent({}), None, 0, 0
         try:
             intent = check()
-            if any(group_size(group) > 1 for group in (*self.replica, *peers)):
+            if any(group_size(group) > 1 for group in (*self.replica, *peers, *self.weight_peers)):
                 shared, inputs = (
                     digest(pickle.dumps(x)) >> 1 for x in ((call, intent.version), intent.inputs)
                 )
@@ -70,10 +81,13 @@ class Lockstep:
 
         # The ranks' digests are equal if the largest is also the smallest.
         alarm = _NEW_WEIGHTS * intent.new_weights if failure is None else _FAILED
-        numbers = [alarm, intent.busy, shared, -shared, inputs, -inputs]
-        alarm, own_busy, high, low, high_inputs, low_inputs = all_reduce_max(numbers, self.replica)
+        numbers = [alarm, intent.busy, announced, shared, -shared, inputs, -inputs]
+        alarm, own_busy, due, high, low, high_inputs, low_inputs = all_reduce_max(
+            numbers, self.replica
+        )
+        peers = self.weight_peers if due else peers
         alarm = alarm if high_inputs == -low_inputs else _FAILED
-        alarm, all_busy, high, low = all_reduce_max([alarm, own_busy, high, low], peers)
+        alarm, all_busy, due, high, low = all_reduce_max([alarm, own_busy, due, high, low], peers)
 
         new_weights = [alarm == _NEW_WEIGHTS]
         if alarm == _FAILED or high != -low:
@@ -85,7 +99,10 @@ class Lockstep:
                 ranks.compare(intent.inputs, team=self._replica_number, rule=_same_inputs)
                 new_weights = ranks.gather(intent.new_weights)
         return Status(
-            bool(all_busy if self.expert_peers else own_busy), bool(all_busy), any(new_weights)
+            bool(all_busy if self.expert_peers else own_busy),
+            bool(all_busy),
+            any(new_weights),
+            bool(due),
         )
 
     def least(self, number: int) -> int:

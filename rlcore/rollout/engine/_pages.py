@@ -13,6 +13,7 @@ import heapq
 import itertools
 import operator
 import weakref
+from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -26,7 +27,7 @@ class Page:
     number: int  # -1 for a root, which holds nothing
     parent: Page | None
     tokens: list[int] = field(default_factory=list)
-    children: list[Page] = field(default_factory=list, repr=False)
+    children: list[Page] = field(default_factory=list, repr=False)  # sorted by their tokens
     users: int = 0
 
 
@@ -62,7 +63,9 @@ class PageAllocator:
             weakref.WeakValueDictionary()
         )
         self._free: list[int] = []
-        self._unused: dict[Page, None] = {}  # oldest first, and so each page before its parent
+        # Oldest first, and so each page before its parent. A plain dict would take ever longer to
+        # find its first key.
+        self._unused: OrderedDict[Page, None] = OrderedDict()
         # For the pass being planned: the slots to copy, by their targets, and the pages that must
         # last until then.
         self.copies: dict[int, int] = {}
@@ -106,17 +109,18 @@ class PageAllocator:
         """
         if table.must_copy:
             source, count = table.pages.pop(), table.length % PAGE
-            copy = self._add_page(table)
-            copy.tokens = source.tokens[:count]
+            copy = self._add_page(table, source.tokens[:count])
             for place in range(count):
                 slot = source.number * PAGE + place
                 self.copies[copy.number * PAGE + place] = self.copies.get(slot, slot)
             self._copied.append(PageTable(table.root, [source]))
         taken = 0
         while taken < len(tokens):
-            page = table.pages[-1] if table.length % PAGE else self._add_page(table)
-            piece = tokens[taken : taken + PAGE - len(page.tokens)]
-            page.tokens += piece
+            piece = tokens[taken : taken + PAGE - table.length % PAGE]
+            if table.length % PAGE:
+                _grow(table.pages[-1], piece)
+            else:
+                self._add_page(table, piece)
             taken += len(piece)
             table.length += len(piece)
 
@@ -140,15 +144,15 @@ class PageAllocator:
         self.common_root = Page(-1, None)
         self._private_roots.clear()
 
-    def _add_page(self, table: PageTable) -> Page:
+    def _add_page(self, table: PageTable, tokens: list[int]) -> Page:
         if not self._free and self.size < self.limit:
             self._free.append(self.size)
             self.size += 1
         elif not self._free:
             self._evict()
         parent = table.pages[-1] if table.pages else table.root
-        page = Page(heapq.heappop(self._free), parent, users=1)
-        parent.children.append(page)
+        page = Page(heapq.heappop(self._free), parent, tokens, users=1)
+        bisect.insort(parent.children, page, key=_TOKENS)
         table.pages.append(page)
         return page
 
@@ -159,14 +163,25 @@ class PageAllocator:
 
     def _discard(self, page: Page) -> None:
         assert page.parent is not None and not page.children
-        page.parent.children.remove(page)
+        _unlist(page, page.parent.children)
         heapq.heappush(self._free, page.number)
+
+
+def _grow(page: Page, tokens: list[int]) -> None:
+    assert page.parent is not None
+    siblings = page.parent.children
+    _unlist(page, siblings)
+    page.tokens += tokens
+    bisect.insort(siblings, page, key=_TOKENS)
+
+
+def _unlist(page: Page, siblings: list[Page]) -> None:
+    del siblings[siblings.index(page, bisect.bisect_left(siblings, page.tokens, key=_TOKENS))]
 
 
 def _closest(parent: Page, tokens: list[int]) -> list[tuple[int, Page]]:
     """The children that have most in common with `tokens`, among others, each with that count."""
     children = parent.children
-    children.sort(key=_TOKENS)  # pages grow, so their order can change
     first = bisect.bisect_left(children, tokens, key=_TOKENS)
     end = bisect.bisect_right(children, tokens, key=_TOKENS)
     nearby = children[max(0, first - 1) : end + 1]

@@ -26,10 +26,13 @@ class CacheValidity:
         self._changes: int | None = None
         self._checksums: Checksums | None = None
         self._adapters_off = self._weights.adapters_off
+        self._count_writes = self._weights.count_writes()
+        self._writes = self._count_writes()
+        self._weights.watch_optimizers()
 
     @property
     def change_was_announced(self) -> bool:
-        """Then all replicas know of it, and `take_weights` is due."""
+        """Then some rank of every replica knows of it, and `take_weights` is due."""
         return self._changes != self._weights.changes
 
     def look_for_other_changes(self) -> bool:
@@ -37,6 +40,7 @@ class CacheValidity:
         from outside.
         """
         changed = self._adapters_off != self._weights.adapters_off
+        changed = changed or self._writes != self._count_writes()
         scheduler = self._stepper.scheduler
         may_find_pages = self._settings.reuse_prefixes and scheduler.queue.waiting
         if may_find_pages and not changed and not self.change_was_announced:
@@ -90,6 +94,8 @@ class CacheValidity:
         """Returns whether they differ from the cache's."""
         switched = self._adapters_off != self._weights.adapters_off
         self._adapters_off = self._weights.adapters_off
+        self._count_writes = self._weights.count_writes()  # a weight may have been replaced
+        self._writes = self._count_writes()
         if not self._takes_checksums:
             return False
         before, self._checksums = self._checksums, self._weights.checksums()

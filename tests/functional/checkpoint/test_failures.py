@@ -236,7 +236,7 @@ def a_kill_before_any_file_operation_leaves_a_whole_checkpoint(job, step):
     states = [job.run.load(copy).states[0] for copy in copies]
     assert states[0] == 0 and states[-1] == "new" and states == sorted(states, key=lambda state: state == "new")
     for copy in copies[states.index("new") - 1 :][:3]:
-        job.run.save(copy, 3)
+        job.run.save(copy, 3, state="third")
         assert names(copy) == ["step-000003"]
 
 

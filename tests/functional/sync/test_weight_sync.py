@@ -1,5 +1,6 @@
 """Weights on their way between ranks that have only a weight group in common."""
 
+import gc
 import json
 import os
 import socket
@@ -251,6 +252,35 @@ def a_receiver_needs_neither_megatron_nor_a_default_group(run):
             rlcore.send_weights(run.model, rlcore.weight_group(HOST, port, 0, 2, timeout=100), version=3)
         assert receiver.returncode == 0
         t.assert_matches(torch.load(path), run.stored, 0)
+
+
+DYING_RECEIVER = """
+import os, sys, rlcore
+for _ in rlcore.receive_weights(rlcore.weight_group("127.0.0.1", int(sys.argv[1]), 1, 2, timeout=100)):
+    os.kill(os.getpid(), 9)
+"""
+
+
+@syncs.add
+def the_trainer_rejoins_on_its_port_while_it_handles_the_error(run):
+    port = shared_port()
+    if run.rank == 1:
+        dist.recv(torch.zeros(1), 0)
+        with rlcore.weight_group(HOST, port, 1, 2, timeout=100) as group:
+            t.assert_matches(dict(rlcore.receive_weights(group)), run.stored, 0)
+    if run.rank:
+        return
+    before = listening()
+    gc.disable()
+    with subprocess.Popen([sys.executable, "-c", DYING_RECEIVER, str(port)], cwd=ROOT):
+        group = rlcore.weight_group(HOST, port, 0, 2, timeout=100)
+        with pytest.raises(RuntimeError, match="a receiver has gone") as _held:
+            rlcore.send_weights(run.model, group, version=1, bucket_bytes=5000)
+    assert listening() <= before
+    dist.send(torch.zeros(1), 1)
+    with rlcore.weight_group(HOST, port, 0, 2, timeout=100) as group:
+        rlcore.send_weights(run.model, group, version=2)
+    gc.enable()
 
 
 @pytest.fixture(scope="module")

@@ -296,12 +296,16 @@ def bad_routes_are_named(s):
 @one_rank.add
 def bad_arguments_are_refused(s):
     dense = rlcore.load_pretrained(s.dense)
+
+    def replay_by_name(routes, model=s.model):
+        megatron_forward_backward(model, BATCH | {"mine": routes}, rlcore.LogprobsPostProcessor(), routes="mine")
+
     for kind, pattern, call in [
-        (ValueError, "no field 'routed_experts'", lambda: s.score(None, routes="routed_experts")),
-        (ValueError, "must be", lambda: s.score(ROUTES[:, :, 0], routes="routed_experts")),
-        (TypeError, "integers", lambda: s.score(ROUTES.float(), routes="routed_experts")),
+        (ValueError, "no field 'mine'", lambda: s.score(None, routes="mine")),
+        (ValueError, "must be", lambda: replay_by_name(ROUTES[:, :, 0])),
+        (TypeError, "integers", lambda: replay_by_name(ROUTES.float())),
         (TypeError, "name of a field", lambda: s.score(None, routes=ROUTES)),
-        (ValueError, "dense", lambda: s.score(ROUTES, model=dense, routes="routed_experts")),
+        (ValueError, "dense", lambda: replay_by_name(ROUTES, dense)),
         (ValueError, "dense", lambda: s.score(None, model=dense, record_routes=True)),
         (ValueError, "for scoring", lambda: megatron_forward_backward(s.model, BATCH, EXAMPLE, record_routes=True)),
     ]:

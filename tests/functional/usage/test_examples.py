@@ -121,8 +121,8 @@ def kill_in_second_save(flags, folder):
 
     # What shows that the kill landed in mid-save: tensors without their manifest, beside the whole first checkpoint.
     assert [path.name for path in folder.glob("step-*")] == ["step-000003"]
-    assert any(path.stat().st_size for path in folder.glob(".step-000006.partial/tensors-*.bin"))
-    assert not (folder / ".step-000006.partial/checkpoint.json").exists()
+    assert any(path.stat().st_size for path in folder.glob(".step-000006.*.partial/tensors-*.bin"))
+    assert not list(folder.glob(".step-000006.*.partial/checkpoint.json"))
 
 
 @pytest.mark.slow

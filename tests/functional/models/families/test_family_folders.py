@@ -18,11 +18,11 @@ from rlcore.models.families import FAMILIES
 from tests import folders as f
 from tests import tiny as t
 from tests.checks import Checks
-from tests.functional.weights import stored_in
+from tests.functional.weights import scaled, stored_in
 from tests.ranks import run_ranks, same_error
 
 checks = Checks()
-PHI3 = {"num_key_value_heads": 1, "pad_token_id": None}
+PHI3 = {"pad_token_id": None}
 
 
 def start(folders, scratch):
@@ -148,9 +148,26 @@ def a_file_that_is_replaced_during_a_load_is_refused(run):
         rlcore.load_pretrained(file.parent)
 
 
-class Phi3(rlcore.Family):
-    """Its fused tensors are laid out as Megatron's are on one rank, with one key-value head."""
+@checks.add
+def kimi_k2_is_deepseek_v3(run):
+    source = run.folders["deepseek_v3"]
+    model = rlcore.load_pretrained(f.edited_copy(source, run.new_path(), {"model_type": "kimi_k2"}))
+    rlcore.save_pretrained(model, saved := run.new_path())
+    for folder in (source, saved):
+        f.assert_close(f.scores_in_rlcore(model), f.scores_in_transformers(folder)[0])
 
+
+@checks.each([1.0, 0.878])
+def a_yarn_field_that_only_vllm_reads_brings_one_warning(run, value):
+    fields = {"rope_parameters": t.YARN | {"attn_factor": value}}
+    folder = f.edited_copy(run.folders["mistral"], run.new_path(), fields)
+    with f.rlcore_warnings() as notes:
+        model, _ = (rlcore.load_pretrained(folder) for _ in range(2))
+    assert ["attn_factor=0.878" in note and "vLLM" in note for note in notes] == [True] * (value != 1)
+    f.assert_close(f.scores_in_rlcore(model), f.scores_in_transformers(folder)[0])
+
+
+class Phi3(rlcore.Family):
     model_type = "phi3"
     class_name = "Phi3"
     tensors: ClassVar = {
@@ -193,10 +210,15 @@ def test_only_a_named_subclass_can_be_registered(family, words):
         rlcore.register_family(family)
 
 
-def refusals_under_tp(folder, fused):
+def under_tp(folder, fused):
     rlcore.init_distributed(tp=2)
     rlcore.register_family(Phi3)
-    same_error(ValueError, "qkv_proj.weight' fuses several", lambda: rlcore.load_pretrained(fused))
+    for source in fused:
+        model = rlcore.load_pretrained(source)
+        f.assert_close(f.scores_in_rlcore(model), f.scores_in_transformers(source)[0])
+        doubled = scaled(stored_in(source), 2)
+        rlcore.load_weights(model, doubled)
+        t.assert_matches(dict(rlcore.export_weights(model)), doubled, 0)
 
     model = rlcore.wrap_ddp(rlcore.load_pretrained(folder))
     model[0].module.decoder.layers[0].mlp.experts.local_experts[0].linear_fc2.bias.sequence_parallel = True
@@ -204,5 +226,5 @@ def refusals_under_tp(folder, fused):
     same_error(ValueError, "once too often", lambda: rlcore.megatron_forward_backward(model, f.BATCH, loss))
 
 
-def test_tp_refuses_a_fused_tensor_and_an_experts_bias_that_would_be_summed_twice(tiny):
-    run_ranks(2, refusals_under_tp, tiny("gpt_oss"), tiny("phi3", **PHI3))
+def test_tp_cuts_fused_tensors_and_refuses_an_experts_bias_that_would_be_summed_twice(tiny):
+    run_ranks(2, under_tp, tiny("gpt_oss"), [tiny("phi3", **PHI3, num_key_value_heads=heads) for heads in (1, 2)])

@@ -98,8 +98,7 @@ def loads(run, name):
     save_adapter(model, run.root / "ours" / name)
     load_adapter(model, run.root / "ours" / name)
     if name == "dropout":
-        with pytest.raises(ValueError, match=r"lora_dropout=0\.1"):
-            train(model)
+        assert train(model)["loss"] != train(model)["loss"]
 
 
 @checks.each(REFUSED)

@@ -1,4 +1,4 @@
-"""Saves and loads adapters as PEFT's folders, on any layout."""
+"""Reads PEFT's folders into a model, on any layout."""
 
 from __future__ import annotations
 
@@ -11,107 +11,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._distributed import all_gather, collectively, gather_objects, group_rank
-from ..._files import StagedFolder, as_path, read_json
+from ..._distributed import collectively
+from ..._entry import entry_point
+from ..._files import as_path, read_json
 from ..._hashing import digest
-from ..._megatron import ModelView, record_of, view_or_raise
+from ..._megatron import ModelView, view_or_raise
 from ..._megatron.state import check_master_weights
 from ..._megatron.step import gather_parameters
 from ..._memory import as_bytes
 from ._adapter import LoraSize
-from ._model import Survey, install, survey
-from ._peft import describe, read_sizes
+from ._model import Survey, install, set_dropout, survey, value_head
+from ._peft import CLASSIFIER_TASKS, CONFIG, PREFIX, WEIGHTS, read_sizes, saved_whole
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_PREFIX = "base_model.model."  # of every tensor's name
+# What a model has besides its projections and its head.
+_OTHER_MODULES = """model.embed_tokens model.norm model.layers.0.input_layernorm
+    model.layers.0.post_attention_layernorm"""
 
 
 class _Stored(NamedTuple):
     sizes: dict[str, LoraSize]
     tensors: dict[str, Tensor]  # whole, and named without the prefix
     dropout: float
+    task: str | None
 
 
-def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
-    """Writes the adapters, and a value head if there is one, for `PeftModel.from_pretrained` and
-    `load_adapter`.
-
-    Every rank of the model must call it, and the first writes. An earlier adapter in the folder
-    stays whole until the new one is on disk.
-    """
-    view = view_or_raise(model)
-    found = survey(view)
-
-    with collectively(view.all_ranks):
-        if not found.sizes:
-            raise ValueError("the model has no adapters; call add_lora or load_adapter first")
-        folder = as_path(path).resolve()
-        if (folder / "config.json").exists():
-            raise ValueError(
-                f"{folder} holds a whole model, to which transformers would add the adapter; "
-                "use another"
-            )
-
-    gather_parameters(view.chunks)
-    stages = []
-    if group_rank(view.dp) == group_rank(view.cp) == 0:
-        tensors = _whole_tensors(view)
-        if group_rank(view.tp) == 0:
-            stages = gather_objects(tensors, [view.pp])
-
-    with collectively(view.all_ranks):
-        if not any(map(group_rank, view.all_ranks)):
-            source = view.record.source
-            config = describe(
-                found.sizes, found.shapes, experts=bool(view.config.num_moe_experts)
-            ) | {
-                "lora_dropout": view.record.lora_dropout,
-                "task_type": "TOKEN_CLS" if found.has_value_head else "CAUSAL_LM",
-                "modules_to_save": ["score"] if found.has_value_head else None,
-                "base_model_name_or_path": source and str(source.folder),
-            }
-            _write(
-                folder,
-                config,
-                {_PREFIX + name: x for tensors in stages for name, x in tensors.items()},
-            )
-
-
-def _value_head(view: ModelView) -> dict[str, Tensor]:
-    """Empty without one, and before the last stage."""
-    parameters = view.cores[-1].output_layer.named_parameters() if view.has_value_head else ()
-    return {f"score.{name}": parameter.detach() for name, parameter in parameters}
-
-
-def _whole_tensors(view: ModelView) -> dict[str, Tensor]:
-    """Of this stage, on the host. A collective over the tensor-parallel ranks."""
-    factors = [factor for adapter in view.adapters() for factor in adapter.factors()]
-    whole = {factor.name: factor.parameter.detach() for factor in factors} | _value_head(view)
-    if cut := [(factor.name, factor.dim) for factor in factors if factor.dim is not None]:
-        for (name, dim), parts in zip(cut, all_gather([whole[name] for name, _ in cut], view.tp)):
-            whole[name] = torch.cat(list(parts), dim)
-    # A copy leaves DDP's buffer behind.
-    return {name: tensor.to("cpu", copy=True) for name, tensor in whole.items()}
-
-
-def _write(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """One rename brings a new folder, or new weights under the same config."""
-    is_new = not folder.exists()
-    staging = (
-        folder.with_name(f".{folder.name}.incomplete") if is_new else folder / ".incomplete-adapter"
-    )
-    with StagedFolder(staging) as staged:
-        staged.write_safetensors(WEIGHTS, tensors)
-        staged.write_json(CONFIG, config)
-        if is_new:
-            staged.publish_as(folder)
-        else:
-            changed = (folder / CONFIG).exists() and (folder / CONFIG).read_bytes() != (
-                staging / CONFIG
-            ).read_bytes()
-            staged.publish_into(folder, last=CONFIG, outdated=[CONFIG] if changed else [])
-
-
+@entry_point
 def load_adapter(model: Any, path: str | os.PathLike[str], *, optimizer: Any = None) -> None:
     """Reads a LoRA adapter that PEFT or `save_adapter` wrote.
 
@@ -126,22 +50,21 @@ def load_adapter(model: Any, path: str | os.PathLike[str], *, optimizer: Any = N
 
     with collectively(view.all_ranks) as ranks:
         check_master_weights(view, optimizer)
-        stored = _read(as_path(path).resolve(), found)
+        stored = _read(as_path(path).resolve(), found, view)
         contents = [as_bytes(tensor).numpy() for _, tensor in sorted(stored.tensors.items())]
-        ranks.compare(
-            {"the checksum of the adapter": digest(repr(sorted(stored.sizes.items())), *contents)}
-        )
+        settings = repr((sorted(stored.sizes.items()), stored.dropout))
+        ranks.compare({"the checksum of the adapter": digest(settings, *contents)})
 
     if not found.sizes:
         install(view, stored.sizes)
     gather_parameters(view.chunks)  # a gather that is still running would overwrite what is loaded
-    for core in view.cores:
-        record_of(core).lora_dropout = stored.dropout
+    set_dropout(view, stored.dropout)
+    view.record.adapter_task = stored.task
     for adapter in view.adapters():
         for name, parameter, dim in adapter.factors():
             parameter.detach().copy_(adapter.own_part(stored.tensors[name], dim))
     if "score.weight" in stored.tensors:
-        for name, value in _value_head(view).items():
+        for name, value in value_head(view).items():
             # A sequence classifier has no bias.
             value.copy_(stored.tensors.get(name, torch.zeros_like(value)))
     if hasattr(optimizer, "reload_model_params"):
@@ -149,7 +72,7 @@ def load_adapter(model: Any, path: str | os.PathLike[str], *, optimizer: Any = N
     view.weights.note_change()
 
 
-def _read(folder: Path, model: Survey) -> _Stored:
+def _read(folder: Path, model: Survey, view: ModelView) -> _Stored:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
@@ -158,22 +81,56 @@ def _read(folder: Path, model: Survey) -> _Stored:
             raise FileNotFoundError(f"{folder} has no {name}")
     config = read_json(folder / CONFIG)
     try:
-        sizes = read_sizes(config, model.shapes)
-    except (TypeError, ValueError, re.error) as error:
-        raise ValueError(f"{folder / CONFIG}: {error}") from error
-    try:
         tensors = {
-            name.removeprefix(_PREFIX): tensor
+            name.removeprefix(PREFIX): tensor
             for name, tensor in load_file(folder / WEIGHTS).items()
         }
     except SafetensorError as error:
         raise ValueError(f"{folder / WEIGHTS} is damaged: {error}") from error
+    headless = any(name.startswith("layers.") for name in tensors)
+    if headless:
+        tensors = {f"model.{name}": tensor for name, tensor in tensors.items()}
+    try:
+        sizes = read_sizes(config, model.shapes, headless=headless)
+        _check_modules_to_save(config, tensors, model)
+    except (TypeError, ValueError, re.error) as error:
+        raise ValueError(f"{folder / CONFIG}: {error}") from error
+    if model.has_value_head and not any(name.startswith("score.lora_") for name in tensors):
+        base = view.record.source.config if view.record.source else None
+        for name in _promised_head(config, base):
+            if name not in tensors:
+                raise ValueError(
+                    f"{folder / WEIGHTS} has no tensor {name!r}, which {CONFIG} calls for"
+                )
     _check_tensors(folder / WEIGHTS, tensors, sizes, model)
     if not sizes:
         raise ValueError(f"{folder / CONFIG}: target_modules names no projection of the model")
     if model.sizes:
         _check_same_sizes(folder, sizes, model.sizes)
-    return _Stored(sizes, tensors, float(config.get("lora_dropout", 0)))
+    return _Stored(sizes, tensors, float(config.get("lora_dropout") or 0), config.get("task_type"))
+
+
+def _check_modules_to_save(
+    config: dict[str, Any], tensors: dict[str, Tensor], model: Survey
+) -> None:
+    """A name that matches no module means nothing."""
+    modules = [*model.shapes, *_OTHER_MODULES.split()]
+    modules += [] if model.has_value_head else ["lm_head"]
+    modules += [name.rpartition(".")[0] for name in tensors if not name.startswith("score.")]
+    if names := sorted({name for module in modules for name in saved_whole(config, module)}):
+        raise ValueError(
+            f"modules_to_save={names} is not supported; only a value head, 'score', "
+            "can be saved whole"
+        )
+
+
+def _promised_head(config: dict[str, Any], base: dict[str, Any] | None) -> list[str]:
+    """The tensors of a value head that trained with the adapter. `base` is the model's config."""
+    task = config.get("task_type")
+    if task not in CLASSIFIER_TASKS and not saved_whole(config, "score"):
+        return []
+    has_bias = task == "TOKEN_CLS" and base and base.get("token_classification_bias", True)
+    return ["score.weight", "score.bias"] if has_bias else ["score.weight"]
 
 
 def _check_tensors(
