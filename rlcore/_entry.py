@@ -67,7 +67,7 @@ def _release_frames(error: BaseException, earlier_error: BaseException | None) -
         pending += [link.__cause__, link.__context__]
         for frame, _ in traceback.walk_tb(link.__traceback__):
             module = frame.f_globals.get("__name__", "")
-            if module == "torch.nn.modules.module" and frame.f_code.co_cellvars:
+            if module == "torch.nn.modules.module" and frame.f_code.co_name == "_call_impl":
                 _empty_cells(frame)
             if module.startswith(_LIBRARIES):
                 with contextlib.suppress(RuntimeError):  # it is still running
@@ -76,6 +76,8 @@ def _release_frames(error: BaseException, earlier_error: BaseException | None) -
 
 def _empty_cells(frame: types.FrameType) -> None:
     """A module with hooks runs in a closure over its inputs, which even a cleared frame holds."""
+    if frame.f_code.co_freevars:  # those cells would not be this call's alone
+        return
     for referent in gc.get_referents(frame):
         if isinstance(referent, types.CellType):
             referent.cell_contents = None

@@ -90,7 +90,8 @@ class StagedFolder:
     def write_json(self, name: str, content: Any) -> Seal:
         return self.write(name, [json.dumps(content, indent=2).encode()])
 
-    def write_safetensors(self, name: str, tensors: dict[str, Tensor]) -> None:
+    def write_safetensors(self, name: str, tensors: dict[str, Tensor], **metadata: str) -> int:
+        """Returns the file's size."""
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 
@@ -98,12 +99,13 @@ class StagedFolder:
         path.touch()
         usual_mode = path.stat().st_mode  # `save_file` would let only the owner read it
         try:
-            save_file(tensors, path, {"format": "pt"})
+            save_file(tensors, path, {"format": "pt"} | metadata)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from error
         with contextlib.suppress(OSError):  # not every file system has modes
             path.chmod(usual_mode)
         _sync(path)
+        return path.stat().st_size
 
     def publish_as(self, folder: Path) -> bool:
         """In one rename. False if another writer has taken that name."""
@@ -137,9 +139,9 @@ class StagedFolder:
                 break
             self.path = self.path.rename(self.path.with_suffix(".partial"))
             time.sleep(secrets.randbelow(100) / 1000)
-        for other in rivals:  # this save is whole, and takes their place
+        for other in rivals:  # one that has only stalled must move no further file
             with contextlib.suppress(OSError):
-                delete_folder(other.path)
+                other.path.rename(other.path.with_suffix(".interrupted"))
 
     def publish_into(
         self, folder: Path, *, last: str, own: Collection[str], outdated: Collection[str]
@@ -158,7 +160,7 @@ class StagedFolder:
             if file.is_file()
         ]
         if last not in names:
-            raise OSError(f"another job has taken {self.path} for abandoned, and deleted it")
+            raise OSError(f"another job has taken {self.path} for abandoned")
         in_the_way = sorted(
             (name for name in {*outdated, *names} if os.path.lexists(folder / name)),
             key=lambda name: (name != last, name),
@@ -167,7 +169,7 @@ class StagedFolder:
         aside = _room_for(folder, foreign)
         if foreign:
             warn_once(
-                f"{folder} held files that rlcore did not write, or that have changed since. "
+                f"{folder} held files that may be yours, or have changed since rlcore wrote them. "
                 f"They are kept in {aside}: {', '.join(sorted(foreign))}"
             )
 
@@ -181,6 +183,10 @@ class StagedFolder:
             _move(self.path / name, folder / name)
         self._holds_the_only_copy = False
         _sync(folder)
+        for other in list_hidden(folder):
+            if other.state == "interrupted":  # this save has taken its place
+                with contextlib.suppress(OSError):
+                    delete_folder(other.path)
 
 
 def _room_for(folder: Path, names: list[str]) -> Path:
@@ -192,14 +198,23 @@ def _room_for(folder: Path, names: list[str]) -> Path:
         both_are_files = (folder / name).is_file() and (aside / name).is_file()
         return both_are_files and filecmp.cmp(folder / name, aside / name, shallow=False)
 
+    # Beside the folder, they are not uploaded with it, and relative links still lead somewhere.
+    place = folder.resolve()
+    is_movable = os.access(place.parent, os.W_OK) and not place.is_mount()
+    first = f"{place}.{_SET_ASIDE}" if is_movable else f"{place}/{_SET_ASIDE}"
     suffixes = itertools.chain([""], map("-{}".format, itertools.count(2)))
-    candidates = (folder / f"{_SET_ASIDE}{suffix}" for suffix in suffixes)
+    candidates = (Path(first + suffix) for suffix in suffixes)
     return next(aside for aside in candidates if all(fits(name, aside) for name in names))
 
 
 def _move(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    source.replace(target)
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.move(source, target)  # out of a folder that is mounted on its own
 
 
 def _sync(path: Path) -> None:

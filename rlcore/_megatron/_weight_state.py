@@ -19,7 +19,8 @@ from ._record import record_of
 
 _SAMPLE_BYTES = 2048
 
-_watched: weakref.WeakSet[Any] = weakref.WeakSet()  # chunks, without their wrappers
+# Each chunk without its wrappers, and with them.
+_watched: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
 class Checksums(NamedTuple):
@@ -54,15 +55,15 @@ class WeightState:
         for record in self._records:
             record.weight_changes += 1
 
-    def watch_optimizers(self) -> None:
+    def watch_optimizers(self, chunks: list[Any]) -> None:
         """Megatron's `optimizer.step()` knows nothing of rlcore, but runs a torch optimizer."""
         _register_step_hook()
-        _watched.update(self._cores)
+        _watched.update(zip(self._cores, map(weakref.ref, chunks)))
 
     def count_writes(self) -> Callable[[], int]:
         """Returns a function whose value grows with each in-place operation on a weight.
 
-        It reads no data. Like autograd, it misses a write through `.data`.
+        It reads no data. Like autograd, it misses a write through `.data` or by a collective.
         """
         tensors = [tensor for tensor in self._tensors() if not tensor.is_inference()]
         references = [weakref.ref(tensor) for tensor in tensors]
@@ -127,12 +128,29 @@ def _note_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not _watched:
         return
     stepped = {_memory_of(x) for group in optimizer.param_groups for x in group["params"]}
-    for core in _watched:
-        # It updates a weight, a shard that is a view of one, or a float32 master. A distributed
-        # optimizer's shard may also be empty, and yet that replica must know what the others do.
-        held = (x for p in core.parameters() for x in (p, getattr(p, "main_param", None)))
-        if not stepped or any(x is not None and _memory_of(x) in stepped for x in held):
+    for core, chunk in _watched.items():
+        if stepped:  # weights, shards that are views of them, or their float32 masters
+            held = (x for p in core.parameters() for x in (p, getattr(p, "main_param", None)))
+            is_its_step = any(x is not None and _memory_of(x) in stepped for x in held)
+        else:  # a replica whose shard is empty must learn of the step like the others
+            is_its_step = _has_empty_shard(chunk())
+        if is_its_step:
             WeightState([core]).note_change()
+
+
+def _has_empty_shard(chunk: Any) -> bool:
+    """Whether a distributed optimizer gives this rank only the padding of the chunk's buckets."""
+    if not getattr(getattr(chunk, "ddp_config", None), "use_distributed_optimizer", False):
+        return False
+    for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers):
+        group = buffer.data_parallel_group
+        for start, stop, number in buffer.param_index_map.values():
+            bucket = buffer.buckets[number]
+            size = bucket.grad_data.numel() // group.size()
+            first = bucket.offset + group.rank() * size
+            if start < first + size and first < stop:
+                return False
+    return True
 
 
 def _memory_of(tensor: Tensor) -> Hashable:

@@ -1,7 +1,9 @@
 """Reads a checkpoint."""
 
+import contextlib
 import itertools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 from .._checks import warn_once
 from .._distributed import collectively, gather_objects, group_rank, group_size
 from .._entry import entry_point
-from .._hashing import digest
+from .._hashing import digest, tensor_checksums
 from .._megatron import ModelView, view_or_raise
 from .._megatron.state import (
     OptimizerPart,
@@ -161,8 +163,9 @@ def _load(
 
     # 2. Each rank copies what it holds, from whichever blocks overlap that.
     with overwriting_weights(view), collectively(view.all_ranks):
-        for shard in shards:
-            stored[shard.key].fill(shard)
+        with _noting_a_new_base(view):
+            for shard in shards:
+                stored[shard.key].fill(shard)
         for part in parts:
             reset_moments(part, manifest["optimizer"]["moments"])
             for shard in state_shards(part, moments_of(part), weights):
@@ -176,6 +179,16 @@ def _load(
             branch_random_states(manifest["step"], view.device)
         if read_manifest(path) != manifest:
             raise ValueError(f"{path} was saved again while it was being loaded; load it again")
+
+
+@contextlib.contextmanager
+def _noting_a_new_base(view: ModelView) -> Iterator[None]:
+    """Under LoRA, the frozen weights are usually those that the model has already."""
+    frozen = [p for p in view.parameters() if view.record.has_lora and not p.requires_grad]
+    before = frozen and tensor_checksums(frozen, view.device)
+    yield
+    if frozen and tensor_checksums(frozen, view.device) != before:
+        view.record.base_has_changed = True
 
 
 def _check_trainers(path: Path, manifest: dict[str, Any], optimizer: Any, scheduler: Any) -> None:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .._checks import warn_once
-from .._files import delete_folder, list_hidden
+from .._files import delete_folder, list_hidden, read_json
 from ._contents import Contents, contents_of, in_words
 from ._folder import Listed, list_checkpoints, plain_name
 from ._manifest import MANIFEST
 
-_OWN_FILE = re.compile(rf"{MANIFEST}|(rank|state)-[0-9]+\.pt|tensors-[0-9]+\.(bin|json)")
+_OWN_FILE = re.compile(r"megatron|(rank|state)-[0-9]+\.pt|tensors-[0-9]+\.(bin|json)")
 _LEFTOVER_OF_0_2_0 = re.compile(r"\.step-[0-9.]+\.(partial|deleted)")
 _STEP = re.compile(r"step-([0-9]+)")
 
@@ -49,10 +49,11 @@ def _outdated(new: Listed, keep: int | None, is_ours: Callable[[Path], bool]) ->
     one that holds more than any later one that stays.
     """
     try:
-        kept: list[Contents] = [contents_of(new.path)]
+        newest = contents_of(new.path)
     except (ValueError, OSError):  # another job has replaced it already
         return
-    steps = {new.step}
+    steps = {new.step}  # the newest `keep`
+    kept: list[tuple[int, Contents]] = [(new.step, newest)]
     for entry in reversed(list_checkpoints(new.path.parent)):
         if entry >= new or entry.path.is_symlink() or not is_ours(entry.path):
             continue
@@ -60,23 +61,25 @@ def _outdated(new: Listed, keep: int | None, is_ours: Callable[[Path], bool]) ->
             contents = contents_of(entry.path)
         except (ValueError, OSError):  # it is gone, or too damaged to tell
             continue
-        if entry.step not in steps and (keep is None or len(steps) < keep):
+        if keep is None or len(steps) < keep:
             steps.add(entry.step)
-        elif any(later >= contents for later in kept):
+        # A step that stays keeps all its parts. Any later save can stand for a step that does not.
+        later = [held for step, held in kept if step == entry.step or entry.step not in steps]
+        if any(held >= contents for held in later):
             yield entry.path
             continue
-        else:
-            lacking = in_words(contents - kept[0])
+        if later and (lacking := in_words(contents - newest)):
             warn_once(f"{entry.path} is kept, because the newest checkpoint has no {lacking}")
-        kept.append(contents)
+        kept.append((entry.step, contents))
 
 
 def _foreign_files(checkpoint: Path) -> list[str]:
-    own = {hidden.path.name for hidden in list_hidden(checkpoint)}
-    if not (checkpoint / MANIFEST).exists():
-        own.add("megatron")  # of format 1
-    names = (file.name for file in checkpoint.iterdir())
-    return sorted(name for name in names if name not in own and not _OWN_FILE.fullmatch(name))
+    names = {file.name for file in checkpoint.iterdir()}
+    names -= {hidden.path.name for hidden in list_hidden(checkpoint)}
+    if MANIFEST in names:
+        return sorted(names - {MANIFEST, *read_json(checkpoint / MANIFEST)["files"]})
+    # Format 1 and a save that was killed have no list of their files.
+    return sorted(name for name in names if not _OWN_FILE.fullmatch(name))
 
 
 def remove_leftovers(folder: Path) -> None:
@@ -87,6 +90,6 @@ def remove_leftovers(folder: Path) -> None:
                 if hidden.state == "deleted":
                     delete_folder(hidden.path)
     for path in folder.glob(".step-*"):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             if _LEFTOVER_OF_0_2_0.fullmatch(path.name) and not _foreign_files(path):
                 delete_folder(path)

@@ -14,7 +14,7 @@ import torch
 
 from .._checks import check_choice
 from .._distributed import collectively, megatron_group, or_world, own_device, own_rank
-from .._entry import entry_point
+from .._entry import entry_point, lasting_tensors
 from .._megatron import ModelView, Source, on_cuda, quiet_fallbacks, record_of
 from .._megatron.build import (
     fusion_settings,
@@ -52,6 +52,7 @@ _PER_RANK = ("config_logger_dir", "use_cpu_initialization")
 
 
 @entry_point
+@lasting_tensors()
 def load_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
@@ -198,7 +199,7 @@ def _compare_requests(
     ranks.compare({"expert_model_parallel_size": model["expert_model_parallel_size"]})
     ranks.compare(of_stage, team=(team, stage))
     ranks.compare(weights, team=replica)
-    ranks.compare(model | weights, warn=functools.partial(warnings.warn, stacklevel=4))
+    ranks.compare(model | weights, warn=functools.partial(warnings.warn, stacklevel=5))
 
 
 def _is_plain(value: Any) -> bool:

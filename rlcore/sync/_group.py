@@ -77,11 +77,11 @@ class WeightGroup:
             self._works[ticket] = getattr(self._backend, collective)([data])
         return ticket
 
-    def wait(self, ticket: int) -> None:
+    def wait(self, work: int) -> None:
         self.check_open()
         limit = [self._timeout] if self.device.type == "cuda" else []  # gloo has it already
         with self._closing_on_failure():
-            self._works.pop(ticket).wait(*limit)
+            self._works.pop(work).wait(*limit)
 
     def members_with(self, flag: bool) -> list[int]:
         """Every member calls it, and learns which of them passed true."""

@@ -83,7 +83,8 @@ def optimizer_step(model: Any, optimizer: Any, scheduler: Any = None) -> dict[st
 
     Returns `grad_norm`, before clipping, and `updated`. If the norm is not finite, `updated` is
     False, and the weights and the scheduler stay as they are. `scheduler` is Megatron's
-    `OptimizerParamScheduler` or one of torch's. Gradients that have not been reduced are refused.
+    `OptimizerParamScheduler` or one of torch's. It refuses gradients that
+    `megatron_forward_backward` has left unreduced.
     """
     view = view_or_raise(model)
 

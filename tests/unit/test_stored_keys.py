@@ -3,8 +3,9 @@
 from rlcore._megatron.build._gpt import YARN_FACTOR_KEY
 from rlcore._megatron.state._random import DEVICE_STREAM_KEY, HOST_STREAM_KEY
 from rlcore.checkpoint._identity import ROPE_KEY
-from rlcore.models.hf._save import COPIED_FILES_KEY, SEALS_KEY
+from rlcore.models.hf._save import COPIED_FILES_KEY, SEALS_KEY, SHARDS_KEY
 from rlcore.models.lora._adapter import ALPHA_KEY
+from rlcore.models.lora._save import CONFIG_KEY
 
 
 def test_keys_keep_their_released_words():
@@ -15,3 +16,5 @@ def test_keys_keep_their_released_words():
     assert ALPHA_KEY == "LoRA's alpha of {}"
     assert COPIED_FILES_KEY == "rlcore_copied_files"
     assert SEALS_KEY == "rlcore_file_checksums"
+    assert SHARDS_KEY == "rlcore_shard_sizes"
+    assert CONFIG_KEY == "rlcore_config_checksum"

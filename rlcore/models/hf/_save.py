@@ -21,10 +21,10 @@ from ..weights import LM_HEAD, export_weights, exportable_pieces
 from ._folder import GENERATION_CONFIG, INDEX, list_tokenizer_files, read_tokenizer_files
 from ._saved_config import describe_decoder, describe_lm_head, describe_value_head, drops_bias
 
-# Keys in the index's metadata, by which the next save tells rlcore's files from the user's. The
-# first lists the copied ones, and the second has the size and CRC-32 of those and of the config.
+# Keys in the index's metadata, by which the next save tells rlcore's files from the user's.
 COPIED_FILES_KEY = "rlcore_copied_files"
-SEALS_KEY = "rlcore_file_checksums"
+SEALS_KEY = "rlcore_file_checksums"  # the size and CRC-32 of the copied files and the config
+SHARDS_KEY = "rlcore_shard_sizes"
 
 _SHARD = re.compile(r"model-[0-9]{5}\.safetensors")  # transformers adds "-of-" and their number
 
@@ -39,7 +39,7 @@ def save_pretrained(
     Every rank of the model must call it, and the first writes. Overrides go into the config; one
     that changes the function and has no field there is refused. An earlier model in the folder
     stays whole until all the new weights are on disk. Files that are in the way, and that rlcore
-    did not write, move to the subfolder `replaced-by-rlcore`.
+    did not write, move to the folder `<path>.replaced-by-rlcore`.
     """
     view = view_or_raise(model)
     with collectively(view.all_ranks):
@@ -87,11 +87,13 @@ def _write_folder(
     )
     with StagedFolder.within(folder, "model") as staged:
         files: dict[str, str] = {}
+        sizes: dict[str, int] = {}
         total = 0
         for number, shard in enumerate(_shards(kept, max_shard_bytes), 1):
-            files |= dict.fromkeys(shard, f"model-{number:05}.safetensors")
+            name = f"model-{number:05}.safetensors"
+            files |= dict.fromkeys(shard, name)
             total += sum(tensor.nbytes for tensor in shard.values())
-            staged.write_safetensors(f"model-{number:05}.safetensors", shard)
+            sizes[name] = staged.write_safetensors(name, shard)
         if "score.weight" in files:
             config = describe_value_head(config, has_bias="score.bias" in files)
         else:
@@ -106,7 +108,12 @@ def _write_folder(
             if name in earlier.own or not _holds(folder / name, content)
         }
         copied = [name for name in seals if name in tokenizer_files]
-        metadata = {"total_size": total, COPIED_FILES_KEY: copied, SEALS_KEY: seals}
+        metadata = {
+            "total_size": total,
+            COPIED_FILES_KEY: copied,
+            SEALS_KEY: seals,
+            SHARDS_KEY: sizes,
+        }
         staged.write_json(INDEX, {"metadata": metadata, "weight_map": files})
 
         # transformers would read `model.safetensors` in place of the index.
@@ -134,8 +141,13 @@ def _read_earlier_model(folder: Path) -> _EarlierModel:
     # An index may name files outside the folder, which are not this save's to move.
     present = {file.name for file in folder.iterdir()} | list_tokenizer_files(folder)
     own = {name for name in present & seals.keys() if seal_of(folder / name) == seals[name]}
-    if shards and all(_SHARD.fullmatch(str(name)) for name in shards):
-        own |= {INDEX, *shards}
+    if SHARDS_KEY in metadata:
+        sizes = {name: (folder / name).stat().st_size for name in shards & present}
+        own |= {name for name, size in sizes.items() if metadata[SHARDS_KEY].get(name) == size}
+    elif COPIED_FILES_KEY in metadata:  # as release 0.2.0 wrote it
+        own |= {name for name in shards & present if _SHARD.fullmatch(name)}
+    if COPIED_FILES_KEY in metadata and own >= shards:
+        own.add(INDEX)
     return _EarlierModel(shards & present, copied & present, own)
 
 

@@ -12,16 +12,15 @@ from torch import Tensor
 from ..._checks import warn_once
 from ..._distributed import all_gather, collectively, gather_objects, group_rank
 from ..._entry import entry_point
-from ..._files import StagedFolder, as_path, read_json
+from ..._files import StagedFolder, as_path, seal_of
 from ..._megatron import ModelView, view_or_raise
 from ..._megatron.step import gather_parameters
 from ..hf import changed_settings, is_saved_as
 from ._model import survey, value_head
 from ._peft import CLASSIFIER_TASKS, CONFIG, PREFIX, WEIGHTS, describe
 
-# The config that rlcore writes has just these fields, and PEFT's has many more.
-_OWN_FIELDS = """peft_type r lora_alpha target_modules rank_pattern alpha_pattern bias lora_dropout
-    task_type modules_to_save base_model_name_or_path"""
+# A key in the weights' metadata. By it, the next save tells rlcore's files from the user's.
+CONFIG_KEY = "rlcore_config_checksum"
 
 
 @entry_point
@@ -31,7 +30,7 @@ def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
 
     Every rank of the model must call it, and the first writes. An earlier adapter in the folder
     stays whole until the new one is on disk. If rlcore did not write it, it then moves to the
-    subfolder `replaced-by-rlcore`.
+    folder `<path>.replaced-by-rlcore`.
     """
     view = view_or_raise(model)
     found = survey(view)
@@ -125,16 +124,23 @@ def _write(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> 
     """One rename brings a new folder, or new weights under the same config."""
     is_new = not folder.exists()
     with StagedFolder.within(folder.parent if is_new else folder, "adapter") as staged:
-        staged.write_safetensors(WEIGHTS, tensors)
-        staged.write_json(CONFIG, config)
+        seal = staged.write_json(CONFIG, config)
+        staged.write_safetensors(WEIGHTS, tensors, **{CONFIG_KEY: str(seal)})
         if is_new and staged.publish_as(folder):
             return
         staged.take_turn(folder)
-        try:
-            earlier = read_json(folder / CONFIG)
-        except (OSError, ValueError):
-            earlier = {}
-        own = [CONFIG, WEIGHTS] if earlier.keys() == set(_OWN_FIELDS.split()) else []
-        staged.publish_into(
-            folder, last=CONFIG, own=own, outdated=[] if earlier == config else [CONFIG]
-        )
+        own = _own_files(folder)
+        same_config = CONFIG in own and seal_of(folder / CONFIG) == seal
+        staged.publish_into(folder, last=CONFIG, own=own, outdated=[] if same_config else [CONFIG])
+
+
+def _own_files(folder: Path) -> list[str]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            seal = (file.metadata() or {})[CONFIG_KEY]
+    except (OSError, SafetensorError, KeyError):
+        return []
+    is_unchanged = (folder / CONFIG).is_file() and str(seal_of(folder / CONFIG)) == seal
+    return [WEIGHTS, CONFIG] if is_unchanged else [WEIGHTS]

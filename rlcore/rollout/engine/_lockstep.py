@@ -34,11 +34,12 @@ class Status(NamedTuple):
 
     busy: bool  # any rank that shares this one's passes
     anyone_busy: bool
-    new_weights: bool  # on any rank
+    new_weights: bool  # on any rank, and not announced
     announced: bool  # on any rank
 
 
-_NEW_WEIGHTS, _FAILED = 1, 2  # one number carries both, since a failure outranks the other
+# Between replicas, one number carries these, since each outranks those before it.
+_NEW_WEIGHTS, _ANNOUNCED, _FAILED = 1, 2, 3
 
 
 class Lockstep:
@@ -73,23 +74,19 @@ class Lockstep:
         try:
             intent = check()
             if any(group_size(group) > 1 for group in (*self.replica, *peers, *self.weight_peers)):
-                shared, inputs = (
-                    digest(pickle.dumps(x)) >> 1 for x in ((call, intent.version), intent.inputs)
-                )
+                shared = digest(pickle.dumps((call, intent.version))) >> 1
+                inputs = digest(pickle.dumps((shared, intent.inputs))) >> 1
         except Exception as error:
             failure = error
 
         # The ranks' digests are equal if the largest is also the smallest.
-        alarm = _NEW_WEIGHTS * intent.new_weights if failure is None else _FAILED
-        numbers = [alarm, intent.busy, announced, shared, -shared, inputs, -inputs]
-        alarm, own_busy, due, high, low, high_inputs, low_inputs = all_reduce_max(
-            numbers, self.replica
-        )
+        numbers = [failure is not None, intent.new_weights, announced, intent.busy, inputs, -inputs]
+        failed, new_weights, due, own_busy, high, low = all_reduce_max(numbers, self.replica)
         peers = self.weight_peers if due else peers
-        alarm = alarm if high_inputs == -low_inputs else _FAILED
-        alarm, all_busy, due, high, low = all_reduce_max([alarm, own_busy, due, high, low], peers)
+        failed = failed or high != -low
+        alarm = max(_NEW_WEIGHTS * new_weights, _ANNOUNCED * due, _FAILED * failed)
+        alarm, all_busy, high, low = all_reduce_max([alarm, own_busy, shared, -shared], peers)
 
-        new_weights = [alarm == _NEW_WEIGHTS]
         if alarm == _FAILED or high != -low:
             # This raises, unless only the digests differed, as those of 1 and 1.0 do.
             with collectively([*self.replica, *peers]) as ranks:
@@ -97,12 +94,13 @@ class Lockstep:
                     raise failure
                 ranks.compare({"calls": call, "versions": intent.version}, rule=_same_call)
                 ranks.compare(intent.inputs, team=self._replica_number, rule=_same_inputs)
-                new_weights = ranks.gather(intent.new_weights)
+                alarms = ranks.gather(max(_NEW_WEIGHTS * new_weights, _ANNOUNCED * due))
+            alarm = max(alarms)
         return Status(
-            bool(all_busy if self.expert_peers else own_busy),
-            bool(all_busy),
-            any(new_weights),
-            bool(due),
+            busy=bool(all_busy if self.expert_peers else own_busy),
+            anyone_busy=bool(all_busy),
+            new_weights=alarm == _NEW_WEIGHTS,
+            announced=alarm == _ANNOUNCED,
         )
 
     def least(self, number: int) -> int:

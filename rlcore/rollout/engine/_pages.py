@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from ..._attention import PAGE
 
 _TOKENS = operator.attrgetter("tokens")
+_MOST_TWINS = 256  # of the pages with the same tokens, a search looks below only the newest
 
 
 @dataclass(eq=False)
@@ -184,8 +185,10 @@ def _closest(parent: Page, tokens: list[int]) -> list[tuple[int, Page]]:
     children = parent.children
     first = bisect.bisect_left(children, tokens, key=_TOKENS)
     end = bisect.bisect_right(children, tokens, key=_TOKENS)
-    nearby = children[max(0, first - 1) : end + 1]
-    return [(_common_length(page.tokens, tokens), page) for page in nearby]
+    neighbours = [*children[max(0, first - 1) : first], *children[end : end + 1]]
+    twins = children[max(first, end - _MOST_TWINS) : end]
+    found = [(len(tokens), page) for page in twins]
+    return found + [(_common_length(page.tokens, tokens), page) for page in neighbours]
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

@@ -28,7 +28,7 @@ class CacheValidity:
         self._adapters_off = self._weights.adapters_off
         self._count_writes = self._weights.count_writes()
         self._writes = self._count_writes()
-        self._weights.watch_optimizers()
+        self._weights.watch_optimizers(settings.view.chunks)
 
     @property
     def change_was_announced(self) -> bool:

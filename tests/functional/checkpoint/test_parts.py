@@ -78,6 +78,25 @@ def later_parts_do_not_prune_the_whole(job, subset):
     assert run.load(folder / "step-000005").state == "whole"
 
 
+@checks.each([None, 2])
+def a_step_that_stays_keeps_all_its_parts(job, keep):
+    folder, run = job.new_folder(), job.run
+    run.save(folder, 5, state="whole")
+    save(run, folder, 5, "")
+    run.save(folder, 6, state="later", keep=keep)
+    assert run.load(folder / "step-000005").state == "whole"
+
+
+@checks.add
+def a_users_file_with_a_name_like_ours_keeps_its_checkpoint(job):
+    folder = job.new_folder()
+    job.run.save(folder, 1)
+    (folder / "step-000001/state-1.pt").write_text("mine")
+    with pytest.warns(UserWarning, match=r"also holds state-1\.pt"):
+        job.run.save(folder, 2)
+    assert names(folder) == ["step-000001", "step-000002"]
+
+
 @checks.add
 def weights_alone_load_from_the_last_save_of_a_step(job):
     folder, run, reader = job.new_folder(), job.run, job.new_run()

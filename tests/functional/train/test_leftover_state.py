@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
 import rlcore
 from rlcore import LogprobsPostProcessor, megatron_forward_backward
@@ -98,7 +99,10 @@ def scoring_in_inference_mode_leaves_a_model_that_trains(run, family):
 
 @replicas.add
 def state_that_is_made_in_inference_mode_serves_outside_it(run):
-    model, optimizer = run.load(distributed=True)
+    with torch.inference_mode():
+        model = rlcore.load_pretrained(run.folders["llama"])
+    model = rlcore.wrap_ddp(model, t.ddp_config(distributed=True))
+    optimizer = rlcore.make_optimizer(model, lr=1e-2)
     engine = rlcore.MegatronGeneration(model, max_new_tokens=4, greedy=True, kv_cache="keep")
     (wanted,) = engine.generate([[1, 2, 3]])
     t.train_step(*(trained := run.load(distributed=True)), run.batch)
@@ -234,6 +238,37 @@ def a_failed_call_holds_no_activation(run, failure):
         with pytest.raises((torch.OutOfMemoryError, TypeError)) as _held:
             megatron_forward_backward(model, run.batch, loss, max_tokens=64)
         assert seen and [reference() for reference in seen] == [None] * len(seen)
+
+
+@replicas.add
+def an_error_inside_torchs_own_code_leaves_torch_working(run):
+    def loss(*_):
+        torch.nn.Linear(1, 1).weight = torch.ones(1, 1)
+
+    with pytest.raises(TypeError, match="cannot assign"):
+        megatron_forward_backward(run.load()[0], run.batch, rlcore.LossPostProcessor(loss))
+    assert torch.nn.Linear(2, 3).out_features == 3
+
+
+@replicas.each(["policy", "critic"])
+def a_step_with_an_empty_shard_keeps_the_replicas_together(run, stepped):
+    def load(trains, **options):
+        model = rlcore.load_pretrained(run.folders["qwen2"], **options)
+        for name, parameter in model[0].named_parameters():
+            parameter.requires_grad_(trains in name)
+        model = rlcore.wrap_ddp(model, t.ddp_config(distributed=True, overlap=True))
+        return model, rlcore.make_optimizer(model, lr=1e-2)
+
+    policy, optimizer = load("final_layernorm" if stepped == "policy" else "")
+    if stepped == "critic":
+        _, optimizer = load("output_layer.weight", head="value")
+    assert any(group["params"] for group in optimizer.param_groups) == (dist.get_rank() == 0)
+    engine = rlcore.MegatronGeneration(policy, max_new_tokens=3)
+    engine.submit([[1, 2]])
+    engine.step()
+    optimizer.step()
+    engine.step()
+    assert engine.busy()  # it would meet a replica that is still in `step`
 
 
 @replicas.add

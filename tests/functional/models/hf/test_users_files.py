@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 import rlcore
+from rlcore._files import StagedFolder
 from tests import adapters as a
 from tests import folders as f
 from tests import tiny as t
@@ -27,6 +28,10 @@ def start(folders, scratch):
         return Path(shutil.copytree(folders[name], Path(tempfile.mkdtemp(dir=scratch), "copy")))
 
     return SimpleNamespace(folders=folders, copy=copy, new_path=lambda: Path(tempfile.mkdtemp(dir=scratch), "new"))
+
+
+def aside(folder):
+    return folder.with_name(f"{folder.name}.{ASIDE}")
 
 
 def contents(folder):
@@ -58,8 +63,8 @@ def a_model_that_transformers_saved_is_set_aside(run, family):
             rlcore.save_pretrained(model, out)
     after = contents(out)
     assert len(warnings) == 1 and ASIDE in warnings[0]
-    assert all(content in (after.get(name), after.get(f"{ASIDE}/{name}")) for name, content in before.items())
-    assert not list(out.glob(f"{ASIDE}-*"))
+    assert all(content in (after.get(name), contents(aside(out)).get(name)) for name, content in before.items())
+    assert not list(out.parent.glob(f"*{ASIDE}-*"))
     f.assert_close(f.scores_in_rlcore(model), f.scores_in_transformers(out)[0])
 
 
@@ -70,8 +75,17 @@ def a_copied_file_that_the_user_has_changed_is_kept_once(run):
         rlcore.save_pretrained(model, out)
         (out / "generation_config.json").write_text(text)
     rlcore.save_pretrained(model, out)
-    kept = [file.read_text() for file in sorted(out.glob(f"{ASIDE}*/*"))]
+    kept = [file.read_text() for file in sorted(out.parent.glob(f"*{ASIDE}*/*"))]
     assert sorted(kept) == ['{"top_k": 1}', '{"top_k": 2}']
+
+
+@checks.add
+def files_stay_within_a_folder_whose_parent_cannot_be_written(run):
+    out = run.copy("llama")
+    before = (out / "model.safetensors").read_bytes()
+    with mock.patch("os.access", return_value=False):
+        rlcore.save_pretrained(rlcore.load_pretrained(run.folders["llama"]), out)
+    assert (out / ASIDE / "model.safetensors").read_bytes() == before
 
 
 @checks.add
@@ -92,8 +106,19 @@ def an_adapter_that_peft_saved_is_set_aside(run):
     with f.rlcore_warnings() as warnings:
         for _ in range(2):
             rlcore.save_adapter(model, out)
-    assert len(warnings) == 1 and not list(out.glob(f"{ASIDE}-*"))
-    assert contents(out / ASIDE) | {"README.md": (out / "README.md").read_bytes()} == before
+    assert len(warnings) == 1 and not list(out.parent.glob(f"*{ASIDE}-*"))
+    assert contents(aside(out)) | {"README.md": (out / "README.md").read_bytes()} == before
+
+
+@checks.each(["model-00001.safetensors", "adapter_model.safetensors", "adapter_config.json"])
+def a_file_that_the_user_put_in_place_of_ours_is_set_aside(run, name):
+    model, out = rlcore.load_pretrained(run.folders["llama"]), run.new_path()
+    rlcore.add_lora(model, rank=2, alpha=2)
+    save = rlcore.save_adapter if "adapter" in name else rlcore.save_pretrained
+    save(model, out)
+    (out / name).write_text("mine")
+    save(model, out)
+    assert (aside(out) / name).read_text() == "mine"
 
 
 @checks.add
@@ -116,6 +141,8 @@ def an_interrupt_between_the_two_models_leaves_the_new_one_whole(run):
     model, out = rlcore.load_pretrained(run.folders["llama"]), run.new_path()
     rlcore.save_pretrained(model, out)
     with mock.patch.object(Path, "replace", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        rlcore.save_pretrained(model, out)
+    with mock.patch.object(StagedFolder, "write_json", side_effect=OSError), pytest.raises(OSError):
         rlcore.save_pretrained(model, out)
     (hidden,) = out.glob(".model.*")
     t.assert_matches(stored_in(hidden), stored_in(run.folders["llama"]), 0)

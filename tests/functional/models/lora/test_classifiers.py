@@ -163,6 +163,19 @@ def what_an_adapter_cannot_hold_is_named(run, words):
     assert [words in warning for warning in warnings] == [True]
 
 
+@checks.each([1, 2])
+def a_checkpoint_with_another_base_is_named(run, factor):
+    first, resumed = (rlcore.load_pretrained(run.bases["CAUSAL_LM"]) for _ in range(2))
+    for model in (first, resumed):
+        rlcore.add_lora(model, rank=2, alpha=2)
+    first[0].decoder.final_layernorm.weight.data *= factor
+    rlcore.save_checkpoint(folder := run.new_path(), 1, first)
+    rlcore.load_checkpoint(folder, resumed)
+    with f.rlcore_warnings() as warnings:
+        rlcore.save_adapter(resumed, run.new_path())
+    assert ["may no longer be those" in warning for warning in warnings] == [True] * (factor != 1)
+
+
 @pytest.fixture(scope="module")
 def outcomes(tiny, tmp_path_factory):
     return checks.run(1, start, tiny("qwen2"), tmp_path_factory.mktemp("classifiers"))
