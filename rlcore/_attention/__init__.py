@@ -7,4 +7,4 @@ from ._attend import attend
 from ._decode import PAGE
 from ._paged import PagedRuns, Span, attend_paged
 from ._rotary import Rotation
-from ._runs import Runs, Segment, separate_segments
+from ._runs import Runs, Segment, common_length, separate_segments

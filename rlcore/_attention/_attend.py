@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._gather import gathered
-from ._runs import RunList
+from ._gather import Temporaries
+from ._runs import RunList, merged_mask
 from ._sdpa import attend_one_run, without_cudnn
 from ._varlen import attend_varlen, can_use_varlen
 
@@ -64,7 +65,7 @@ def attend(
         fewest, most = _WINDOW_QUERIES
         runs = runs.narrowed(
             window, most_queries=window and min(max(window, fewest), most), sink=sinks is not None
-        )
+        ).merged()
         groups = runs.groups(_SDPA_PACKS * runs.pack_length)
         # In float32 or with a mask, only the quadratic kernel takes grouped queries.
         if not query.is_cpu:
@@ -76,7 +77,8 @@ def attend(
     for group, queries in zip(
         groups, _split(query, [sum(group.query_lengths) for group in groups])
     ):
-        with gathered([key, value], group.key_index) as (keys, values), without_cudnn(query.device):
+        with Temporaries(group.key_index).not_saved() as temporaries, without_cudnn(query.device):
+            keys, values = temporaries.gather(key), temporaries.gather(value)
             if use_varlen:
                 outputs.append(attend_varlen(queries, keys, values, group, scale, window))
                 continue
@@ -84,13 +86,14 @@ def attend(
                 _split(queries, group.query_lengths),
                 _split(keys, group.key_lengths),
                 _split(values, group.key_lengths),
+                group.hidden,
             )
-            for q, k, v in by_run:
-                outputs.append(
-                    attend_one_run(
-                        q, k, v, scale, dropout, runs.window_mask(len(q), len(k), q.dtype)
-                    )
-                )
+            for q, k, v, hidden in by_run:
+                if hidden is None:
+                    mask = runs.window_mask(len(q), len(k), q.dtype)
+                else:
+                    mask = temporaries.make(functools.partial(merged_mask, hidden, len(k), q.dtype))
+                outputs.append(attend_one_run(q, k, v, scale, dropout, mask))
     output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return output if output.shape[3] == value_size else output[..., :value_size]
 

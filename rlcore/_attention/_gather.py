@@ -3,49 +3,61 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-@contextlib.contextmanager
-def gathered(tensors: Sequence[Tensor], index: Tensor | None) -> Iterator[Sequence[Tensor]]:
-    """Yields `tensor[index]` for each.
+class Temporaries:
+    """What autograd saves of these within `not_saved`, it makes again in backward."""
 
-    What autograd saves of these within the block, it gathers again in backward.
-    """
-    if index is None:
-        yield tensors
-        return
-    copies = [_GatherKeys.apply(tensor, index) for tensor in tensors]
-    if not torch.is_grad_enabled():
-        yield copies
-        return
-    recipes = {
-        copy.untyped_storage(): _Recipe(tensor.detach(), index)
-        for copy, tensor in zip(copies, tensors)
-    }
+    def __init__(self, index: Tensor | None) -> None:
+        """Without an `index`, keys stay where they are, and autograd saves as usual."""
+        self._index = index
+        self._recipes: dict[Any, _Recipe] = {}
 
-    def save(tensor: Tensor) -> Callable[[], Tensor]:
-        recipe = recipes.get(tensor.untyped_storage())
+    def gather(self, tensor: Tensor) -> Tensor:
+        """`tensor[index]`"""
+        if self._index is None:
+            return tensor
+        again = functools.partial(tensor.detach().index_select, 0, self._index)
+        return self._note(_GatherKeys.apply(tensor, self._index), again)
+
+    def make(self, make: Callable[[], Tensor]) -> Tensor:
+        """For a tensor that needs no gradient."""
+        return self._note(make(), make)
+
+    @contextlib.contextmanager
+    def not_saved(self) -> Iterator[Temporaries]:
+        if self._index is None or not torch.is_grad_enabled():
+            yield self
+            return
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self._save, lambda load: load()):
+                yield self
+        finally:
+            self._recipes.clear()  # autograd keeps `_save`, and would keep their memory through it
+
+    def _note(self, tensor: Tensor, again: Callable[[], Tensor]) -> Tensor:
+        if self._index is not None and torch.is_grad_enabled():
+            self._recipes[tensor.untyped_storage()] = _Recipe(again)
+        return tensor
+
+    def _save(self, tensor: Tensor) -> Callable[[], Tensor]:
+        recipe = self._recipes.get(tensor.untyped_storage())
         return tensor.detach().detach if recipe is None else recipe.save(tensor)
-
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(save, lambda load: load()):
-            yield copies
-    finally:
-        recipes.clear()  # autograd keeps `save`, and would keep the copies' memory through it
 
 
 class _Recipe:
-    """Makes a copy again when backward first needs a view of it, and lets go of it with
+    """Makes a tensor again when backward first needs a view of it, and lets go of it with
     the last.
     """
 
-    def __init__(self, source: Tensor, index: Tensor) -> None:
-        self._source, self._index = source, index
+    def __init__(self, make: Callable[[], Tensor]) -> None:
+        self._make = make
         self._copy: Tensor | None = None
         self._views = 0
 
@@ -54,7 +66,7 @@ class _Recipe:
         layout = view.shape, view.stride(), view.storage_offset()
 
         def load() -> Tensor:
-            copy = self._source.index_select(0, self._index) if self._copy is None else self._copy
+            copy = self._make() if self._copy is None else self._copy
             self._views -= 1
             self._copy = copy if self._views > 0 else None
             return copy.as_strided(*layout)

@@ -5,9 +5,10 @@ It is worked out on the host once per pass, so no layer waits for the device.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,11 @@ import torch
 from torch import Tensor
 
 _MASK_ALIGNMENT = 16  # of its rows, or CUDA's SDPA would copy it in every layer
+# Neighbouring runs are merged up to this many queries, if none of them lacks more than a share and
+# a number of their keys together.
+_MERGED_QUERIES = 64
+_UNSEEN_SHARE = 0.2
+_UNSEEN_KEYS = 128
 
 
 class Segment(NamedTuple):
@@ -33,6 +39,9 @@ class Run(NamedTuple):
 
     queries: int
     keys: np.ndarray  # places in the pack, in the order of their positions
+    # If it stands for several runs, bool [queries, n]: which of the last n keys a query must not
+    # see. It sees all that come before.
+    hidden: Tensor | None = None
 
 
 class RunGroup(NamedTuple):
@@ -43,6 +52,7 @@ class RunGroup(NamedTuple):
     cu_seqlens_q: Tensor  # int32, cumulative
     cu_seqlens_k: Tensor
     key_index: Tensor | None  # None if the pack's keys already lie run by run
+    hidden: Sequence[Tensor | None] = ()  # of each run
 
 
 def separate_segments(lengths: Sequence[int]) -> list[Segment]:
@@ -53,6 +63,60 @@ def separate_segments(lengths: Sequence[int]) -> list[Segment]:
         for length, end in zip(lengths, ends)
         if length
     ]
+
+
+def _blocks(runs: list[Run]) -> Iterator[list[Run]]:
+    """The runs in order, with those that are to be merged in one list."""
+    block: list[Run] = []
+    queries = keys = shortest = 0
+    for run in runs:
+        queries += run.queries
+        fits = bool(block) and queries <= _MERGED_QUERIES
+        if fits:
+            # In depth-first order, a run has no more in common with any earlier one.
+            keys += len(run.keys) - common_length(run.keys, block[-1].keys)
+            shortest = min(shortest, len(run.keys))
+            fits = keys - shortest <= min(_UNSEEN_SHARE * keys, _UNSEEN_KEYS)
+        if not fits:
+            if block:
+                yield block
+            block, queries, keys, shortest = [], run.queries, len(run.keys), len(run.keys)
+        block.append(run)
+    if block:
+        yield block
+
+
+def _merge(runs: list[Run], device: torch.device) -> Run:
+    if len(runs) == 1:
+        return runs[0]
+    seen_by_all = min(
+        min(common_length(run.keys, runs[0].keys), len(run.keys) - run.queries) for run in runs
+    )
+    others = np.unique(np.concatenate([run.keys[seen_by_all:] for run in runs]))
+    hidden = np.ones((sum(run.queries for run in runs), len(others)), bool)
+    first = 0
+    for queries, keys, _ in runs:
+        columns = np.searchsorted(others, keys[seen_by_all:])
+        causal = np.tri(queries, len(columns), len(columns) - queries, bool)
+        hidden[first : first + queries, columns] = ~causal
+        first += queries
+    keys = np.concatenate([runs[0].keys[:seen_by_all], others])
+    return Run(len(hidden), keys, torch.as_tensor(hidden, device=device))
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Of the entries with which both start. Neither is empty."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    place = int(differs.argmax())
+    return place if differs[place] else length
+
+
+def merged_mask(hidden: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
+    """What to add to the scores of a merged run, with rows that are padded for CUDA."""
+    mask = hidden.new_zeros(len(hidden), keys + -keys % _MASK_ALIGNMENT, dtype=dtype)
+    mask[:, keys - hidden.shape[1] : keys].masked_fill_(hidden, -math.inf)
+    return mask[:, :keys]
 
 
 class RunList:
@@ -83,7 +147,7 @@ class RunList:
             return self
         if (window, most_queries, sink) not in self._narrowed:
             runs = []
-            for queries, keys in self._runs:
+            for queries, keys, _ in self._runs:
                 step = most_queries or queries
                 for start in range(len(keys) - queries, len(keys), step):
                     stop = min(start + step, len(keys))
@@ -94,6 +158,22 @@ class RunList:
             narrow = RunList(runs, self.pack_length + sink, self._device, window, sink)
             self._narrowed[window, most_queries, sink] = narrow
         return self._narrowed[window, most_queries, sink]
+
+    def merged(self) -> RunList:
+        """Short neighbours with mostly the same keys become one run with a mask.
+
+        Many short branches of a long prefix would otherwise each take a call, and a copy of it.
+        """
+        return self._merged or self
+
+    @functools.cached_property
+    def _merged(self) -> RunList | None:
+        if self._window is not None:
+            return None
+        runs = [_merge(block, self._device) for block in _blocks(self._runs)]
+        if len(runs) == len(self._runs):
+            return None
+        return RunList(runs, self.pack_length, self._device, sink=self._sink)
 
     def window_mask(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor | None:
         """What to add to the scores of a run of this size. None if it is simply causal."""
@@ -130,22 +210,31 @@ class RunList:
         cu_seqlens = np.cumsum([[0, *query_lengths], [0, *key_lengths]], axis=1)
         cu_seqlens_q, cu_seqlens_k = torch.as_tensor(cu_seqlens, dtype=torch.int32, device=device)
         in_place = sum(query_lengths) == sum(key_lengths) == self.pack_length
+        if len(runs) == 1 and not self._sink:  # as in a chain of carried pieces
+            in_place = np.array_equal(runs[0].keys, np.arange(self.pack_length))
         index = None
         if not in_place:
             index = torch.as_tensor(
                 np.concatenate([run.keys for run in runs], dtype=np.int32), device=device
             )
-        return RunGroup(query_lengths, key_lengths, cu_seqlens_q, cu_seqlens_k, index)
+        hidden = [run.hidden for run in runs]
+        return RunGroup(query_lengths, key_lengths, cu_seqlens_q, cu_seqlens_k, index, hidden)
 
 
 class Runs(RunList):
     """The runs of one context-parallel rank.
 
-    `cp_places[r]` lists, in rising order, the places that rank r holds.
+    `cp_places[r]` lists, in rising order, the places that rank r holds. The keys of `carried`
+    places come before those of the pack, and the segments' contexts count them.
     """
 
     def __init__(
-        self, segments: Sequence[Segment], cp_places: np.ndarray, cp_rank: int, device: torch.device
+        self,
+        segments: Sequence[Segment],
+        cp_places: np.ndarray,
+        cp_rank: int,
+        device: torch.device,
+        carried: int = 0,
     ) -> None:
         self.cp_places = torch.as_tensor(cp_places, device=device)
 
@@ -161,4 +250,4 @@ class Runs(RunList):
             later = segment_ends[segment_of[last]] - own[last] - 1
             runs.append(Run(queries=last - previous, keys=context[: len(context) - later]))
             previous = last
-        super().__init__(runs, cp_places.size, device)
+        super().__init__(runs, carried + cp_places.size, device)

@@ -60,6 +60,16 @@ def test_runs_give_a_dense_masks_outputs_and_gradients(cp, work):
         compare_with_dense(trees.random_tree(seed), cp, work=work, value_size=[8, 12][seed % 2])
 
 
+@pytest.mark.parametrize(("cp", "sinks"), [(1, False), (2, True)])
+def test_short_branches_of_a_long_prefix_share_a_call(cp, sinks):
+    batch = trees.groups(2, 50, 200, 3, system_length=9)
+    compare_with_dense(batch, cp, sinks=sinks)
+    runs = layout_of(batch).runs()
+    with Watch() as watch:
+        attend(*inputs(runs.pack_length), runs)
+    assert 2 < sum("scaled_dot_product" in name for name in watch.ops) <= 10  # of 100 runs
+
+
 def test_long_segments_with_a_short_prefix():
     compare_with_dense(trees.groups(1, 2, 3, 530), cp=2)
 
