@@ -78,13 +78,6 @@ def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:
     return model, rlcore.make_optimizer(model, lr=lr, weight_decay=0.0)
 
 
-def packing(model: list[Any], args: argparse.Namespace) -> dict[str, Any]:
-    """Packs that compute each shared prefix once. Under Transformer Engine's attention, that has to be asked for."""
-    config = model[0].config
-    cannot_share = config.attention_dropout or config.moe_aux_loss_coeff  # if the checkpoint turns them on
-    return {"max_tokens": args.max_tokens, "share_prefixes": None if cannot_share else True}
-
-
 def train_step(
     model: list[Any],
     optimizer: Any,
@@ -92,7 +85,11 @@ def train_step(
     post_processor: Any,
     **options: Any,
 ) -> dict[str, float]:
-    metrics = rlcore.megatron_forward_backward(model, batch, post_processor, **options)
+    """Adds "tokens_saved" to the metrics: the share of all replicas' tokens that rlcore did not have to compute."""
+    metrics = rlcore.megatron_forward_backward(model, batch, post_processor, report=True, **options)
+    report = metrics.pop("report")
+    tokens, computed = (mean_everywhere([count]) for count in (report.tokens, report.computed_tokens))
+    metrics["tokens_saved"] = 1 - computed / tokens if tokens else 0.0
     return metrics | rlcore.optimizer_step(model, optimizer)
 
 

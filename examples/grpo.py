@@ -13,7 +13,6 @@ from common import (
     make_parser,
     make_trainable,
     mean_everywhere,
-    packing,
     replica,
     say,
     start,
@@ -114,7 +113,7 @@ def main(args: argparse.Namespace) -> None:
     def reference_logprobs(batch: dict[str, torch.Tensor]) -> torch.Tensor:
         scorer = rlcore.LogprobsPostProcessor(sampling=sampling)
         with rlcore.without_lora(model):  # the base model is the reference, so there is no second model
-            return rlcore.megatron_forward_backward(model, batch, scorer, **packing(model, args))["logprobs"]
+            return rlcore.megatron_forward_backward(model, batch, scorer, max_tokens=args.max_tokens)["logprobs"]
 
     if first_step == 0:
         validate(0, "before")
@@ -137,7 +136,7 @@ def main(args: argparse.Namespace) -> None:
         else:  # without a KL penalty, only rows with an advantage have a gradient
             has_gradient = batch["advantages"] != 0
             batch = {name: field[has_gradient] for name, field in batch.items()}
-        metrics = train_step(model, optimizer, batch, loss, **packing(model, args), totals=totals)
+        metrics = train_step(model, optimizer, batch, loss, max_tokens=args.max_tokens, totals=totals)
 
         metrics["reward"] = mean_everywhere(rewards)
         ages = [step - version for rollout in rollouts for version in rollout.versions]
@@ -145,7 +144,11 @@ def main(args: argparse.Namespace) -> None:
         metrics["evicted_per_replica"] = mean_everywhere([collector.buffer.evicted])
         history.append({"step": step, **metrics, "seconds": time.perf_counter() - began})
         write_metrics(args.output, history)
-        progress.set_postfix(reward=f"{metrics['reward']:.2f}", grad_norm=f"{metrics['grad_norm']:.2f}")
+        progress.set_postfix(
+            reward=f"{metrics['reward']:.2f}",
+            grad_norm=f"{metrics['grad_norm']:.2f}",
+            tokens_saved=f"{metrics['tokens_saved']:.0%}",
+        )
 
         last = step + 1 == args.steps
         if args.save_every and (last or (step + 1) % args.save_every == 0):  # while the optimizer is on the device

@@ -10,7 +10,6 @@ from common import (
     make_parser,
     make_trainable,
     mean_everywhere,
-    packing,
     replica,
     say,
     start,
@@ -58,10 +57,10 @@ for step in range(args.steps):
 
     # The critic scores the rollouts, then learns from them.
     rlcore.prepare_for_training(critic, critic_optimizer)
-    values = rlcore.megatron_forward_backward(critic, batch, rlcore.ValuesPostProcessor(), **packing(critic, args))
+    values = rlcore.megatron_forward_backward(critic, batch, rlcore.ValuesPostProcessor(), max_tokens=args.max_tokens)
     advantages, returns = rlcore.gae(torch.tensor(rewards), values["values"], batch["token_mask"])
     batch |= {"old_values": values["values"], "returns": returns}
-    critic_metrics = train_step(critic, critic_optimizer, batch, value_loss, **packing(critic, args))
+    critic_metrics = train_step(critic, critic_optimizer, batch, value_loss, max_tokens=args.max_tokens)
     rlcore.offload_after_refit(critic, critic_optimizer, grads="discard")
 
     # The policy learns.
@@ -69,8 +68,9 @@ for step in range(args.steps):
     batch["advantages"] = rlcore.whiten(advantages, batch["token_mask"], group=replicas)
     rlcore.prepare_for_training(policy, policy_optimizer)
     for _ in range(args.epochs):
-        metrics = train_step(policy, policy_optimizer, batch, policy_loss, **packing(policy, args))
+        metrics = train_step(policy, policy_optimizer, batch, policy_loss, max_tokens=args.max_tokens)
     rlcore.offload_before_refit(policy, policy_optimizer, grads="discard")
     reward, clipped = mean_everywhere(rewards), metrics["clip_fraction"]
     norms = f"gradient norm {metrics['grad_norm']:.2f}, the critic's {critic_metrics['grad_norm']:.2f}"
-    say(f"step {step}: reward {reward:.2f}, value loss {critic_metrics['loss']:.4f}, clipped {clipped:.2f}, {norms}")
+    losses = f"value loss {critic_metrics['loss']:.4f}, clipped {clipped:.2f}"
+    say(f"step {step}: reward {reward:.2f}, {losses}, {norms}, {metrics['tokens_saved']:.0%} of tokens saved")

@@ -1,7 +1,7 @@
 """Scores sentences with a real model, then trains on them: torchrun --nproc-per-node 2 examples/score.py --pp 2"""
 
 import torch
-from common import make_parser, make_trainable, packing, replica, say, start, train_step
+from common import make_parser, make_trainable, replica, say, start, train_step
 
 import rlcore
 
@@ -34,5 +34,5 @@ rank, replicas = replica()
 own_rows = {name: field[rank::replicas] for name, field in batch.items()}
 loss = rlcore.LossPostProcessor(rlcore.NLLLoss())
 for step in range(args.steps):
-    metrics = train_step(model, optimizer, own_rows, loss, **packing(model, args))
+    metrics = train_step(model, optimizer, own_rows, loss, max_tokens=args.max_tokens)
     say(f"step {step}: loss {metrics['loss']:.4f} (gradient norm {metrics['grad_norm']:.2f})")

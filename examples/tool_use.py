@@ -18,7 +18,6 @@ from common import (
     make_parser,
     make_trainable,
     mean_everywhere,
-    packing,
     replica,
     say,
     start,
@@ -141,7 +140,6 @@ def main(args: argparse.Namespace) -> None:
     # Without the clamp, one token that the policy has all but unlearned can outweigh the rest of the batch.
     policy_loss = rlcore.ClippedPolicyLoss(on_policy=True, kl_coef=args.kl_coef, kl_clamp=10.0)
     loss = rlcore.LossPostProcessor(policy_loss, sampling=sampling)
-    options = packing(model, args)
     rank, _ = replica()
     rng = random.Random(f"{args.seed} {rank}")
 
@@ -168,10 +166,11 @@ def main(args: argparse.Namespace) -> None:
         # 4. Train, unless no replica has a row: Adam's momentum would still move the weights.
         report = f"reward {mean_everywhere(rewards.tolist()):.2f}, groups kept {share_kept:.2f}"
         if share_kept:
-            scores = rlcore.megatron_forward_backward(reference, batch, scorer, **options)
+            scores = rlcore.megatron_forward_backward(reference, batch, scorer, max_tokens=args.max_tokens)
             batch["reference_logprobs"] = scores["logprobs"]
-            metrics = train_step(model, optimizer, batch, loss, **options)
+            metrics = train_step(model, optimizer, batch, loss, max_tokens=args.max_tokens)
             report += f", KL {metrics['kl']:.4f}, gradient norm {metrics['grad_norm']:.2f}"
+            report += f", {metrics['tokens_saved']:.0%} of tokens saved"
         example = " -> ".join(map(repr, [episodes[0].messages[-1]["content"], *episodes[0].texts]))
         say(f"step {step}: {report}, {time.perf_counter() - began:.1f} s   {example}")
 

@@ -74,3 +74,28 @@ def positions_of(batch, rows=None):
 
 def count_distinct(batch, rows=None):
     return len({position for row in positions_of(batch, rows) for position in row})
+
+
+def turns(episodes, count, prompt_length, turn_length, seed=0):
+    """A row for each turn of each episode on one prompt. A row scores its last turn."""
+    whole = groups(1, episodes, prompt_length, count * turn_length, seed=seed)["input_ids"].tolist()
+    rows = [row[: prompt_length + turn * turn_length] for row in whole for turn in range(1, count + 1)]
+    return batch_of(rows, [[False] * (len(row) - turn_length) + [True] * turn_length for row in rows], seed)
+
+
+def bushy_tree(seed, rows=12):
+    """Long common prefixes at several depths, with scored tokens in them, and short ends."""
+    draw = random.Random(seed)
+
+    def tokens(fewest, most):
+        return [draw.randrange(t.VOCAB) for _ in range(draw.randint(fewest, most))]
+
+    stems = [tokens(12, 24)]
+    for _ in range(3):
+        stems.append(draw.choice([[], *stems, *stems])[:30] + tokens(6, 16))
+    made = [stem[: len(stem) - draw.choice([0, 0, 0, 3])] + tokens(0, 6) for stem in draw.choices(stems, k=rows)]
+    return batch_of(made, seed=seed) | {"sample_mask": torch.tensor([draw.random() < 0.9 for _ in made])}
+
+
+def longest(batch):
+    return int(batch["input_lengths"].max())

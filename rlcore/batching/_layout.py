@@ -15,6 +15,7 @@ from torch import Tensor
 from .._attention import Runs
 from .._distributed import Group, gather_sequences, group_rank, group_size, ragged_zigzag_positions
 from ._microbatch import Microbatch
+from ._passes import Carry
 from ._placement import place_rows, place_tree
 from ._plan import Alignment
 from ._rows import Rows
@@ -28,7 +29,9 @@ class _ScoredTokens(NamedTuple):
 
 
 class MicrobatchLayout:
-    """With no `members`, a filler: one short sequence of zeros with nothing to score."""
+    """With no `members` and no carried piece, a filler: one short sequence of zeros with nothing to
+    score.
+    """
 
     def __init__(
         self,
@@ -40,15 +43,19 @@ class MicrobatchLayout:
         alignment: Alignment,
         cp_group: Group,
         device: torch.device,
+        carry: Carry | None = None,
     ) -> None:
         self.rows = rows
         self.members = members
         self.packed = packed
         self.cp_group = cp_group
         self.device = device
-        self._is_tree = work.forest is not None
-        if self._is_tree:
-            self._placement = placement = place_tree(work, members, alignment)
+        self.carry = carry
+        self.is_filler = not len(members) and carry is None
+        self.is_tree = work.forest is not None
+        self._work = work
+        if self.is_tree:
+            self._placement = placement = place_tree(work, members, alignment, carry)
         else:
             self._placement = placement = place_rows(work, members, alignment, packed=packed)
 
@@ -58,28 +65,24 @@ class MicrobatchLayout:
         row_starts = np.arange(0, len(placement.column), self._cp_places.size)
         self._own = row_starts[:, None] + self._cp_places[group_rank(cp_group)]
 
-        member, self._column = placement.member[self._own], placement.column[self._own]
-        self._row = members[member] if len(members) else member
-        self._length = (
-            rows.lengths[self._row] * ~placement.padding[self._own] if len(members) else 0 * member
-        )
+        self._row, self._column = placement.row[self._own], placement.column[self._own]
+        self._length = np.zeros_like(self._row)
+        if not self.is_filler:
+            self._length = rows.lengths[self._row] * ~placement.padding[self._own]
         self.padding = self._column >= self._length
-        # On all context-parallel ranks together. An empty row takes a place, but has no token.
-        self.token_count = int(min(rows.lengths[members].sum(), (~placement.padding).sum()))
 
-    @property
-    def is_filler(self) -> bool:
-        return len(self.members) == 0
+        # These two are of all context-parallel ranks together.
+        self.size = len(placement.column)
+        self.token_count = int((~placement.padding).sum())
+        if carry is None:  # an empty row takes a place, but has no token
+            self.token_count = min(self.token_count, int(rows.lengths[members].sum()))
 
     def microbatch(self, target_fields: Collection[str]) -> Microbatch:
         ids = self.rows.fields["input_ids"]
         # Of the rows that share a place, one that scores it gives its target fields.
-        scoring_member = np.full(len(self._placement.member), -1)
-        scoring_member[self._scored.place] = self._scored.member
-        scoring_member = scoring_member[self._own]
-        is_scored = scoring_member >= 0
-        row = self._row.copy()
-        row[is_scored] = self.members[scoring_member[is_scored]]
+        scoring_row = self._scoring_rows()[self._own]
+        is_scored = scoring_row >= 0
+        row = np.where(is_scored, scoring_row, self._row)
         # A rank without rows may lack the fields as well.
         fields = {
             name: self._local(self.rows.fields.get(name, ids[..., None]), row, 1)
@@ -96,9 +99,8 @@ class MicrobatchLayout:
 
     def runs(self) -> Runs:
         """For the attention, in a pack."""
-        return Runs(
-            self._placement.segments, self._cp_places, group_rank(self.cp_group), self.device
-        )
+        segments, carried = self._placement.segments, self._placement.carried
+        return Runs(segments, self._cp_places, group_rank(self.cp_group), self.device, carried)
 
     @property
     def longest(self) -> int:
@@ -114,7 +116,7 @@ class MicrobatchLayout:
         value = self.rows.fields.get(name)
         if value is not None and self.rows.is_per_token(name):
             return self._local(value, self._row)
-        if not self.is_filler:
+        if len(self.members):
             return self.rows.take(name, self.members, self.rows.width, self.device)
         if len(self.rows):
             return self.rows.take(name, np.zeros(1, np.int64), self.rows.width, self.device)
@@ -133,7 +135,8 @@ class MicrobatchLayout:
     def gather(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """From this rank's [b, s, ...] to all of the microbatch's places, flat.
 
-        One collective under CP.
+        One collective under CP. The methods that take `flat` values want the carried places before
+        these.
         """
         cp_places = torch.as_tensor(self._cp_places, device=self.device)
         whole = gather_sequences(list(outputs.values()), cp_places, self.cp_group)
@@ -210,6 +213,18 @@ class MicrobatchLayout:
         places = np.concatenate([np.zeros(0, np.int64), *paths])
         return _ScoredTokens(member, column, places[path_starts[member] + column - self.rows.shift])
 
+    def _scoring_rows(self) -> np.ndarray:
+        """For each of the microbatch's own places, a row that scores it, or -1."""
+        scoring = np.full(self._placement.carried + self.size, -1)
+        scoring[self._scored.place] = self.members[self._scored.member]
+        scoring = scoring[self._placement.carried :]
+        if self.carry is not None and (piece := self.carry.piece) is not None:
+            rows, shift = self.carry.rows_of_piece, self.rows.shift
+            has = np.arange(piece.start, piece.stop) < self._work.common(rows, piece.row)[:, None]
+            scores = has & self.rows.host_mask[rows, piece.start + shift : piece.stop + shift]
+            scoring[: piece.length] = np.where(scores.any(0), rows[scores.argmax(0)], -1)
+        return scoring
+
     def _local(self, value: Tensor, row: np.ndarray, shift: int = 0, fill: int = 0) -> Tensor:
         """From [B, S, ...] to this rank's [b, s, ...], `shift` tokens ahead, with `fill` past each
         sequence's end.
@@ -226,7 +241,7 @@ class MicrobatchLayout:
 
     def _packed_seq_params(self) -> Any:
         """Megatron's description of a pack. It has none for a tree."""
-        if not self.packed or self._is_tree:
+        if not self.packed or self.is_tree:
             return None
         from megatron.core.packed_seq_params import PackedSeqParams
 

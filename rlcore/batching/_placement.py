@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from .._attention import Segment, separate_segments
 from ._cutting import round_up
+from ._passes import Carry, Prefix
 from ._plan import Alignment
 from ._work import Work
 
 # In a shorter chunk, a context-parallel rank would read all the keys for a few queries.
 _SHORTEST_CHUNK = 128
+_NO_PLACES = np.zeros(0, np.int64)
 
 
 class Placement(NamedTuple):
     # For each place:
-    member: np.ndarray  # a row that has it, as an index into the microbatch's members
+    row: np.ndarray  # a row that has it
     column: np.ndarray  # its position in that row
     padding: np.ndarray
 
-    paths: list[np.ndarray]  # for each member, the places of its computed positions
+    # For each member, the places of its positions. These, and the segments' contexts, count the
+    # carried places, which come before the microbatch's own.
+    paths: list[np.ndarray]
     segments: list[Segment]
     # The lengths of the parts that context parallelism splits, each on its own.
     stretches: np.ndarray
+    carried: int = 0  # the number of carried places
 
 
 def place_rows(work: Work, members: np.ndarray, alignment: Alignment, *, packed: bool) -> Placement:
@@ -48,48 +55,75 @@ def place_rows(work: Work, members: np.ndarray, alignment: Alignment, *, packed:
     paths = [np.zeros(0, np.int64)] * len(members)
     for index, start in zip(computed.tolist(), starts.tolist()):
         paths[index] = np.arange(start, start + lengths[index])
-    member = np.repeat(computed, spans) if len(computed) else np.zeros_like(column)
-    padding = column >= (lengths[member] if len(computed) else 0)
+    row = np.repeat(members[computed], spans) if len(computed) else np.zeros_like(column)
+    padding = column >= (work.lengths[row] if len(computed) else 0)
     # Padding counts as part of its sequence: under a causal mask it cannot reach the tokens before
     # it.
-    return Placement(member, column, padding, paths, separate_segments(spans.tolist()), spans)
+    return Placement(row, column, padding, paths, separate_segments(spans.tolist()), spans)
 
 
-def place_tree(work: Work, members: np.ndarray, alignment: Alignment) -> Placement:
-    """Depth first: each row adds the positions that no earlier one has.
+class _Addition(NamedTuple):
+    """The positions of a row that are neither carried nor in an earlier row of the microbatch."""
+
+    row: int
+    start: int
+    length: int
+
+
+def place_tree(
+    work: Work, members: np.ndarray, alignment: Alignment, carry: Carry | None = None
+) -> Placement:
+    """A carried piece first, if there is one, and then the rows depth first.
 
     Only the end of the pack is padded.
     """
     tree = work.tree(members.tolist())
-    if not tree.rows:
+    if carry is None and not tree.rows:
         return place_rows(work, members, alignment, packed=True)
-    indices = np.searchsorted(members, tree.rows)
-    own_lengths = work.lengths[tree.rows] - tree.shared
-    starts = np.cumsum(own_lengths) - own_lengths
+    carry = carry or Carry()
+    pieces = [*carry.reads, *filter(None, [carry.piece])]
+    first_place = dict(zip(pieces, np.cumsum([0, *(piece.length for piece in pieces)]).tolist()))
+    carried = end = sum(piece.length for piece in carry.reads)
 
-    paths = [np.zeros(0, np.int64)] * len(members)
+    @functools.cache
+    def places_of(prefix: Prefix | None) -> np.ndarray:
+        parts = [] if prefix is None else prefix.parts()
+        return np.concatenate([_NO_PLACES, *(first_place[x] + np.arange(n) for x, n in parts)])
+
+    additions: list[_Addition] = []
     segments: list[Segment] = []
-    path = paths[0]
-    for index, shared, start, own in zip(
-        indices.tolist(), tree.shared, starts.tolist(), own_lengths.tolist()
-    ):
-        path = paths[index] = np.concatenate([path[:shared], np.arange(start, start + own)])
-        # The row goes on where the last segment ends, as a next turn does.
-        if shared and path[shared - 1] == start - 1:
-            segments[-1] = Segment(segments[-1].length + own, path)
-        else:
-            segments.append(Segment(own, path))
 
-    tokens = int(own_lengths.sum())
-    places = np.arange(tokens + -tokens % alignment.total)
+    def add(row: int, before: np.ndarray, length: int) -> np.ndarray:
+        """Returns the path that has these places after those `before`."""
+        nonlocal end
+        path = np.concatenate([before, np.arange(end, end + length)])
+        # The row goes on where the last segment ends, as a next turn does.
+        if segments and len(before) and before[-1] == end - 1:
+            segments[-1] = Segment(segments[-1].length + length, path)
+        elif length:
+            segments.append(Segment(length, path))
+        additions.append(_Addition(row, len(before), length))
+        end += length
+        return path
+
+    if carry.piece is not None:
+        add(carry.piece.row, places_of(carry.piece.before), carry.piece.length)
+    paths = [_NO_PLACES] * len(members)
+    path = _NO_PLACES
+    for row, shared, index in zip(*tree, np.searchsorted(members, tree.rows).tolist()):
+        before = max(path[:shared], places_of(carry.prefixes.get(row)), key=len)
+        path = paths[index] = add(row, before, int(work.lengths[row]) - len(before))
+
+    rows, starts, lengths = np.array(additions, np.int64).T
+    tokens = end - carried
+    places = np.arange(max(1, math.ceil(tokens / alignment.total)) * alignment.total)
     if len(places) > tokens:
-        segments.append(Segment(len(places) - tokens, places[tokens:]))
-    member, column = np.zeros((2, len(places)), np.int64)
-    member[:tokens] = np.repeat(indices, own_lengths)
-    column[:tokens] = places[:tokens] - np.repeat(starts - tree.shared, own_lengths)
-    return Placement(
-        member, column, places >= tokens, paths, segments, _stretches(segments, alignment)
-    )
+        segments.append(Segment(len(places) - tokens, carried + places[tokens:]))
+    row_of_place, column = np.zeros((2, len(places)), np.int64)
+    row_of_place[:tokens] = np.repeat(rows, lengths)
+    column[:tokens] = places[:tokens] - np.repeat(np.cumsum(lengths) - lengths - starts, lengths)
+    stretches = _stretches(segments, alignment)
+    return Placement(row_of_place, column, places >= tokens, paths, segments, stretches, carried)
 
 
 def _stretches(segments: list[Segment], alignment: Alignment) -> np.ndarray:

@@ -47,9 +47,11 @@ class Planner:
         max_tokens: int | None = None,
         rows_per_group: int = 1,
         cuts: Sequence[int] | None = None,
+        why_not_carried: str | None = None,
     ) -> None:
         rows = len(work.lengths)
-        _check_arguments(rows, micro_batch_size, max_tokens, rows_per_group, cuts)
+        self._why_not_carried = why_not_carried
+        check_groups(rows, micro_batch_size, max_tokens, rows_per_group, cuts)
         self._work, self._alignment, self._max_tokens = work, alignment, max_tokens
         self._given: list[np.ndarray] | None = None
         if cuts is not None or max_tokens is None:
@@ -121,13 +123,16 @@ class Planner:
                 f"row {first} needs" if first == last else f"rows {first} to {last} together need"
             )
             padded = size + -size % self._alignment.total
-            raise ValueError(
+            problem = (
                 f"{which} {padded} tokens (computed, and padded), "
                 f"over max_tokens={self._max_tokens}"
             )
+            if self._why_not_carried:
+                problem += f", and cannot run as a chain of pieces: {self._why_not_carried}"
+            raise ValueError(problem)
 
 
-def _check_arguments(
+def check_groups(
     rows: int,
     micro_batch_size: int | None,
     max_tokens: int | None,

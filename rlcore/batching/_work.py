@@ -9,13 +9,14 @@ branch costs nothing.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from .._attention import common_length
 from .._hashing import row_checksums
 from ._route_field import route_checksums
 from ._rows import Rows
@@ -38,18 +39,21 @@ class _Forest:
     They are built once, and any subset of rows reads its own from them.
     """
 
-    def __init__(self, keys: np.ndarray, lengths: np.ndarray) -> None:
+    def __init__(self, tree: Tree, row_count: int) -> None:
+        self._shared_with_next = np.array(tree.shared[1:], np.int64)
+        self._order = np.array(tree.rows, np.int64)
+        self._index_of_row = np.zeros(row_count, np.int64)
+        self._index_of_row[self._order] = np.arange(len(self._order))
+
+    @staticmethod
+    def of_keys(keys: np.ndarray, lengths: np.ndarray) -> _Forest:
         """Entry j + 1 of a row of `keys` completes its position j."""
         # Sorting the rows as bytes brings those with a common prefix together.
         texts = [row[: length + 1].tobytes() for row, length in zip(keys, lengths.tolist())]
         order = sorted(np.flatnonzero(lengths).tolist(), key=texts.__getitem__)
         pairs = itertools.pairwise(keys[row, : lengths[row] + 1] for row in order)
-        self._shared_with_next = np.array(
-            [max(0, _common_length(*pair) - 1) for pair in pairs], np.int64
-        )
-        self._order = np.array(order, np.int64)
-        self._index_of_row = np.zeros(len(lengths), np.int64)
-        self._index_of_row[self._order] = np.arange(len(order))
+        shared = [max(0, common_length(*pair) - 1) for pair in pairs]
+        return _Forest(Tree(order, [0, *shared]), len(lengths))
 
     def tree(self, rows: list[int]) -> Tree:
         """Two rows have in common the least that any neighbours between them have."""
@@ -86,7 +90,7 @@ class Work:
         """
         lengths = Work.trimmed(rows).lengths
         if not len(rows):
-            return Work(lengths, _Forest(np.zeros((0, 1), np.int64), lengths))
+            return Work(lengths, _Forest.of_keys(np.zeros((0, 1), np.int64), lengths))
 
         tokens = rows.fields["input_ids"].cpu().numpy()
         if model_fields:
@@ -100,7 +104,7 @@ class Work:
                 tokens
                 + np.pad(route_checksums(rows.routes), ((0, 0), (1, 0)))[:, : tokens.shape[1]]
             )
-        work = Work(lengths, _Forest(tokens, lengths))
+        work = Work(lengths, _Forest.of_keys(tokens, lengths))
         if not target_fields or rows.per_sequence:
             return work
         # A target field enters a key only where it conflicts, so a turn that one row masks can
@@ -108,7 +112,7 @@ class Work:
         targets = _token_checksums(rows, target_fields)
         conflicts = _find_conflicts(work, targets, rows.host_mask)
         return (
-            Work(lengths, _Forest(tokens + targets * conflicts, lengths))
+            Work(lengths, _Forest.of_keys(tokens + targets * conflicts, lengths))
             if conflicts.any()
             else work
         )
@@ -120,17 +124,33 @@ class Work:
             return Tree(rows, [0] * len(rows))
         return self.forest.tree(rows)
 
-    def count(self, members: Iterable[int]) -> int:
-        """The positions that these rows take together."""
-        tree = self.tree(members)
-        return int(self.lengths[tree.rows].sum()) - sum(tree.shared)
+    def count(self, members: Iterable[int], carried: Mapping[int, int] | None = None) -> int:
+        """The positions that these rows take together, less the first `carried[row]` of each."""
+        rows, shared = self.tree(members)
+        if carried:
+            shared = [max(length, carried.get(row, 0)) for row, length in zip(rows, shared)]
+        return int(self.lengths[rows].sum()) - sum(shared)
 
+    def common(self, rows: np.ndarray, other: int) -> np.ndarray:
+        """How many positions each of `rows` has in common with the row `other`."""
+        tree = self.tree({*rows.tolist(), other})
+        middle, shared = tree.rows.index(other), np.array(tree.shared, np.int64)
+        earlier = np.minimum.accumulate(shared[middle:0:-1])[::-1]
+        later = np.minimum.accumulate(shared[middle + 1 :])
+        by_row = dict(zip(tree.rows, [*earlier.tolist(), self.lengths[other], *later.tolist()]))
+        return np.array([by_row.get(row, 0) for row in rows.tolist()], np.int64)
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    place = int(differs.argmax())
-    return place if differs[place] else length
+    def part(self, rows: np.ndarray, carried: np.ndarray | int = 0) -> Work:
+        """Of some rows, in rising order and numbered from 0, without their first `carried`
+        positions. Rows that share a later position must have the same ones carried.
+        """
+        lengths = self.lengths[rows] - carried
+        if self.forest is None:
+            return Work(lengths)
+        tree = self.tree(rows[lengths > 0].tolist())
+        order = np.searchsorted(rows, tree.rows)
+        shared = np.maximum(tree.shared - (self.lengths[rows] - lengths)[order], 0)
+        return Work(lengths, _Forest(Tree(order.tolist(), shared.tolist()), len(rows)))
 
 
 def _token_checksums(rows: Rows, names: Collection[str]) -> np.ndarray:

@@ -19,6 +19,7 @@ from ._processors import (
     ValueLossPostProcessor,
     ValuesPostProcessor,
 )
+from ._report import StepReport
 from ._schedule import megatron_forward_backward
 from ._totals import count_totals
 
@@ -39,6 +40,7 @@ __all__ = [
     "PostProcessor",
     "SequenceLossPostProcessor",
     "SequenceScorePostProcessor",
+    "StepReport",
     "TopkLogitsPostProcessor",
     "ValueLossPostProcessor",
     "ValuesPostProcessor",

@@ -6,14 +6,21 @@ from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from .._distributed import Settings, collectively, group_size
 from .._megatron import ModelView
 from .._megatron.step import experts_span_batches, microbatch_count, trainable_settings
-from ..batching import Alignment, MicrobatchLayout, Planner, Work, fingerprint, same_batch
+from ..batching import (
+    Alignment,
+    MicrobatchLayout,
+    PlannedMicrobatch,
+    StepPlanner,
+    TreeOptions,
+    Work,
+    fingerprint,
+    same_batch,
+)
 from ..losses import Totals
-from ._sharing import choose_work
+from ._sharing import choose_work, common_savings
 from ._totals import count_rows, sum_counts
 from ._validation import Arguments, Call, check_call
 
@@ -28,7 +35,12 @@ class Step:
     call: Call
     work: Work
     alignment: Alignment
-    microbatches: list[np.ndarray]  # the rows of each; all replicas have equally many
+    microbatches: list[PlannedMicrobatch]  # all replicas have equally many
+    without_graph: frozenset[int]  # the indices of those that need no backward through the layers
+    why_not_shared: str | None  # the model or the call rules it out
+    why_repeated: (
+        str | None
+    )  # the plan shares less than it might, if the rows have enough in common
     totals: Totals
     any_non_finite: bool  # on any replica
     # Those that a later chunk will need again.
@@ -39,14 +51,16 @@ class Step:
         first.
         """
         call, view = self.call, self.call.view
+        work, members, carry = self.microbatches[index]
         layout = self._layouts.pop(index, None) or MicrobatchLayout(
             call.rows,
-            self.work,
-            self.microbatches[index],
+            work,
+            members,
             packed=call.arguments.max_tokens is not None,
             alignment=self.alignment,
             cp_group=view.cp,
             device=view.device,
+            carry=carry,
         )
         if chunk is not view.chunks[-1]:
             self._layouts[index] = layout
@@ -64,17 +78,21 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
             ranks.compare(_replica_settings(call))
             ranks.compare(step_settings)
             ranks.compare({"batch": _fingerprint(call)}, rule=same_batch)
-            savings = ranks.gather(call.savings)
+            savings_by_rank = ranks.gather(call.savings)
             settings_by_rank = ranks.gather(step_settings)  # each stage has some of its own
         # So that every rank of a replica words a disagreement between replicas alike.
         replicas.speak_for(ranks)
 
         # 3. Each of them makes the same plan.
+        savings = common_savings(savings_by_rank)
         work = choose_work(call.rows, savings, call.traits, arguments.model_fields)
         alignment = _alignment(view)
-        planner = Planner(
+        planner = StepPlanner(
             work,
             alignment,
+            TreeOptions(
+                savings.costs, call.training, savings.why_not_carried, savings.attention_is_optional
+            ),
             micro_batch_size=arguments.micro_batch_size,
             max_tokens=arguments.max_tokens,
             rows_per_group=call.traits.rows_per_group,
@@ -84,19 +102,32 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
         # 4. The replicas compare their settings, and tell each other what they have to do.
         replicas.compare(dict(ChainMap(*settings_by_rank)))
         fewest = replicas.gather(planner.fewest)
+        first_passes = _first_passes(planner) if call.training else frozenset()
+        # Replicas that exchange tokens for their experts do so in backward too. So one can go
+        # without a graph only if all do.
+        in_step = replicas.gather(first_passes) if experts_span_batches(view) else [first_passes]
         counts = replicas.gather(count_rows(call.rows))
         non_finite = replicas.gather(bool(call.non_finite))
 
     # 5. All take the same number of microbatches, and divide by the same totals.
     lockstep = group_size(view.pp) > 1 or experts_span_batches(view)
+    microbatches = planner.cut(microbatch_count(view, max(fewest)), lockstep=lockstep)
     return Step(
         call=call,
         work=work,
         alignment=alignment,
-        microbatches=planner.cut(microbatch_count(view, max(fewest)), lockstep=lockstep),
+        microbatches=microbatches,
+        without_graph=frozenset.intersection(*in_step),
+        why_not_shared=savings.why_not_shared,
+        why_repeated=planner.why_repeated(microbatches),
         totals=arguments.totals or sum_counts(counts),
         any_non_finite=any(non_finite),
     )
+
+
+def _first_passes(planner: StepPlanner) -> frozenset[int]:
+    carries = enumerate(microbatch.carry for microbatch in planner.carried)
+    return frozenset(index for index, carry in carries if carry is not None and carry.keeps)
 
 
 def _alignment(view: ModelView) -> Alignment:
@@ -135,6 +166,7 @@ def _replica_settings(call: Call) -> Settings:
         "model_fields": sorted(arguments.model_fields),
         "routes": None if call.rows.routes is None else str(arguments.routes),
         "record_routes": arguments.record_routes,
+        "report": arguments.report,
         # These shape the head's collectives.
         "sampling": traits.sampling,
         "entropy": traits.entropy,

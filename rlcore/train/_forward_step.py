@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from .._megatron import unwrap
-from .._megatron.step import rotate_at_positions, runs_params
+from .._megatron.step import rotate_at_positions, runs_params, without_backward
 from ..batching import Microbatch, MicrobatchLayout, similar_lengths
 from ..losses import MissingScoresError
 from ._agreement import Step
+from ._carried import CarriedTensors, Joiner
 from ._forward import run_microbatch
 from ._moe import AuxiliaryLosses
 from ._outcome import Outcome
 from ._output import ModelOutput
+from ._report import MicrobatchSize
 from ._router_replay import Routing
 
 
@@ -30,6 +34,8 @@ class ForwardStep:
         call = step.call
         self.results: dict[str, Tensor] = {}
         self.outcome = Outcome(call.view, call.non_finite)
+        self.sizes: list[MicrobatchSize] = []
+        self._carried: dict[Any, CarriedTensors] = defaultdict(CarriedTensors)  # by chunk
         trains_experts = call.training and call.view.config.num_moe_experts
         self.auxiliary = AuxiliaryLosses(call.view) if trains_experts else None
         record = call.arguments.record_routes
@@ -41,8 +47,29 @@ class ForwardStep:
 
     def __call__(self, index: int, chunk: Any) -> Tensor:
         """Returns the activations, or on the last stage the loss."""
+        layout = self._step.layout(index, chunk)
+        if chunk is self._call.view.chunks[0]:
+            self.sizes.append(MicrobatchSize(layout.size, layout.token_count))
+        if index not in self._step.without_graph:
+            with record_function("rlcore.forward"):
+                return self._forward(layout, chunk)
+        with record_function("rlcore.first_pass"), torch.no_grad():
+            output = self._forward(layout, chunk)
+        return without_backward(unwrap(chunk), output)
+
+    def check_gradients_claimed(self) -> None:
+        """Call it after the schedule."""
+        for carried in self._carried.values():
+            for name in carried.unclaimed():
+                self.outcome.refuse(
+                    ValueError(
+                        f"{name!r} needs a gradient in some microbatches but not in others, so a "
+                        "carried prefix has lost its own; pass share_prefixes=False"
+                    )
+                )
+
+    def _forward(self, layout: MicrobatchLayout, chunk: Any) -> Tensor:
         step, call, auxiliary, routing = self._step, self._call, self.auxiliary, self.routing
-        layout = step.layout(index, chunk)
         microbatch = layout.microbatch(call.traits.target_fields)
         model_kwargs = {name: layout.model_field(name) for name in call.arguments.model_fields}
         if auxiliary is not None:
@@ -55,36 +82,60 @@ class ForwardStep:
             routes = routing.given(layout)
             routing.switch_to(routes)
 
-        with contextlib.ExitStack() as stack:
-            if call.savings.runs:
-                assert microbatch.position_ids is not None
-                plain = microbatch.packed_seq_params
-                model_kwargs["packed_seq_params"] = runs_params(
-                    layout.runs(), layout.longest, plain
-                )
-                stack.enter_context(rotate_at_positions(unwrap(chunk), microbatch.position_ids[0]))
-            output = run_microbatch(
-                call.view, chunk, microbatch, call.traits.fused_head, model_kwargs
-            )
+        joiner = None if layout.carry is None else self._carried[chunk].joiner(layout.carry)
+        output = self._run_model(layout, chunk, microbatch, model_kwargs, joiner)
         if routing is not None:
-            routing.note_choices(layout)
+            routing.note_choices(layout, joiner)
         if isinstance(output, ModelOutput):
-            output = self._finish(layout, microbatch, output)
+            with record_function("rlcore.post_processor"):
+                output = self._finish(layout, microbatch, output, joiner)
+        if joiner is not None:
+            with self._keeping_refusals():
+                joiner.end_forward()
         if auxiliary is not None and output.requires_grad:
             output.register_hook(lambda _: auxiliary.switch_to(weight))
         if routing is not None and output.requires_grad:
             output.register_hook(lambda _: routing.switch_to(routes))
         return output
 
+    def _run_model(
+        self,
+        layout: MicrobatchLayout,
+        chunk: Any,
+        microbatch: Microbatch,
+        model_kwargs: dict[str, Any],
+        joiner: Joiner | None,
+    ) -> Tensor | ModelOutput:
+        call, core = self._call, unwrap(chunk)
+        with contextlib.ExitStack() as stack:
+            if call.savings.runs and (layout.is_tree or not call.savings.attention_is_optional):
+                assert microbatch.position_ids is not None
+                model_kwargs["packed_seq_params"] = runs_params(
+                    layout.runs(),
+                    layout.longest,
+                    microbatch.packed_seq_params,
+                    None if joiner is None else joiner.join,
+                )
+                stack.enter_context(rotate_at_positions(core, microbatch.position_ids[0]))
+            if joiner is not None:  # a model that turns out to need its logits runs a second time
+                stack.enter_context(core.register_forward_pre_hook(lambda *_: joiner.restart()))
+            return run_microbatch(
+                call.view, chunk, microbatch, call.traits.fused_head, model_kwargs
+            )
+
     @contextlib.contextmanager
     def _keeping_refusals(self) -> Iterator[None]:
         try:
             yield
         except (TypeError, ValueError) as error:
-            self.outcome.refusal = self.outcome.refusal or error
+            self.outcome.refuse(error)
 
     def _finish(
-        self, layout: MicrobatchLayout, microbatch: Microbatch, output: ModelOutput
+        self,
+        layout: MicrobatchLayout,
+        microbatch: Microbatch,
+        output: ModelOutput,
+        joiner: Joiner | None,
     ) -> Tensor:
         """Stores the scores or takes the loss. Returns what Megatron is to differentiate."""
         call = self._call
@@ -92,7 +143,8 @@ class ForwardStep:
         outputs = None
         with self._keeping_refusals():
             _check_outputs(own_outputs, microbatch)
-            outputs = layout.gather(own_outputs)
+            gathered = layout.gather(own_outputs)
+            outputs = gathered if joiner is None else joiner.join_all(gathered)
         if outputs is None:  # the earlier stages still wait for a gradient
             return output.logits[:0].sum().float()
 
@@ -106,7 +158,7 @@ class ForwardStep:
                 self.outcome.watch(name, value)
         if call.traits.loss is None:
             layout.write(outputs, self.results)
-        elif not layout.is_filler:
+        elif len(layout.members):
             for which in similar_lengths(
                 call.rows.lengths[layout.members], call.traits.rows_per_group
             ):
@@ -124,10 +176,12 @@ class ForwardStep:
         try:
             result = call.traits.loss(sequences | {"mask": mask}, batch, self._step.totals)
         except MissingScoresError as error:
-            self.outcome.refusal = self.outcome.refusal or ValueError(str(error))
+            self.outcome.refuse(ValueError(str(error)))
             return 0.0
         with self._keeping_refusals():
             loss, metrics = _check_result(result)
+            if call.arguments.report and "report" in metrics:
+                raise ValueError("report=True would replace the loss's metric 'report'; rename it")
             self.outcome.metrics.add({**metrics, "loss": loss})
             return loss
         return 0.0

@@ -33,16 +33,20 @@ class _LossReport(NamedTuple):
 class Outcome:
     """What a rank collects during the schedule.
 
-    Other ranks wait for it there. So what it has to refuse it keeps in `refusal`, and it goes on
+    Other ranks wait for it there. So what it has to refuse it keeps for later, and it goes on
     with a loss of zero.
     """
 
     def __init__(self, view: ModelView, non_finite: str | None) -> None:
         self._view, self._non_finite = view, non_finite
         self.metrics = MetricLog()
-        self.refusal: Exception | None = None
+        self._refusal: Exception | None = None
         self._gradients: list[Tensor] = []
         self._output_norms: dict[str, Any] = {}  # squared, by name
+
+    def refuse(self, error: Exception) -> None:
+        """The first refusal counts."""
+        self._refusal = self._refusal or error
 
     def watch(self, name: str, output: Tensor) -> None:
         """Takes note of an output that a loss of the user's reads, and of the gradient it sends."""
@@ -67,8 +71,8 @@ class Outcome:
             # Each TP and CP rank takes the whole loss, and differentiates it for its part of the
             # model or the tokens.
             with collectively([view.tp, view.cp]) as ranks:
-                if self.refusal is not None:
-                    raise self.refusal
+                if self._refusal is not None:
+                    raise self._refusal
                 metrics, gradient = self.metrics.own(view.device), self._gradient()
                 loss = sum(entry.value for entry in metrics if entry.name == "loss")
                 if self._non_finite and not math.isfinite(loss + gradient.norm):

@@ -16,6 +16,7 @@ from .._megatron import ModelView
 from .._megatron.step import Steering, moe_layer_numbers, steer_routers
 from .._memory import as_bytes
 from ..batching import ROUTE_DTYPE, MicrobatchLayout, Rows
+from ._carried import Joiner
 
 
 class Routing:
@@ -54,7 +55,7 @@ class Routing:
         for layer, steering in self._steerings.items():
             steering.given, steering.chosen = given.get(layer), None
 
-    def note_choices(self, layout: MicrobatchLayout) -> None:
+    def note_choices(self, layout: MicrobatchLayout, joiner: Joiner | None) -> None:
         """Call it after a chunk's forward. A collective over SP and CP."""
         chosen = {
             layer: one.chosen for layer, one in self._steerings.items() if one.chosen is not None
@@ -68,6 +69,10 @@ class Routing:
         routes = layout.gather({"routes": routes.unflatten(0, (width, height)).transpose(0, 1)})[
             "routes"
         ]
+        if joiner is not None:
+            routes = joiner.join(("recorded", "routes"), routes)
+        if not len(layout.members):
+            return
         rows, columns, routes = layout.by_token(routes)
         for layer, of_layer in zip(chosen, routes.unbind(1)):
             self._recorded[layer][rows, columns] = of_layer

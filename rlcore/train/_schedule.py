@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.profiler import record_function
 
 from .._distributed import group_size
 from .._entry import entry_point
@@ -21,10 +22,11 @@ from .._megatron.step import (
 from ..batching import Batch
 from ..losses import Totals
 from ..parallel import broadcast_tensors_from_last_stage
-from ._agreement import agree_on_step
+from ._agreement import Step, agree_on_step
 from ._forward_step import ForwardStep
 from ._processors import PostProcessor
-from ._validation import DEFAULT_ROUTES, Arguments
+from ._report import log_missed_sharing, make_report
+from ._validation import DEFAULT_ROUTES, Arguments, Call
 
 
 @entry_point
@@ -45,6 +47,7 @@ def megatron_forward_backward(
     broadcast_results: bool = True,
     vocab_size: int | None = None,
     pg_collection: Any = None,
+    report: bool = False,
 ) -> dict[str, Any]:
     """`get_forward_backward_func()(...)`, with a result that does not depend on the parallel
     layout.
@@ -54,9 +57,11 @@ def megatron_forward_backward(
     per-row field. `micro_batch_size` cuts it into padded microbatches (one row each by default) and
     `max_tokens` into packed ones. A list of batches is taken as ready-cut.
 
-    Packs compute a prefix that rows have in common once, wherever that is exact and the model has
-    rlcore's attention. `share_prefixes=True` also takes over Transformer Engine's or Megatron's
-    attention, and raises where sharing cannot be exact. False never shares.
+    Packs compute a prefix that rows have in common once, wherever that is exact and pays. If its
+    rows fill several microbatches, the prefix is carried from one to the next, and a row longer
+    than `max_tokens` runs as a chain of pieces. `share_prefixes=True` always uses rlcore's
+    attention, and raises where sharing cannot be exact. False never shares. `report=True` adds
+    "report" to the result, a `StepReport` of what this replica computed.
 
     `routes` names a field [B, S, layers, k] of the experts that each token must go to, where -1
     routes as usual. By default, "routed_experts" is replayed if the batch has it. `record_routes`
@@ -85,10 +90,12 @@ def megatron_forward_backward(
         broadcast_results=broadcast_results,
         routes=routes,
         record_routes=record_routes,
+        report=report,
     )
 
     # 1. All ranks check their input, and agree on the totals and on the number of microbatches.
-    step = agree_on_step(view, arguments)
+    with record_function("rlcore.plan"):
+        step = agree_on_step(view, arguments)
     call = step.call
 
     # 2. Megatron's schedule takes each microbatch through the stages. The last one scores it, or
@@ -96,16 +103,36 @@ def megatron_forward_backward(
     #    have to be taken back.
     restore_gradients = snapshot_gradients(view) if call.training and step.any_non_finite else None
     forward = ForwardStep(step)
+    with record_function("rlcore.schedule"):
+        _run(step, forward)
+
+    # 3. The metrics go to all ranks, or the scores to all stages.
+    with record_function("rlcore.results"):
+        try:
+            metrics = {"loss": 0.0} | forward.outcome.agree()
+        except ValueError:
+            if restore_gradients is not None:
+                restore_gradients()
+            raise
+        results = _results(call, forward, metrics)
+    log_missed_sharing(step, forward.sizes)
+    if report:
+        results["report"] = make_report(step, forward.sizes)
+    return results
+
+
+def _run(step: Step, forward: ForwardStep) -> None:
+    call, view = step.call, step.call.view
     with contextlib.ExitStack() as stack:
         settings = {}
         if call.training:
             stack.enter_context(torch.enable_grad())
             settings = stack.enter_context(
-                accumulating(view, sync_grads, call.holds_reduced_gradients)
+                accumulating(view, call.arguments.sync_grads, call.holds_reduced_gradients)
             )
         else:
             stack.enter_context(scoring(view))
-        if share_prefixes:
+        if call.savings.runs:
             stack.enter_context(take_over_attention(view))
         if forward.auxiliary is not None:
             stack.enter_context(forward.auxiliary.active())
@@ -114,26 +141,23 @@ def megatron_forward_backward(
         run_schedule(
             view, forward, len(step.microbatches), training=call.training, settings=settings
         )
+    forward.check_gradients_claimed()
 
-    # 3. The metrics go to all ranks, or the scores to all stages.
-    try:
-        metrics = {"loss": 0.0} | forward.outcome.agree()
-    except ValueError:
-        if restore_gradients is not None:
-            restore_gradients()
-        raise
+
+def _results(call: Call, forward: ForwardStep, metrics: dict[str, float]) -> dict[str, Any]:
+    view, broadcast = call.view, call.arguments.broadcast_results
     results: dict[str, Any] = forward.results
     if call.traits.loss is not None:
         results = metrics if forward.auxiliary is None else metrics | forward.auxiliary.metrics()
-    elif broadcast_results and group_size(view.pp) > 1:
+    elif broadcast and group_size(view.pp) > 1:
         scores = broadcast_tensors_from_last_stage(forward.results, group=view.pp)
         results = {
             name: value.to(call.rows.mask.device)
             for name, value in scores.items()
             if value is not None
         }
-    if record_routes and forward.routing is not None:
+    if call.arguments.record_routes and forward.routing is not None:
         recorded = forward.routing.recorded()
-        if broadcast_results or view.is_last_stage or call.traits.loss is not None:
+        if broadcast or view.is_last_stage or call.traits.loss is not None:
             results["routed_experts"] = recorded
     return results

@@ -5,14 +5,22 @@ Each `_why` function gives the reason why a saving would not be exact, or None.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from .._distributed import group_size
 from .._megatron import ModelView, wrappers
-from .._megatron.step import CausalAttention, check_attention_settings, is_self_attention
-from ..batching import Rows, Work
+from .._megatron.step import (
+    CausalAttention,
+    check_attention_settings,
+    forward_code,
+    is_self_attention,
+)
+from ..batching import CostModel, Rows, Work
+from ._costs import estimate_costs
 from ._traits import ProcessorTraits
 
 _KNOWN_CODE = ("megatron.", "transformer_engine.", "torch.", "rlcore.")
@@ -26,6 +34,14 @@ _TIED_TO_THE_KERNEL = (
     "fp8_multi_head_attention",
 )
 _AUXILIARY_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
+_AGAINST_CARRYING = {
+    "fp8": "a prefix's two passes would be scaled differently",
+    "fp4": "a prefix's two passes would be scaled differently",
+    "cuda_graph_impl": "a captured layer cannot keep or read keys",
+    "cpu_offloading": "each forward needs a backward through the layers",
+    "fine_grained_activation_offloading": "each forward needs a backward through the layers",
+    "defer_embedding_wgrad_compute": "each forward needs a backward through the head",
+}
 
 
 class Savings(NamedTuple):
@@ -33,7 +49,11 @@ class Savings(NamedTuple):
 
     runs: bool = False  # its attention can be told the runs of a pack
     trimming: bool = False  # tokens after a row's last scored one can be dropped
-    sharing: bool = False
+    why_not_shared: str | None = None
+    why_not_carried: str | None = None  # whenever nothing is shared too
+    # Whether it has Transformer Engine's attention, which is taken over only where that pays.
+    attention_is_optional: bool = False
+    costs: CostModel = CostModel(0, 0, 0)
 
 
 def allowed_savings(
@@ -43,46 +63,74 @@ def allowed_savings(
     model_fields: Sequence[str],
     *,
     share_prefixes: bool | None,
-    packed: bool,
+    max_tokens: int | None,
     training: bool,
 ) -> Savings:
     if share_prefixes is not None and not isinstance(share_prefixes, bool):
         raise TypeError(f"share_prefixes must be None, True or False, not {share_prefixes!r}")
-    if not packed:
+    if max_tokens is None:
         if share_prefixes:
             raise ValueError(
                 "share_prefixes=True needs max_tokens, since only packs share prefixes"
             )
-        return Savings()
+        reason = "only packs share prefixes, and the call has no max_tokens"
+        return Savings(why_not_shared=reason, why_not_carried=reason)
 
     # With True, the caller vouches for a forward of their own.
     needs_plain_packs = _why_fields_need_rows(rows, model_fields)
     if not share_prefixes:
         needs_plain_packs = needs_plain_packs or _why_code_is_unknown(view)
-    no_runs = needs_plain_packs or _why_attention_takes_no_runs(
-        view, take_over=bool(share_prefixes)
-    )
+    no_runs = needs_plain_packs or _why_attention_takes_no_runs(view)
     no_trimming = needs_plain_packs or _why_tokens_interact(view, training=training)
     if not traits.share_prefixes:
         no_trimming = no_trimming or f"{traits.name} does not declare share_prefixes = True"
     no_sharing = no_runs or no_trimming or _why_tokens_are_random(view, training=training)
     if share_prefixes and no_sharing:
         raise ValueError(f"share_prefixes=True cannot be exact: {no_sharing}")
+    if share_prefixes is False:
+        no_sharing = "the call has share_prefixes=False"
+
+    # The model's own attention is replaced only in order to share.
+    has_own_attention = not no_runs and not all(
+        isinstance(layer.self_attention.core_attention, CausalAttention) for layer in view.layers()
+    )
+    if has_own_attention and not share_prefixes:
+        no_runs = no_sharing = no_sharing or _why_taking_over_needs_true(view)
+    cannot_pack = view.has_module("DotProductAttention")
+    if cannot_pack and no_runs:
+        raise ValueError(
+            "max_tokens packs rows, which DotProductAttention cannot take, and rlcore cannot "
+            f"replace it: {no_runs}; build with rlcore.layer_spec or TE"
+        )
+    if no_sharing:
+        return Savings(not no_runs, not no_trimming, no_sharing, no_sharing)
     return Savings(
-        runs=not no_runs,
-        trimming=not no_trimming,
-        sharing=not no_sharing and share_prefixes is not False,
+        runs=True,
+        trimming=True,
+        why_not_carried=_why_not_carried(view),
+        attention_is_optional=has_own_attention and not share_prefixes and not cannot_pack,
+        costs=estimate_costs(view, traits, max_tokens, training=training),
+    )
+
+
+def common_savings(replica: Sequence[Savings]) -> Savings:
+    """What all ranks of a replica allow."""
+    return Savings(
+        runs=all(rank.runs for rank in replica),
+        trimming=all(rank.trimming for rank in replica),
+        why_not_shared=next(filter(None, (rank.why_not_shared for rank in replica)), None),
+        why_not_carried=next(filter(None, (rank.why_not_carried for rank in replica)), None),
+        attention_is_optional=any(rank.attention_is_optional for rank in replica),
+        costs=CostModel(*map(max, zip(*(rank.costs for rank in replica)))),
     )
 
 
 def choose_work(
-    rows: Rows, replica: Iterable[Savings], traits: ProcessorTraits, model_fields: Sequence[str]
+    rows: Rows, savings: Savings, traits: ProcessorTraits, model_fields: Sequence[str]
 ) -> Work:
-    """The least that all ranks of a replica allow."""
-    allowed = Savings(*map(all, zip(*replica)))
-    if allowed.sharing:
+    if savings.why_not_shared is None:
         return Work.shared(rows, model_fields, traits.target_fields)
-    return Work.trimmed(rows) if allowed.trimming else Work.whole(rows)
+    return Work.trimmed(rows) if savings.trimming else Work.whole(rows)
 
 
 def _why_fields_need_rows(rows: Rows, model_fields: Sequence[str]) -> str | None:
@@ -159,10 +207,8 @@ def _why_tokens_are_random(view: ModelView, *, training: bool) -> str | None:
     return None
 
 
-def _why_attention_takes_no_runs(view: ModelView, *, take_over: bool) -> str | None:
-    """With `take_over`, Megatron's and Transformer Engine's attention would be replaced by
-    rlcore's.
-    """
+def _why_attention_takes_no_runs(view: ModelView) -> str | None:
+    """Megatron's and Transformer Engine's attention count as replaced by rlcore's."""
     try:
         check_attention_settings(view.config)
     except ValueError as error:
@@ -178,12 +224,39 @@ def _why_attention_takes_no_runs(view: ModelView, *, take_over: bool) -> str | N
             return f"rlcore does not know the attention layer {type(attention).__name__}"
         if isinstance(kernel, CausalAttention):
             continue
-        if not take_over or type(kernel).__name__ not in _REPLACEABLE_ATTENTIONS:
+        if type(kernel).__name__ not in _REPLACEABLE_ATTENTIONS:
             return f"the model's attention is {type(kernel).__name__}"
         if setting := next(
             (name for name in _TIED_TO_THE_KERNEL if getattr(view.config, name, None)), None
         ):
             return f"{setting} needs the model's own attention"
+    return None
+
+
+def _why_taking_over_needs_true(view: ModelView) -> str | None:
+    """These would still be exact, as far as rlcore can tell, but the caller has to decide."""
+    remedy = "share_prefixes=True would take the attention over all the same"
+    if group_size(view.cp) > 1:
+        return f"under context parallelism, rlcore's attention gathers all keys; {remedy}"
+    for module in view.modules():
+        if not all(map(_is_known, forward_code(module))):
+            name = type(module).__name__
+            return f"a hook or a forward on {name} may expect Megatron's own packs; {remedy}"
+    return None
+
+
+def _is_known(code: Any) -> bool:
+    while isinstance(code, functools.partial):
+        code = code.func
+    return str(getattr(code, "__module__", "")).startswith(_KNOWN_CODE)
+
+
+def _why_not_carried(view: ModelView) -> str | None:
+    for name, effect in _AGAINST_CARRYING.items():
+        if getattr(view.config, name, None) not in (None, False, "none"):
+            return f"under {name}, {effect}"
+    if any("FullySharded" in type(chunk).__name__ for chunk in view.chunks):
+        return "FSDP expects a backward through the layers after each forward"
     return None
 
 

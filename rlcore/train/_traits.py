@@ -28,6 +28,7 @@ class ProcessorTraits:
     loss_name: str | None
     reads_any_field: bool  # its loss is the user's own code
     fused_head: bool
+    cache_bytes: int  # of logits that the head may keep for its backward
     share_prefixes: bool  # each output depends only on its own position
     target_fields: Collection[str]
     support: str | None  # the field of kept sets, which is one of `target_fields`
@@ -61,6 +62,7 @@ def read_processor(processor: Any) -> ProcessorTraits:
         ),
         reads_any_field=_has_users_loss(processor),
         fused_head=bool(getattr(processor, "fused_head", False)),
+        cache_bytes=if_instance(getattr(processor, "cache_bytes", None), int) or 0,
         target_fields=target_fields if support is None else (*target_fields, support),
         support=support,
         needs_value_head=getattr(processor, "_needs_value_head", None),

@@ -57,6 +57,7 @@ class Arguments:
     broadcast_results: bool
     routes: str | None = DEFAULT_ROUTES
     record_routes: bool = False
+    report: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
     check_int("max_tokens", arguments.max_tokens, optional=True)
     check_int("rows_per_group", traits.rows_per_group)
     check_type("totals", arguments.totals, Totals, optional=True)
+    check_type("report", arguments.report, bool)
     if isinstance(arguments.model_fields, str):
         raise TypeError(
             f"model_fields must be a list of names, such as [{arguments.model_fields!r}]"
@@ -96,10 +98,7 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
         )
     if training and view.weights.adapters_off:
         raise RuntimeError("a model cannot train inside without_lora; only score or generate there")
-    packed = arguments.max_tokens is not None
-    check_settings(
-        view, packed=packed, training=training, take_over_attention=arguments.share_prefixes is True
-    )
+    check_settings(view, packed=arguments.max_tokens is not None, training=training)
     holds_reduced = training and holds_reduced_gradients(view)
     if training:
         check_reducible(view, arguments.sync_grads, holds_reduced)
@@ -124,7 +123,7 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
         traits,
         arguments.model_fields,
         share_prefixes=arguments.share_prefixes,
-        packed=packed,
+        max_tokens=arguments.max_tokens,
         training=training,
     )
     return Call(view, arguments, traits, training, holds_reduced, rows, non_finite, savings)

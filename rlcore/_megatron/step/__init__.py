@@ -3,6 +3,7 @@
 from ._attention import (
     CausalAttention,
     check_attention_settings,
+    forward_code,
     is_self_attention,
     rotate_at_positions,
     runs_params,
@@ -51,5 +52,5 @@ from ._optimizer import (
     step_if_finite,
     torch_optimizers,
 )
-from ._schedule import microbatch_count, run_schedule
+from ._schedule import microbatch_count, run_schedule, without_backward
 from ._settings import check_model_fields, check_settings, experts_span_batches

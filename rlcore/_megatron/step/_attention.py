@@ -7,7 +7,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -90,6 +90,8 @@ class CausalAttention(nn.Module):
         key, value = gather_sequences(
             [key, value], runs.cp_places, self._cp_group, dim=0, sum_grads=True
         )
+        if join := getattr(packed_seq_params, "join_carried", None):
+            key, value = join((self, "key"), key), join((self, "value"), value)
         dropout = self.config.attention_dropout if self.training else 0.0
         with _dropout_generator() if dropout else contextlib.nullcontext():
             return attend(
@@ -148,13 +150,19 @@ def _dropout_generator() -> contextlib.AbstractContextManager[Any]:
 
 
 @patch
-def runs_params(runs: Runs, longest: int, plain: Any) -> Any:
+def runs_params(
+    runs: Runs,
+    longest: int,
+    plain: Any,
+    join_carried: Callable[[Hashable, Tensor], Tensor] | None = None,
+) -> Any:
     """Megatron hands `packed_seq_params` to the attention, also through recomputation, so it can
     carry the runs.
 
     As "sbhd", the pack counts as one sequence, and is spared a RoPE that loops over sequences and
     waits for the device in every layer. All positions are below `longest`. `plain` is Megatron's
     description of the pack, if it is no tree; hooks can still read its `cu_seqlens`.
+    `join_carried` puts the carried keys or values of that name before the pack's own.
     """
     from megatron.core.packed_seq_params import PackedSeqParams
 
@@ -162,7 +170,7 @@ def runs_params(runs: Runs, longest: int, plain: Any) -> Any:
     params = dataclasses.replace(
         plain, qkv_format="sbhd", max_seqlen_q=longest, max_seqlen_kv=longest
     )
-    params.runs = runs
+    params.runs, params.join_carried = runs, join_carried
     return params
 
 
@@ -192,20 +200,36 @@ def rotate_at_positions(core: Any, positions: Tensor) -> contextlib.AbstractCont
 def take_over_attention(view: ModelView) -> Iterator[None]:
     """Neither Megatron's attention nor Transformer Engine's can let runs share keys.
 
-    This lasts through backward.
+    This lasts through backward. A pass without `runs_params` still gets the model's own attention.
     """
     with contextlib.ExitStack() as stack:
         for layer in view.layers():
             foreign = layer.self_attention.core_attention
             if not isinstance(foreign, CausalAttention):
-                number, scale = layer.layer_number, view.config.softmax_scale
+                config, number = foreign.config, layer.layer_number
                 own = CausalAttention(
-                    view.config, layer_number=number, softmax_scale=scale, pg_collection=view.groups
+                    config,
+                    layer_number=number,
+                    softmax_scale=config.softmax_scale,
+                    pg_collection=view.groups,
                 )
                 if sinks_of(own) is not None:
                     own.softmax_offset = foreign.softmax_offset
-                stack.enter_context(override(foreign, forward=own.train(foreign.training).forward))
+                forward = functools.partial(_attend, own.train(foreign.training), foreign.forward)
+                stack.enter_context(override(foreign, forward=forward))
         yield
+
+
+def _attend(
+    own: CausalAttention, foreign: Callable[..., Tensor], *args: Any, **options: Any
+) -> Tensor:
+    has_runs = hasattr(options.get("packed_seq_params"), "runs")
+    return (own.forward if has_runs else foreign)(*args, **options)
+
+
+def forward_code(module: nn.Module) -> list[Callable[..., Any]]:
+    """All that a call of the module runs."""
+    return [*module._forward_pre_hooks.values(), module.forward, *module._forward_hooks.values()]
 
 
 def is_self_attention(attention: Any) -> bool:

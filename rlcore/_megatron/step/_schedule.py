@@ -85,6 +85,17 @@ def run_schedule(
         )
 
 
+@patch
+def without_backward(core: Any, output: Tensor) -> Tensor:
+    """For an `output` that has no graph. The schedule runs a backward all the same, and the stage
+    before waits for the gradient of what it has sent, which this makes zero.
+    """
+    received = core.decoder.input_tensor
+    if core.pre_process:
+        received = output.new_zeros(0, requires_grad=True)
+    return output + received[:0].sum()
+
+
 def _forward_step(
     forward: Callable[[int, Any], Tensor], scale: int, indices: Iterator[int], chunk: Any, *_: Any
 ) -> tuple[Tensor, Any]:

@@ -27,9 +27,7 @@ def check_experts_take_ragged_input(view: ModelView) -> None:
         )
 
 
-def check_settings(
-    view: ModelView, *, packed: bool, training: bool, take_over_attention: bool
-) -> None:
+def check_settings(view: ModelView, *, packed: bool, training: bool) -> None:
     config = view.config
     if view.dp is None:
         raise ValueError(
@@ -44,9 +42,6 @@ def check_settings(
     for name in ("mtp_num_layers", "overlap_moe_expert_parallel_comm", "hybrid_context_parallel"):
         if getattr(config, name, None):
             raise ValueError(f"rlcore does not support Megatron's {name}; turn it off")
-    if packed and not take_over_attention and view.has_module("DotProductAttention"):
-        remedy = "build with rlcore.layer_spec or TE, or pass share_prefixes=True"
-        raise ValueError(f"max_tokens packs rows, which DotProductAttention cannot take; {remedy}")
     check_experts_take_ragged_input(view)
     if training and config.num_moe_experts:
         _check_expert_training(view, packed)

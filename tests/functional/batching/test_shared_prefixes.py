@@ -324,7 +324,7 @@ pipeline = Checks()
 
 @pipeline.add
 def ranks_and_microbatches_are_level(model):
-    assert count(model, trees.groups(1, 12, 41, 10), max_tokens=96) == [(40 + 4 * 10) // 2] * 3
+    assert count(model, trees.groups(1, 12, 5, 10), max_tokens=60) == [(4 + 4 * 10) // 2] * 3
 
 
 @pipeline.add

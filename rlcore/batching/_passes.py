@@ -1,0 +1,164 @@
+"""The passes of carried prefixes, in the order in which the schedule takes them.
+
+A carried piece has a first pass before the microbatches that read it, which keeps its keys, values
+and outputs. In training it has a second pass after them, which takes the gradient that they left.
+Each pipeline stage runs its backwards in the order of its forwards, so order alone makes this work.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ._work import Work
+
+NO_ROWS = np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CarriedPiece:
+    """Positions that are computed in one microbatch, and read in others."""
+
+    row: int  # one that has them
+    before: Prefix | None  # the positions that they follow
+    length: int
+
+    @property
+    def start(self) -> int:
+        return 0 if self.before is None else self.before.length
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
+class Prefix(NamedTuple):
+    """The first `length` positions of the chain of pieces that ends in `piece`."""
+
+    piece: CarriedPiece
+    length: int
+
+    def parts(self) -> list[tuple[CarriedPiece, int]]:
+        """Its pieces in order, each with the number of its positions that belong to the prefix."""
+        found, prefix, length = [], self, self.length
+        while True:
+            piece = prefix.piece
+            if length > piece.start:
+                found.append((piece, length - piece.start))
+            if piece.before is None:
+                return found[::-1]
+            prefix, length = piece.before, min(length, piece.start)
+
+
+class Tails(NamedTuple):
+    """Rows that end in one microbatch. It computes what follows their carried prefixes."""
+
+    members: np.ndarray
+    prefixes: Mapping[int, Prefix]  # by row; a row may have none
+    size: int  # the computed positions
+
+
+@dataclass(frozen=True)
+class Carry:
+    """What a microbatch has to do with carried pieces."""
+
+    prefixes: Mapping[int, Prefix] = field(default_factory=dict)  # of its members
+    reads: Sequence[CarriedPiece] = ()  # these lie before its own places, in this order
+    last_reads: Sequence[CarriedPiece] = ()  # no later microbatch reads these
+    piece: CarriedPiece | None = None  # it computes this one, in its first places
+    # The rows whose masks say which positions of that piece are scored.
+    rows_of_piece: np.ndarray = field(default_factory=lambda: NO_ROWS)
+    keeps: bool = False  # whether later microbatches read that piece
+
+
+class PlannedMicrobatch(NamedTuple):
+    work: Work  # with a forest, the microbatch is a tree
+    members: np.ndarray  # the rows that end in it, and whose loss it takes
+    carry: Carry | None = None
+
+
+def order_passes(
+    work: Work, tails: Sequence[Tails], room: Callable[[int], int], *, training: bool
+) -> list[PlannedMicrobatch]:
+    """Puts the pieces' passes around the microbatches that read them.
+
+    `room(held)` is the size of a microbatch beside that many carried positions. Where there is
+    room, a piece's second pass shares a microbatch with its last reader. In scoring, its only pass
+    shares one with its first.
+    """
+    pieces_of = [_pieces(each.prefixes.values()) for each in tails]
+    readers: dict[CarriedPiece, list[int]] = defaultdict(list)
+    for index, pieces in enumerate(pieces_of):
+        for piece in pieces:
+            readers[piece].append(index)
+    rows_of_piece = {
+        piece: np.concatenate([tails[index].members for index in indices])
+        for piece, indices in readers.items()
+    }
+
+    def alone(piece: CarriedPiece, *, keeps: bool) -> PlannedMicrobatch:
+        reads = _pieces([piece.before])
+        carry = Carry(reads=reads, piece=piece, rows_of_piece=rows_of_piece[piece], keeps=keeps)
+        return PlannedMicrobatch(work, NO_ROWS, carry)
+
+    passes = []
+    for index, (each, pieces) in enumerate(zip(tails, pieces_of)):
+        starting = [piece for piece in pieces if readers[piece][0] == index]
+        ending = [piece for piece in pieces if training and readers[piece][-1] == index]
+        carry = Carry(each.prefixes, pieces)
+        if candidates := ending if training else starting:
+            last = candidates[-1]
+            if not each.size or last.length + each.size <= room(sum(x.length for x in pieces)):
+                starting, ending, reads = (
+                    [piece for piece in some if piece is not last]
+                    for some in (starting, ending, pieces)
+                )
+                keeps = readers[last][-1] > index
+                carry = Carry(each.prefixes, reads, (), last, rows_of_piece[last], keeps)
+        passes += [alone(piece, keeps=True) for piece in starting]
+        passes.append(PlannedMicrobatch(work, each.members, carry))
+        passes += [alone(piece, keeps=False) for piece in reversed(ending)]
+    return list(_with_last_reads(passes))[::-1]
+
+
+def most_carried(microbatches: Iterable[PlannedMicrobatch], *, training: bool) -> int:
+    """The most positions that are held at once, if each microbatch ends before the next starts.
+
+    In training, a piece's gradient is held until its second pass.
+    """
+    held: set[CarriedPiece] = set()
+    most = 0
+    for _, _, carry in microbatches:
+        if carry is None:
+            continue
+        if carry.piece is not None and carry.keeps:
+            held.add(carry.piece)
+        most = max(most, sum(piece.length for piece in held))
+        if not training:
+            held.difference_update(carry.last_reads)
+        elif carry.piece is not None and not carry.keeps:
+            held.discard(carry.piece)
+    return most
+
+
+def _pieces(prefixes: Iterable[Prefix | None]) -> list[CarriedPiece]:
+    """Each piece once, and after those that it follows."""
+    distinct = dict.fromkeys(filter(None, prefixes))
+    return list(dict.fromkeys(piece for prefix in distinct for piece, _ in prefix.parts()))
+
+
+def _with_last_reads(passes: list[PlannedMicrobatch]) -> Iterator[PlannedMicrobatch]:
+    """Goes from the last to the first."""
+    read_later: set[CarriedPiece] = set()
+    for microbatch in reversed(passes):
+        assert microbatch.carry is not None
+        last_reads = [piece for piece in microbatch.carry.reads if piece not in read_later]
+        read_later.update(last_reads)
+        yield microbatch._replace(
+            carry=dataclasses.replace(microbatch.carry, last_reads=last_reads)
+        )

@@ -1,0 +1,70 @@
+"""Fills in the planner's cost model from a model's sizes. docs/prefixes.md explains it."""
+
+from __future__ import annotations
+
+from .._distributed import group_size
+from .._megatron import ModelView
+from .._megatron.step import cache_entries_per_token
+from ..batching import CostModel
+from ._traits import ProcessorTraits
+
+# What a microbatch costs however small it is, in tokens: it reads the weights, adds to their
+# gradients and, on a GPU, waits for its launches.
+_MICROBATCH_ON_CPU = 32
+_MICROBATCH_ON_GPU = 512
+# Attention gets fewer operations a second out of a GPU than a linear layer does.
+_ATTENTION_INEFFICIENCY = 1.5
+_OWED_BYTES = 4  # of each number in the gradient of a carried key or value
+
+
+def estimate_costs(
+    view: ModelView, traits: ProcessorTraits, max_tokens: int, *, training: bool
+) -> CostModel:
+    """For this rank's layers, which must have an attention that rlcore knows."""
+    config = view.config
+    queries = config.num_attention_heads * config.kv_channels
+    keys = config.num_query_groups * config.kv_channels
+    inner = config.ffn_hidden_size
+    if config.num_moe_experts:
+        inner = config.moe_router_topk * config.moe_ffn_hidden_size
+        inner += config.moe_shared_expert_intermediate_size or 0
+    mlp = (3 if config.gated_linear_unit else 2) * inner
+
+    # A token takes one multiply-add for each weight, and a pair two for each query channel.
+    weights = config.hidden_size * (2 * queries + 2 * keys + mlp)
+    # The numbers that a layer keeps of a token for its backward, at least.
+    activations = 4 * config.hidden_size + 2 * queries + 2 * keys + mlp
+    return CostModel(
+        microbatch=_MICROBATCH_ON_CPU if view.device.type == "cpu" else _MICROBATCH_ON_GPU,
+        pair=_ATTENTION_INEFFICIENCY * 2 * queries / weights,
+        carried=_carried_memory(view, traits, max_tokens, activations, training),
+    )
+
+
+def _carried_memory(
+    view: ModelView, traits: ProcessorTraits, max_tokens: int, per_layer: int, training: bool
+) -> float:
+    """The bytes that a carried position holds, over those of a computed one.
+
+    A microbatch of whole rows has few scored tokens, and one of their tails has little else. So
+    the head's cached logits count on both sides.
+    """
+    config, layers = view.config, len(view.layers())
+    size = config.params_dtype.itemsize
+    # In the numbers of a whole layer. Each context-parallel rank holds all carried positions.
+    entries = cache_entries_per_token(view) * group_size(view.tp) * group_size(view.cp)
+    if not training:
+        return entries / per_layer
+
+    if config.recompute_granularity == "full":
+        # Each layer's input, and one layer's activations and their gradients.
+        computed = size * (layers * config.hidden_size + 2 * per_layer)
+        carried = entries * (size + _OWED_BYTES)
+    else:
+        computed = size * max(1, layers) * per_layer
+        carried = entries * (2 * size + _OWED_BYTES)  # a reader keeps a copy for its backward
+    logits = 0.0
+    if view.is_last_stage and not view.has_value_head:
+        ranks = group_size(view.tp) * group_size(view.cp)
+        logits = min(size * view.vocab_size, traits.cache_bytes * ranks / max_tokens)
+    return (carried + logits) / (computed + logits)
