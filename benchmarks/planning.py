@@ -6,12 +6,15 @@ import numpy as np
 import torch
 
 import rlcore
-from rlcore.batching import Alignment, MicrobatchLayout, Planner, Work, read_batch
+from rlcore.batching import Alignment, CostModel, MicrobatchLayout, Planner, StepPlanner, TreeOptions, Work, read_batch
 from rlcore.batching._cutting import round_up
 
 from .measure import Contender, Row, compare
 
 ALIGNMENT, BUDGET = Alignment.of(cp=2, local_multiple=2), 16384
+# About those of Qwen3-8B on a GPU.
+COSTS = CostModel(microbatch=512, pair=6.4e-5, carried=0.2)
+TRAINING = TreeOptions(COSTS, training=True, why_not_carried=None, attention_is_optional=False)
 
 
 def plan(lengths: np.ndarray, replicas: int) -> list[np.ndarray]:
@@ -45,13 +48,13 @@ def samples(rows: int) -> dict[str, torch.Tensor]:
 def plan_trees(batch: dict[str, torch.Tensor], *, lay_out: bool) -> int:
     """Returns the computed tokens, if it lays the microbatches out."""
     rows = read_batch(batch)
-    work = Work.shared(rows)
-    planner = Planner(work, ALIGNMENT, max_tokens=BUDGET)
+    cutting = {"micro_batch_size": None, "max_tokens": BUDGET, "rows_per_group": 1, "cuts": None}
+    planner = StepPlanner(Work.shared(rows), ALIGNMENT, TRAINING, **cutting)
     options = {"packed": True, "alignment": ALIGNMENT, "cp_group": None, "device": torch.device("cpu")}
     computed = 0
-    for members in planner.cut(planner.fewest):
+    for work, members, carry in planner.cut(planner.fewest):
         if lay_out:
-            layout = MicrobatchLayout(rows, work, members, **options)
+            layout = MicrobatchLayout(rows, work, members, carry=carry, **options)
             layout.runs()
             computed += layout.microbatch(()).input_ids.numel()
     return computed

@@ -151,7 +151,7 @@ def samples_of_a_prompt() -> list[Row]:
     return compare(f"{SAMPLES} samples of a {PROMPT}-token prompt, {OWN} own tokens each", contenders, 5, warm=False)
 
 
-def shallow_model() -> list[Any]:
+def shallow_model(**settings: Any) -> list[Any]:
     """A tenth of SmolLM2's layers and vocabulary, so that attention and the head keep their shares of the work."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -160,7 +160,7 @@ def shallow_model() -> list[Any]:
     config.vocab_size //= 10
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-        return rlcore.wrap_ddp(rlcore.load_pretrained(folder, dtype=dtype()))
+        return rlcore.wrap_ddp(rlcore.load_pretrained(folder, dtype=dtype(), **settings))
 
 
 def turns_and_strangers() -> list[Row]:

@@ -210,8 +210,9 @@ class MicrobatchLayout:
         member, column = np.nonzero(self._mask)
         paths = self._placement.paths
         path_starts = np.cumsum([0, *map(len, paths)])
-        places = np.concatenate([np.zeros(0, np.int64), *paths])
-        return _ScoredTokens(member, column, places[path_starts[member] + column - self.rows.shift])
+        places = np.concatenate([np.zeros(0, np.int32), *paths])
+        place = places[path_starts[member] + column - self.rows.shift]
+        return _ScoredTokens(member, column, place.astype(np.int64))
 
     def _scoring_rows(self) -> np.ndarray:
         """For each of the microbatch's own places, a row that scores it, or -1."""

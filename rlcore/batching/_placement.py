@@ -16,7 +16,8 @@ from ._work import Work
 
 # In a shorter chunk, a context-parallel rank would read all the keys for a few queries.
 _SHORTEST_CHUNK = 128
-_NO_PLACES = np.zeros(0, np.int64)
+_PLACE = np.int32  # the paths of a tree take a place for each token of each row
+_NO_PLACES = np.zeros(0, _PLACE)
 
 
 class Placement(NamedTuple):
@@ -88,7 +89,8 @@ def place_tree(
     @functools.cache
     def places_of(prefix: Prefix | None) -> np.ndarray:
         parts = [] if prefix is None else prefix.parts()
-        return np.concatenate([_NO_PLACES, *(first_place[x] + np.arange(n) for x, n in parts)])
+        places = (first_place[piece] + np.arange(length) for piece, length in parts)
+        return np.concatenate([_NO_PLACES, *places], dtype=_PLACE)
 
     additions: list[_Addition] = []
     segments: list[Segment] = []
@@ -96,7 +98,7 @@ def place_tree(
     def add(row: int, before: np.ndarray, length: int) -> np.ndarray:
         """Returns the path that has these places after those `before`."""
         nonlocal end
-        path = np.concatenate([before, np.arange(end, end + length)])
+        path = np.concatenate([before, np.arange(end, end + length)], dtype=_PLACE)
         # The row goes on where the last segment ends, as a next turn does.
         if segments and len(before) and before[-1] == end - 1:
             segments[-1] = Segment(segments[-1].length + length, path)

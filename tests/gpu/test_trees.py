@@ -1,11 +1,17 @@
 """Prefix trees through Transformer Engine's layers, with rlcore's attention in place of its own."""
 
+import contextlib
+from unittest import mock
+
+import torch
+
 import rlcore
 from tests import tiny as t
 from tests import trees
 from tests.functional.settings import RECOMPUTE
-from tests.functional.training import count
 from tests.gpu.cases import LOSS, TREE, assert_as_accurate, cases, every_case, on_host, own_batch, references
+
+CARRIED = trees.bushy_tree(3, rows=14)
 
 
 def logprobs_and_gradients(load, overrides):
@@ -32,11 +38,79 @@ def test_so_are_trees_under_recompute(run, checkpoint, case):
     check_trees(run, checkpoint, case, **RECOMPUTE)
 
 
-def tokens_by_setting(load):
+def check_carried(run, checkpoint, case, **overrides):
+    results = references(checkpoint(case.family), CARRIED)
+    exact, rounded = (x["gradients"] | {"logprobs": x["tokens"]["logprobs"]} for x in results)
+    for actual in run(case, carried_logprobs_and_gradients, overrides):
+        assert_as_accurate(actual, exact, rounded)
+
+
+def carried_logprobs_and_gradients(load, overrides):
+    """By default, and with rows that are longer than the budget."""
+    model, options = rlcore.wrap_ddp(load(**overrides)), {"max_tokens": 16, "report": True}
+    scores = rlcore.megatron_forward_backward(model, CARRIED, rlcore.LogprobsPostProcessor(), **options)
+    metrics = rlcore.megatron_forward_backward(model, own_batch(CARRIED), LOSS, **options)
+    assert scores.pop("report").carried_tokens > 0 and metrics["report"].carried_tokens > 0
+    return on_host(t.whole_gradients(model) | scores)
+
+
+@cases("dense", "dense-tp2-sp", "dense-pp2", "moe-ep2")
+def test_carried_prefixes_are_as_accurate_as_transformers(run, checkpoint, case):
+    check_carried(run, checkpoint, case)
+
+
+@cases("dense-pp2")
+def test_so_are_carried_prefixes_under_recompute(run, checkpoint, case):
+    check_carried(run, checkpoint, case, **RECOMPUTE)
+
+
+def both_kinds():
+    """Four samples that are mostly their prompt, and four that share two tokens."""
+    parts = trees.groups(1, 4, 41, 9), trees.groups(1, 4, 3, 47, seed=1)
+    parts[1]["input_ids"][:, 0] = 1
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def attention_by_setting(load):
+    """For each setting, the computed tokens, the calls of Transformer Engine's attention, and why it did not share."""
     model = rlcore.wrap_ddp(load())
-    return [count(model, TREE, LOSS, share_prefixes=setting) for setting in (True, None)]
+    attention = model[0].module.module.decoder.layers[0].self_attention
+    kernel, found = type(attention.core_attention), {}
+
+    def counting(self, *args, **options):
+        calls.append(self is attention.core_attention)
+        return forward(self, *args, **options)
+
+    forward, counting.__module__ = kernel.forward, kernel.__module__
+    for name, setting in {"default": None, "true": True, "false": False, "hooked": None}.items():
+        calls = []
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(kernel, "forward", counting))
+            if name == "hooked":
+                stack.enter_context(attention.register_forward_pre_hook(lambda *_: None))
+            options = {"max_tokens": 100, "share_prefixes": setting, "report": True}
+            report = rlcore.megatron_forward_backward(model, both_kinds(), LOSS, **options)["report"]
+        found[name] = report.computed_tokens, sum(calls), report.why_not_shared
+    return found
 
 
 @cases("dense")
-def test_only_true_takes_over_and_only_for_its_call(run, case):
-    assert run(case, tokens_by_setting) == [[[trees.count_distinct(TREE)], [sum(map(len, trees.positions_of(TREE)))]]]
+def test_the_default_takes_over_the_microbatches_where_that_pays(run, case):
+    (found,) = run(case, attention_by_setting)
+    assert found["default"][:2] == (40 + 4 * 9 + 4 * 49, 2) and "is faster" in found["default"][2]
+    assert found["true"][1] == 0 and found["true"][0] < found["default"][0]
+    assert found["false"][:2] == found["hooked"][:2] == (8 * 49, 4)
+    assert "a hook" in found["hooked"][2]
+
+
+def gradients_of_both_kinds(load):
+    model = rlcore.wrap_ddp(load(**RECOMPUTE))
+    rlcore.megatron_forward_backward(model, both_kinds(), LOSS, max_tokens=100)
+    return on_host(t.whole_gradients(model))
+
+
+@cases("dense-pp2")
+def test_microbatches_of_both_kinds_are_recomputed_with_their_own_attention(run, checkpoint, case):
+    exact, rounded = (x["gradients"] for x in references(checkpoint(case.family), both_kinds()))
+    for actual in run(case, gradients_of_both_kinds):
+        assert_as_accurate(actual, exact, rounded)
