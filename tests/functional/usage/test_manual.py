@@ -10,7 +10,7 @@ pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/lora.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/lora.md", "docs/prefixes.md"])
 def test_the_manuals_code(tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join(blocks))
