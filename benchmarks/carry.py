@@ -65,12 +65,13 @@ def times() -> list[Row]:
     torch.manual_seed(0)
     model = smollm()
     batch = samples(model, SAMPLES, PROMPT, OWN)
-    contenders = {
-        "a roomy budget": call(model, batch, MAX_TOKENS),
-        "one row": call(model, batch),
-        "one row, share_prefixes=False": call(model, batch, share_prefixes=False),
-    }
-    rows = compare_with_counts(f"SmolLM2, {SAMPLES} x ({PROMPT} + {OWN})", contenders, 5)
+    case, one_row = f"SmolLM2, {SAMPLES} x ({PROMPT} + {OWN})", call(model, batch)
+    rows = compare_with_counts(
+        f"{case}, by budget", {"a roomy budget": call(model, batch, MAX_TOKENS), "one row": one_row}, 9
+    )
+    rows += compare_with_counts(
+        case, {"one row": one_row, "share_prefixes=False": call(model, batch, share_prefixes=False)}, 3
+    )
 
     model = shallow_model()
     batches = {
@@ -80,7 +81,7 @@ def times() -> list[Row]:
     }
     for case, batch in batches.items():
         contenders = {"one row": call(model, batch), "share_prefixes=False": call(model, batch, share_prefixes=False)}
-        rows += compare_with_counts(case, contenders, 5)
+        rows += compare_with_counts(case, contenders, 3)
     return rows
 
 

@@ -83,11 +83,9 @@ class CarryPlanner:
         return self._round_down(max(self._capacity - self._costs.carried * held, self._least_room))
 
     def _piece_length(self, held: int) -> int:
-        """The longest piece that has room beside itself too."""
-        weight = self._costs.carried
-        return self._round_down(
-            max((self._capacity - weight * held) / (1 + weight), self._least_room)
-        )
+        """The longest piece that has room for the gradient that is owed to it too."""
+        room = self._capacity - self._costs.carried * held
+        return self._round_down(max(room / (1 + self._costs.owed), self._least_room))
 
     def _piece_lengths(self, start: int, stop: int) -> list[int]:
         lengths = []
@@ -164,16 +162,20 @@ class CarryPlanner:
             else:
                 full_passes += length
                 cost += length + overhead
-        in_tails = sum(each.size for each in tails)
+        in_tails, distinct = sum(each.size for each in tails), self._distinct(subtree)
 
-        rows = self._rows(range(subtree.first, subtree.stop))
-        plain = self._pack(rows, self._work.part(rows), self._capacity)
-        repeating = sum(size for _, size in plain)
-        if first_passes + full_passes + in_tails > repeating:
-            return False
-        if cost + in_tails > (1 - WORTHWHILE) * (repeating + overhead * len(plain)):
-            return False
-        repeated = _FIRST_PASS * first_passes + full_passes + in_tails - self._distinct(subtree)
+        def beats(tokens: int, microbatches: int) -> bool:
+            saves_time = cost + in_tails <= (1 - WORTHWHILE) * (tokens + overhead * microbatches)
+            return saves_time and first_passes + full_passes + in_tails <= tokens
+
+        # A bound on the other plan mostly spares making it.
+        rows, below = self._rows(range(subtree.first, subtree.stop)), distinct - subtree.depth
+        fewest = math.ceil(below / max(1, self._capacity - subtree.depth))
+        if not beats(below + fewest * subtree.depth, fewest):
+            plain = self._pack(rows, self._work.part(rows), self._capacity)
+            if not beats(sum(size for _, size in plain), len(plain)):
+                return False
+        repeated = _FIRST_PASS * first_passes + full_passes + in_tails - distinct
         return not self._attention_is_optional or self._costs.sharing_pays(
             self._work, rows, repeated
         )

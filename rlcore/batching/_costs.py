@@ -21,6 +21,7 @@ class CostModel(NamedTuple):
     microbatch: float  # the time that a microbatch takes however small it is
     pair: float  # the time of one query and one key in the model's own attention
     carried: float  # the memory that a carried position takes from `max_tokens`
+    owed: float = 0  # the memory of its gradient alone, which is all that its second pass holds
 
     def sharing_pays(self, work: Work, rows: np.ndarray, repeated: float = 0) -> bool:
         """Whether a tree in rlcore's attention beats separate rows in Transformer Engine's.

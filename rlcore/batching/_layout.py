@@ -117,9 +117,9 @@ class MicrobatchLayout:
         if value is not None and self.rows.is_per_token(name):
             return self._local(value, self._row)
         if len(self.members):
-            return self.rows.take(name, self.members, self.rows.width, self.device)
+            return self.rows.take(name, self.members, slice(None), self.device)
         if len(self.rows):
-            return self.rows.take(name, np.zeros(1, np.int64), self.rows.width, self.device)
+            return self.rows.take(name, np.zeros(1, np.int64), slice(None), self.device)
         if not isinstance(value, Tensor):
             return None
         return torch.zeros(1, *value.shape[1:], dtype=value.dtype, device=self.device)
@@ -142,23 +142,32 @@ class MicrobatchLayout:
         whole = gather_sequences(list(outputs.values()), cp_places, self.cp_group)
         return {name: value.flatten(0, 1) for name, value in zip(outputs, whole)}
 
-    def unpack(
-        self, flat: dict[str, Tensor], which: np.ndarray
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """Some of the members as [b, s, ...] where entry t is about token t, zero where not scored,
-        and their mask.
+    def columns(self, which: np.ndarray, *, from_first_scored: bool) -> slice:
+        """Up to the end of the longest of these members.
+
+        It starts at 0, or else just before the first token that any of them scores.
         """
-        members = self.members[which]
-        shape = len(members), max(1, int(self.rows.lengths[members].max()))
+        stop = max(1, int(self.rows.lengths[self.members[which]].max()))
+        if not from_first_scored:
+            return slice(0, stop)
+        return slice(max(0, int(self._mask[which].any(0).argmax()) - 1), stop)
+
+    def unpack(
+        self, flat: dict[str, Tensor], which: np.ndarray, columns: slice
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """These columns of some members, as [b, s, ...] with each entry about its own token and
+        zero where that is not scored; and their mask.
+        """
+        shape = len(which), columns.stop - columns.start
         chosen = np.isin(self._scored.member, which)
         scored = _ScoredTokens(*(part[chosen] for part in self._scored))
-        index = np.stack([np.searchsorted(which, scored.member), scored.column, scored.place])
-        row, column, place = torch.as_tensor(index, device=self.device)
+        index = [np.searchsorted(which, scored.member), scored.column - columns.start, scored.place]
+        row, column, place = torch.as_tensor(np.stack(index), device=self.device)
         sequences = {
             name: value.new_zeros(*shape, *value.shape[1:]).index_put_((row, column), value[place])
             for name, value in flat.items()
         }
-        return sequences, torch.as_tensor(self._mask[which, : shape[1]], device=self.device)
+        return sequences, torch.as_tensor(self._mask[which, columns], device=self.device)
 
     def write(self, flat: dict[str, Tensor], results: dict[str, Tensor]) -> None:
         """Stores the members' scores in `results`, on the batch's device: [B, S, ...], or per

@@ -43,12 +43,12 @@ class Rows:
     def is_per_token(self, name: str) -> bool:
         return has_token_axis(self.fields.get(name), self.width)
 
-    def take(self, name: str, rows: np.ndarray, width: int, device: torch.device) -> Any:
-        """Some rows of a field, cut to `width` if it has one entry per token."""
+    def take(self, name: str, rows: np.ndarray, columns: slice, device: torch.device) -> Any:
+        """Some rows of a field, cut to `columns` if it has one entry per token."""
         value = self.fields[name]
         if not isinstance(value, Tensor):
             return [value[row] for row in rows]
-        value = value[:, :width] if self.is_per_token(name) else value
+        value = value[:, columns] if self.is_per_token(name) else value
         return value[torch.as_tensor(rows, device=value.device)].to(device)
 
     @functools.cached_property

@@ -34,17 +34,20 @@ def estimate_costs(
     weights = config.hidden_size * (2 * queries + 2 * keys + mlp)
     # The numbers that a layer keeps of a token for its backward, at least.
     activations = 4 * config.hidden_size + 2 * queries + 2 * keys + mlp
+    carried, owed = _carried_memory(view, traits, max_tokens, activations, training)
     return CostModel(
         microbatch=_MICROBATCH_ON_CPU if view.device.type == "cpu" else _MICROBATCH_ON_GPU,
         pair=_ATTENTION_INEFFICIENCY * 2 * queries / weights,
-        carried=_carried_memory(view, traits, max_tokens, activations, training),
+        carried=carried,
+        owed=owed,
     )
 
 
 def _carried_memory(
     view: ModelView, traits: ProcessorTraits, max_tokens: int, per_layer: int, training: bool
-) -> float:
-    """The bytes that a carried position holds, over those of a computed one.
+) -> tuple[float, float]:
+    """The bytes that a carried position holds, and those of its gradient alone, each over the bytes
+    of a computed position.
 
     A microbatch of whole rows has few scored tokens, and one of their tails has little else. So
     the head's cached logits count on both sides.
@@ -54,7 +57,7 @@ def _carried_memory(
     # In the numbers of a whole layer. Each context-parallel rank holds all carried positions.
     entries = cache_entries_per_token(view) * group_size(view.tp) * group_size(view.cp)
     if not training:
-        return entries / per_layer
+        return entries / per_layer, entries / per_layer  # a pass holds the keys that it keeps
 
     if config.recompute_granularity == "full":
         # Each layer's input, and one layer's activations and their gradients.
@@ -67,4 +70,4 @@ def _carried_memory(
     if view.is_last_stage and not view.has_value_head:
         ranks = group_size(view.tp) * group_size(view.cp)
         logits = min(size * view.vocab_size, traits.cache_bytes * ranks / max_tokens)
-    return (carried + logits) / (computed + logits)
+    return (carried + logits) / (computed + logits), entries * _OWED_BYTES / computed

@@ -170,9 +170,11 @@ class ForwardStep:
     ) -> Tensor | float:
         call, rows = self._call, self._call.rows
         assert call.traits.loss is not None
-        sequences, mask = layout.unpack(outputs, which)
-        members, width = layout.members[which], mask.shape[1]
-        batch = {name: rows.take(name, members, width, mask.device) for name in rows.fields}
+        # rlcore's own losses read only scored tokens, so they can be spared a long prompt.
+        columns = layout.columns(which, from_first_scored=not call.traits.reads_any_field)
+        sequences, mask = layout.unpack(outputs, which, columns)
+        members = layout.members[which]
+        batch = {name: rows.take(name, members, columns, mask.device) for name in rows.fields}
         try:
             result = call.traits.loss(sequences | {"mask": mask}, batch, self._step.totals)
         except MissingScoresError as error:

@@ -82,7 +82,7 @@ def test_random_trees_at_random_budgets(seed):
         batch = draw.choice([trees.random_tree, trees.bushy_tree])(case, rows=12)
         multiple, training = draw.choice([1, 1, 2, 4]), draw.random() < 0.6
         budget = draw.randint(4, 2 * trees.longest(batch))
-        costs = CostModel(draw.choice([0, 4, 32]), draw.choice([0, 0.05]), draw.choice([0, 0.2, 0.9, 2.5]))
+        costs = CostModel(draw.choice([0, 4, 32]), draw.choice([0, 0.05]), draw.choice([0, 0.2, 0.9, 2.5]), 0.1)
         options = {"group": draw.choice([1, 1, 2, 3]), "optional": draw.random() < 0.3, "extra": draw.randrange(3)}
         microbatches, layouts = plan(batch, budget, costs, training=training, multiple=multiple, **options)
         replay(batch, layouts, training)
@@ -119,11 +119,11 @@ def test_trees_go_one_after_another():
 
 @pytest.mark.parametrize("weight", [0.2, 0.9])
 def test_carried_positions_count_against_the_budget(weight):
-    microbatches, layouts = plan(trees.groups(1, 40, 401, 20), 420, CHEAP._replace(carried=weight))
+    microbatches, layouts = plan(trees.groups(1, 40, 401, 20), 420, CHEAP._replace(carried=weight, owed=0.1))
     assert most_carried(microbatches, training=True) == 400
     for layout in layouts:
-        held = sum(piece.length for piece in (*layout.carry.reads, layout.carry.piece) if piece)
-        assert layout.size + weight * held <= 420
+        read, own = sum(piece.length for piece in layout.carry.reads), layout.carry.piece
+        assert layout.size + weight * read + (0 if own is None else 0.1 * own.length) <= 420
 
 
 def test_keys_that_outweigh_the_activations_are_carried_only_with_room_to_spare():
