@@ -15,11 +15,10 @@ from ._runs import RunList, merged_mask
 from ._sdpa import attend_one_run, without_cudnn
 from ._varlen import attend_varlen, can_use_varlen
 
-# How many keys may be gathered at once, in packs. The varlen kernel gets more, so that one call
-# serves a layer.
-_SDPA_PACKS = 2
-_VARLEN_PACKS = 16
-_VARLEN_KEYS_ANYWAY = 1 << 18
+# How many keys may be gathered at once, in packs. The varlen kernel may take more, up to a number
+# of bytes of keys and values, so that one call mostly serves a layer.
+_GATHERED_PACKS = 2
+_VARLEN_BYTES = 256 << 20
 # SDPA computes what a window's mask hides too, so it takes about a window of queries at a time,
 # within these bounds.
 _WINDOW_QUERIES = (256, 1024)
@@ -60,13 +59,14 @@ def attend(
     use_varlen = can_use_varlen(query, value, dropout) and (window is None or sinks is None)
     if use_varlen:
         runs = runs.narrowed(window, most_queries=None, sink=sinks is not None)
-        groups = runs.groups(max(_VARLEN_PACKS * runs.pack_length, _VARLEN_KEYS_ANYWAY))
+        most_keys = _VARLEN_BYTES // (key[0].nbytes + value[0].nbytes)
+        groups = runs.groups(max(_GATHERED_PACKS * runs.pack_length, most_keys))
     else:
         fewest, most = _WINDOW_QUERIES
         runs = runs.narrowed(
             window, most_queries=window and min(max(window, fewest), most), sink=sinks is not None
         ).merged()
-        groups = runs.groups(_SDPA_PACKS * runs.pack_length)
+        groups = runs.groups(_GATHERED_PACKS * runs.pack_length)
         # In float32 or with a mask, only the quadratic kernel takes grouped queries.
         if not query.is_cpu:
             key, value = (

@@ -71,10 +71,13 @@ def log_missed_sharing(step: Step, sizes: list[MicrobatchSize]) -> None:
 
 
 def _share_repeated(step: Step, sizes: list[MicrobatchSize]) -> float:
-    """The share of the computed positions that a single tree would not have."""
-    computed = sum(size.tokens for size in sizes)
-    work = Work.shared(step.call.rows) if step.work.forest is None else step.work
-    return 1 - _count(work) / computed if computed else 0
+    """The share of the computed positions that repeat others."""
+    computed = needed = sum(size.tokens for size in sizes)
+    work = step.work
+    if work.forest is None:
+        work = Work.shared(step.call.rows)
+        needed = int(work.lengths.sum())  # a row's unscored end repeats nothing
+    return (needed - _count(work)) / max(1, computed)
 
 
 def _count(work: Work) -> int:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rlcore._attention import _varlen, attend
+from rlcore._attention import Runs, Segment, _varlen, attend
 from rlcore.batching import Alignment, MicrobatchLayout, Work, read_batch
 from tests import trees
 from tests.unit.dense_attention import dense
@@ -131,6 +131,25 @@ def test_one_varlen_call_serves_all_runs(varlen, cp, work):
     for seed in range(4):
         compare_with_dense(trees.random_tree(seed, 30), cp, 0.02, work, dtype=torch.bfloat16)
     assert varlen.calls == 4 * cp
+
+
+def test_varlen_gathers_a_bounded_number_of_bytes(varlen):
+    with mock.patch("rlcore._attention._attend._VARLEN_BYTES", 10 * 104 * 64):  # ten runs' keys and values
+        compare_with_dense(trees.groups(1, 30, 101, 4), 1, 0.02, dtype=torch.bfloat16)
+    assert varlen.calls == 3
+
+
+@pytest.mark.parametrize("lengths", [[5], [2, 3]], ids=["chain", "branches"])
+def test_varlen_reads_carried_keys(varlen, lengths):
+    places = np.split(np.arange(20, 25), np.cumsum(lengths)[:-1])
+    segments = [Segment(len(own), np.append(np.arange(20), own)) for own in places]
+    runs = Runs(segments, np.arange(5)[None], 0, torch.device("cpu"), carried=20)
+    query, key, value = inputs(25, dtype=torch.bfloat16)
+    mask = torch.ones(25, 25, dtype=torch.bool).tril()
+    mask[20 + lengths[0] :, 20 : 20 + lengths[0]] = False
+    wanted = dense(query[:, 0], key[:, 0], value[:, 0], mask, 0.3)[20:]
+    assert_close(attend(query[20:], key, value, runs, scale=0.3)[:, 0].double(), wanted, atol=0.02, rtol=0.02)
+    assert varlen.calls == 1
 
 
 @pytest.mark.parametrize("options", [{"window": 3}, {"sinks": True}, {"value_size": 4}], ids=str)

@@ -116,6 +116,8 @@ def the_log_says_once_why_much_was_not_shared(run):
     handler.emit = mock.Mock()
     with mock.patch.object(logging.getLogger("rlcore"), "handlers", [handler]):
         megatron_forward_backward(model, trees.groups(1, 8, 5, 41), EXAMPLE, max_tokens=100)  # little to share
+        unscored_ends = t.make_batch([40] * 4) | {"token_mask": (torch.arange(40) < 9).expand(4, -1)}
+        megatron_forward_backward(model, unscored_ends, LogprobsPostProcessor(), micro_batch_size=4)
         megatron_forward_backward(model, SAMPLES, EXAMPLE, max_tokens=100, share_prefixes=False)
         megatron_forward_backward(run.model, SAMPLES, EXAMPLE, max_tokens=45)
         assert not handler.emit.called
