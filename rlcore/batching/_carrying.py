@@ -55,7 +55,8 @@ class CarryPlanner:
         # carrying. Scoring takes far less than training, and a longer row has no other way.
         rows_fit = self._sizes.max(initial=0) <= self._capacity
         self._least_room = 0 if training and rows_fit else self._capacity / 2
-        self.lacked_memory = False  # whether that kept a prefix from being carried
+        # Why a prefix was not carried, if for another reason than that repeating it is cheaper.
+        self.lacked_memory = self.lost_to_attention = False
 
     def plan(self) -> list[PlannedMicrobatch]:
         """For the trees that are carried, one after another. The other rows are in none."""
@@ -176,9 +177,10 @@ class CarryPlanner:
             if not beats(sum(size for _, size in plain), len(plain)):
                 return False
         repeated = _FIRST_PASS * first_passes + full_passes + in_tails - distinct
-        return not self._attention_is_optional or self._costs.sharing_pays(
-            self._work, rows, repeated
-        )
+        if self._attention_is_optional and not self._costs.sharing_pays(self._work, rows, repeated):
+            self.lost_to_attention = True
+            return False
+        return True
 
     # Cutting
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -111,19 +111,23 @@ def order_passes(
         starting = [piece for piece in pieces if readers[piece][0] == index]
         ending = [piece for piece in pieces if training and readers[piece][-1] == index]
         carry = Carry(each.prefixes, pieces)
-        if candidates := ending if training else starting:
-            last = candidates[-1]
-            if not each.size or last.length + each.size <= room(sum(x.length for x in pieces)):
-                starting, ending, reads = (
-                    [piece for piece in some if piece is not last]
-                    for some in (starting, ending, pieces)
-                )
-                keeps = readers[last][-1] > index
-                carry = Carry(each.prefixes, reads, (), last, rows_of_piece[last], keeps)
+        outer = ending if training else starting  # the passes that come right next to these tails
+        held = sum(piece.length for piece in pieces)
+        if outer and (not each.size or outer[-1].length + each.size <= room(held)):
+            merged = outer.pop()
+            if merged in starting:  # with no other reader, it needs no first pass
+                starting.remove(merged)
+            carry = Carry(
+                each.prefixes,
+                reads=[piece for piece in pieces if piece is not merged],
+                piece=merged,
+                rows_of_piece=rows_of_piece[merged],
+                keeps=readers[merged][-1] > index,
+            )
         passes += [alone(piece, keeps=True) for piece in starting]
         passes.append(PlannedMicrobatch(work, each.members, carry))
         passes += [alone(piece, keeps=False) for piece in reversed(ending)]
-    return list(_with_last_reads(passes))[::-1]
+    return _with_last_reads(passes)
 
 
 def most_carried(microbatches: Iterable[PlannedMicrobatch], *, training: bool) -> int:
@@ -152,13 +156,11 @@ def _pieces(prefixes: Iterable[Prefix | None]) -> list[CarriedPiece]:
     return list(dict.fromkeys(piece for prefix in distinct for piece, _ in prefix.parts()))
 
 
-def _with_last_reads(passes: list[PlannedMicrobatch]) -> Iterator[PlannedMicrobatch]:
-    """Goes from the last to the first."""
-    read_later: set[CarriedPiece] = set()
-    for microbatch in reversed(passes):
-        assert microbatch.carry is not None
-        last_reads = [piece for piece in microbatch.carry.reads if piece not in read_later]
-        read_later.update(last_reads)
-        yield microbatch._replace(
-            carry=dataclasses.replace(microbatch.carry, last_reads=last_reads)
-        )
+def _with_last_reads(passes: list[PlannedMicrobatch]) -> list[PlannedMicrobatch]:
+    carries = [microbatch.carry or Carry() for microbatch in passes]
+    last_reader = {piece: carry for carry in carries for piece in carry.reads}
+    marked = []
+    for microbatch, carry in zip(passes, carries):
+        last_reads = [piece for piece in carry.reads if last_reader[piece] is carry]
+        marked.append(microbatch._replace(carry=dataclasses.replace(carry, last_reads=last_reads)))
+    return marked

@@ -13,6 +13,9 @@ from ._passes import PlannedMicrobatch
 from ._plan import Alignment, Planner, check_groups
 from ._work import Work
 
+_NOT_CARRIED = "prefixes are not carried across microbatches: "
+_OWN_ATTENTION = "Transformer Engine's attention on separate rows is faster than sharing these"
+
 
 class TreeOptions(NamedTuple):
     """What a replica may do with a tree."""
@@ -54,11 +57,18 @@ class StepPlanner:
         if cuts is not None:
             self._why_not_carried = self._why_not_carried or "the microbatches are ready-cut"
 
+        # What keeps this plan from computing a common prefix once, if the rows have one.
+        self.why_repeated = self._why_not_carried and _NOT_CARRIED + self._why_not_carried
+
         self.carried = self._carry()
         rows = np.arange(len(work.lengths))
         if self.carried:
             taken = np.concatenate([microbatch.members for microbatch in self.carried])
-            self._portions = [self._portion(work, self._with_work(np.delete(rows, taken)))]
+            rows = np.delete(rows, taken)
+            if not work.lengths[rows].any():  # these need no microbatch of their own
+                self._add_to_carried(rows)
+                rows = rows[:0]
+            self._portions = [self._portion(work, rows)]
         else:
             planner = Planner(
                 work,
@@ -87,14 +97,6 @@ class StepPlanner:
             spare = 0
         return microbatches
 
-    def why_repeated(self, microbatches: list[PlannedMicrobatch]) -> str | None:
-        """What keeps these from computing a common prefix once, if the rows have one."""
-        if any(each.work.forest is None and len(each.members) for each in microbatches):
-            return "Transformer Engine's attention on separate rows is faster than sharing these"
-        return (
-            self._why_not_carried and f"no microbatch can read another's: {self._why_not_carried}"
-        )
-
     def _carry(self) -> list[PlannedMicrobatch]:
         max_tokens, options = self._max_tokens, self._options
         if self._why_not_carried or max_tokens is None or max_tokens < self._alignment.total:
@@ -112,17 +114,15 @@ class StepPlanner:
         )
         carried = planner.plan()
         if planner.lacked_memory:
-            self._why_not_carried = "the carried keys would take more memory than max_tokens allows"
+            self.why_repeated = _NOT_CARRIED + "the keys need more memory than max_tokens leaves"
+        elif planner.lost_to_attention:
+            self.why_repeated = _OWN_ATTENTION
         return carried
 
-    def _with_work(self, rows: np.ndarray) -> np.ndarray:
-        """Rows that have nothing to compute get no microbatch of their own, but join the last."""
-        if self._work.lengths[rows].any():
-            return rows
+    def _add_to_carried(self, rows: np.ndarray) -> None:
         last = max(index for index, each in enumerate(self.carried) if len(each.members))
         members = np.union1d(self.carried[last].members, rows)
         self.carried[last] = self.carried[last]._replace(members=members)
-        return rows[:0]
 
     def _portion(self, work: Work, rows: np.ndarray) -> _Portion:
         planner = Planner(
@@ -140,7 +140,7 @@ class StepPlanner:
         for own in planner.cut(planner.fewest):
             groups = work.lengths[rows[own]].reshape(-1, self._rows_per_group).sum(1)
             fit_apart = self._fits(int(groups.max(initial=0)))
-            in_tree[rows[own]] = not fit_apart or self._options.costs.sharing_pays(work, rows[own])
+            in_tree[rows[own]] = not fit_apart or self._sharing_pays(rows[own])
         trees, apart = rows[in_tree[rows]], rows[~in_tree[rows]]
         if not len(apart):
             return [portion]
@@ -151,8 +151,16 @@ class StepPlanner:
         return (
             not self._options.attention_is_optional
             or not self._fits(int(self._work.lengths[members].sum()))
-            or self._options.costs.sharing_pays(self._work, members)
+            or self._sharing_pays(members)
         )
+
+    def _sharing_pays(self, members: np.ndarray) -> bool:
+        """If not, and the rows have something in common, it notes that as the reason."""
+        if self._options.costs.sharing_pays(self._work, members):
+            return True
+        if self._work.count(members.tolist()) < self._work.lengths[members].sum():
+            self.why_repeated = self.why_repeated or _OWN_ATTENTION
+        return False
 
     def _fits(self, tokens: int) -> bool:
         assert self._max_tokens is not None

@@ -38,9 +38,7 @@ class Step:
     microbatches: list[PlannedMicrobatch]  # all replicas have equally many
     without_graph: frozenset[int]  # the indices of those that need no backward through the layers
     why_not_shared: str | None  # the model or the call rules it out
-    why_repeated: (
-        str | None
-    )  # the plan shares less than it might, if the rows have enough in common
+    why_repeated: str | None  # the plan shares less than it might
     totals: Totals
     any_non_finite: bool  # on any replica
     # Those that a later chunk will need again.
@@ -119,7 +117,7 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
         microbatches=microbatches,
         without_graph=frozenset.intersection(*in_step),
         why_not_shared=savings.why_not_shared,
-        why_repeated=planner.why_repeated(microbatches),
+        why_repeated=planner.why_repeated,
         totals=arguments.totals or sum_counts(counts),
         any_non_finite=any(non_finite),
     )

@@ -61,6 +61,8 @@ def log_missed_sharing(step: Step, sizes: list[MicrobatchSize]) -> None:
     reason = step.why_not_shared or step.why_repeated
     if reason is None or reason in _logged_reasons or step.call.arguments.share_prefixes is False:
         return
+    if not _logger.isEnabledFor(logging.WARNING):
+        return
     if (share := _share_repeated(step, sizes)) >= _WORTH_LOGGING:
         _logged_reasons.add(reason)
         _logger.warning(
@@ -71,13 +73,17 @@ def log_missed_sharing(step: Step, sizes: list[MicrobatchSize]) -> None:
 
 
 def _share_repeated(step: Step, sizes: list[MicrobatchSize]) -> float:
-    """The share of the computed positions that repeat others."""
-    computed = needed = sum(size.tokens for size in sizes)
-    work = step.work
-    if work.forest is None:
+    """The share of the computed positions that repeat others. Second passes are no repeats."""
+    computed = sum(size.tokens for size in sizes)
+    if step.work.forest is None:
         work = Work.shared(step.call.rows)
-        needed = int(work.lengths.sum())  # a row's unscored end repeats nothing
-    return (needed - _count(work)) / max(1, computed)
+        in_rows = int(work.lengths.sum())  # a row's unscored end repeats nothing
+        return (in_rows - _count(work)) / max(1, computed)
+    twice = 0
+    if step.call.training:
+        carries = filter(None, (microbatch.carry for microbatch in step.microbatches))
+        twice = sum(carry.piece.length for carry in carries if carry.piece and carry.keeps)
+    return (computed - twice - _count(step.work)) / max(1, computed)
 
 
 def _count(work: Work) -> int:

@@ -115,9 +115,9 @@ def megatron_forward_backward(
                 restore_gradients()
             raise
         results = _results(call, forward, metrics)
-    log_missed_sharing(step, forward.sizes)
-    if report:
-        results["report"] = make_report(step, forward.sizes)
+        log_missed_sharing(step, forward.sizes)
+        if report:
+            results["report"] = make_report(step, forward.sizes)
     return results
 
 

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from .._distributed import group_size
@@ -95,7 +96,8 @@ def allowed_savings(
         isinstance(layer.self_attention.core_attention, CausalAttention) for layer in view.layers()
     )
     if has_own_attention and not share_prefixes:
-        no_runs = no_sharing = no_sharing or _why_taking_over_needs_true(view)
+        no_sharing = no_sharing or _why_taking_over_needs_true(view)
+        no_runs = no_sharing
     cannot_pack = view.has_module("DotProductAttention")
     if cannot_pack and no_runs:
         raise ValueError(
@@ -103,7 +105,12 @@ def allowed_savings(
             f"replace it: {no_runs}; build with rlcore.layer_spec or TE"
         )
     if no_sharing:
-        return Savings(not no_runs, not no_trimming, no_sharing, no_sharing)
+        return Savings(
+            runs=not no_runs,
+            trimming=not no_trimming,
+            why_not_shared=no_sharing,
+            why_not_carried=no_sharing,
+        )
     return Savings(
         runs=True,
         trimming=True,
@@ -238,6 +245,8 @@ def _why_taking_over_needs_true(view: ModelView) -> str | None:
     remedy = "share_prefixes=True would take the attention over all the same"
     if group_size(view.cp) > 1:
         return f"under context parallelism, rlcore's attention gathers all keys; {remedy}"
+    if view.config.deterministic_mode and not torch.are_deterministic_algorithms_enabled():
+        return f"deterministic_mode is on, and rlcore's attention sums with atomics; {remedy}"
     for module in view.modules():
         if not all(map(_is_known, forward_code(module))):
             name = type(module).__name__

@@ -103,6 +103,23 @@ def test_the_default_takes_over_the_microbatches_where_that_pays(run, case):
     assert "a hook" in found["hooked"][2]
 
 
+def reasons(load):
+    def reason(model, batch, max_tokens):
+        result = rlcore.megatron_forward_backward(model, batch, LOSS, max_tokens=max_tokens, report=True)
+        return result["report"].why_not_shared
+
+    model, samples = rlcore.wrap_ddp(load()), trees.groups(1, 4, 41, 9)
+    assert reason(model, t.make_batch([120, 9]), 32) is None
+    assert "ready-cut" in reason(model, [t.take(samples, [row]) for row in range(4)], 50)
+    with mock.patch.object(model[0].config, "deterministic_mode", True):
+        assert "deterministic_mode" in reason(model, samples, 200)
+
+
+@cases("dense")
+def test_the_report_blames_the_attention_only_where_it_is_the_cause(run, case):
+    run(case, reasons)
+
+
 def gradients_of_both_kinds(load):
     model = rlcore.wrap_ddp(load(**RECOMPUTE))
     rlcore.megatron_forward_backward(model, both_kinds(), LOSS, max_tokens=100)

@@ -131,9 +131,11 @@ def _defer_head(
 class _SkippedCall(NamedTuple):
     head: DeferredHead
     placeholder: Tensor
+    version: int  # of the placeholder, as it was made
 
     def came_through(self, result: Tensor) -> bool:
-        return result.data_ptr() == self.placeholder.data_ptr() and self.placeholder._version == 0
+        is_same = result.data_ptr() == self.placeholder.data_ptr()
+        return is_same and self.placeholder._version == self.version
 
 
 @patch
@@ -155,7 +157,7 @@ def skip_output_layer(layer: Any) -> Iterator[list[_SkippedCall]]:
         with torch.inference_mode(False):  # inference tensors do not count their versions
             placeholder = hidden.new_zeros(1, 1, 1, dtype=torch.float32)
         head = DeferredHead(layer, hidden, layer.weight if weight is None else weight, run_layer)
-        calls.append(_SkippedCall(head, placeholder))
+        calls.append(_SkippedCall(head, placeholder, placeholder._version))
         return placeholder, None
 
     with override(layer, forward=record):

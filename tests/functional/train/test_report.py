@@ -79,6 +79,21 @@ def prefixes_that_cannot_be_carried_are_explained_only_where_they_are_repeated(r
     assert "ready-cut" in report_of(run.model, halves, max_tokens=100).why_not_shared
 
 
+@one_rank.add
+def keys_without_room_are_explained(run):
+    model, costs = run.model, rlcore.batching.CostModel(microbatch=0, pair=0, carried=1.5)
+    with mock.patch("rlcore.train._sharing.estimate_costs", return_value=costs):
+        assert "more memory than max_tokens" in report_of(model, max_tokens=45).why_not_shared
+        assert report_of(model, max_tokens=70).why_not_shared is None
+
+
+@one_rank.add
+def inference_mode_leaves_the_head_fused(run):
+    with torch.inference_mode():
+        assert report_of(run.model, processor=LogprobsPostProcessor()).why_not_fused is None
+    assert report_of(run.model).why_not_fused is None
+
+
 @pipeline.add
 def every_stage_hears_the_reasons_of_the_others(run):
     core = run.model[0].module
