@@ -26,9 +26,9 @@ demo: install
 demo-score: install
 	$(TORCHRUN) examples/score.py --pp 2 $(ARGS)
 
-# Two workers, whatever the cores: most tests start ranks of their own.
+# Two workers, whatever the cores: most tests start ranks of their own. Idle threads must not spin against those.
 test: install
-	$(PYTEST) -n 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(PYTEST) -n 2 --dist loadfile $(ARGS)
 
 # The losses are compared with three files of verl, so it stays off the path and its many dependencies stay out.
 VERL = $(VENV)/verl

@@ -76,7 +76,7 @@ def replay(batch, layouts, training):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_trees_at_random_budgets(seed):
+def test_each_row_gets_its_own_tokens_at_any_budget(seed):
     draw, carrying = random.Random(seed), 0
     for case in range(100 * seed, 100 * seed + 40):
         batch = draw.choice([trees.random_tree, trees.bushy_tree])(case, rows=12)

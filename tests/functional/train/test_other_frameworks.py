@@ -86,9 +86,16 @@ def scoring_takes_the_callers_positions_and_vocabulary_size(build):
 
 
 @own_model.add
-def packing_with_megatrons_plain_attention_is_refused(build):
+def megatrons_plain_attention_takes_packs_only_if_it_can_be_taken_over(build):
     model, batch = build(), {"input_ids": IDS}
-    same_error(ValueError, "DotProductAttention", lambda: megatron_forward_backward(model, batch, NLL, max_tokens=64))
+
+    def score(**options):
+        return megatron_forward_backward(model, batch, LogprobsPostProcessor(), **options)
+
+    t.assert_matches(score(max_tokens=64), score())
+    same_error(ValueError, "DotProductAttention", lambda: score(max_tokens=64, share_prefixes=False))
+    with model.register_forward_pre_hook(lambda *_: None):
+        same_error(ValueError, "DotProductAttention.*a hook", lambda: score(max_tokens=64))
 
 
 @own_model.add

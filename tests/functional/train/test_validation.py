@@ -103,8 +103,8 @@ def a_field_of_the_loss_with_another_shape_is_refused(model):
 
 
 @checks.add
-def a_row_longer_than_max_tokens_is_refused(model):
-    refused(model, ValueError, "rank 0: row 2 needs 20 tokens.*max_tokens=19", max_tokens=19)
+def a_row_longer_than_max_tokens_is_refused_without_sharing(model):
+    refused(model, ValueError, "rank 0: row 2 needs 20 tokens.*max_tokens=19", max_tokens=19, share_prefixes=False)
 
 
 @checks.add
