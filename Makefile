@@ -26,9 +26,12 @@ demo: install
 demo-score: install
 	$(TORCHRUN) examples/score.py --pp 2 $(ARGS)
 
-# Two workers, whatever the cores: most tests start ranks of their own. Idle threads must not spin against those.
+# Idle threads must not spin while another worker's ranks wait for a core.
+test test-slow: export OMP_WAIT_POLICY = PASSIVE
+
+# Two workers, whatever the cores: most tests start ranks of their own.
 test: install
-	OMP_WAIT_POLICY=PASSIVE $(PYTEST) -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
 # The losses are compared with three files of verl, so it stays off the path and its many dependencies stay out.
 VERL = $(VENV)/verl

@@ -101,7 +101,7 @@ def memory() -> list[Row]:
             contenders = {"without carrying": without_carrying(call(model, few)), "rlcore": call(model, batch)}
             contenders["without carrying"].run()
             rows += compare(f"{case}, {name}", contenders, 1, warm=False)
-    return rows
+    return [{key: row[key] for key in ("case", "contender", "extra_mib")} for row in rows]
 
 
 def branches() -> list[Row]:

@@ -269,7 +269,7 @@ def refused_calls_leave_no_trace(trained):
     t.assert_matches(second_step(offloading=False), second_step(offloading=True), tolerance=0)
 
 
-@pytest.fixture(scope="module", params=SET_UPS)
+@pytest.fixture(scope="module", params=[pytest.param(x, marks=[pytest.mark.slow] * (x == "ep2-bf16")) for x in SET_UPS])
 def outcomes(request, tiny):
     family, *settings = SET_UPS[request.param]
     return checks.run(2, start, tiny(family), *settings)

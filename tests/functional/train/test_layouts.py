@@ -49,7 +49,11 @@ def check_layout(folder, layout, settings, ddp, batch, wanted):
     compare_gradient_norm(model, batch, wanted)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+# Llama has these layouts in the quick suite, and each of the Qwens has TP2 x PP2.
+SLOW = [f"{family}-{name}" for family in ("qwen2", "qwen3") for name in ("tp2", "pp2", "dp2")]
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in LAYOUTS])
 @pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
 def test_layout(tiny, name, backend):
     ranks, family, *settings = LAYOUTS[name]

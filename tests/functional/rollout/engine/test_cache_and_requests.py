@@ -338,7 +338,7 @@ def folder(tmp_path_factory):
     return str(path)
 
 
-QUICK = ("tp2-sp",)
+QUICK = ("one",)
 
 
 @pytest.fixture(
