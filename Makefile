@@ -8,7 +8,7 @@ HIDE_GPU = $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | wc -l)),CUDA_VISI
 TORCHRUN = $(HIDE_GPU) $(BIN)/python -m torch.distributed.run --nproc-per-node 2 \
 	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: install demo demo-score test test-slow test-mpi test-te test-bridge test-gpu lint bench
+.PHONY: install demo demo-score test test-slow test-mpi test-te test-bridge test-verl test-gpu lint bench
 
 install: $(VENV)/.installed
 
@@ -70,9 +70,21 @@ test-bridge: install $(TE)/.installed $(BRIDGE)/.installed
 	CUDA_VISIBLE_DEVICES= RLCORE_TEST_TE=$(abspath $(TE)) RLCORE_TEST_BRIDGE=1 PYTHONPATH=$(abspath $(BRIDGE)) \
 		$(PYTEST) -m bridge tests/functional/train/test_bridge.py $(ARGS)
 
+# All of verl that its engines and its SFT trainer import. It wants an older transformers, so its folder goes first
+# on the path, and pytest must not load the plug-in of a package that the folder replaces.
+VERL_ENGINE = $(VENV)/verl-engine
+$(VERL_ENGINE)/.installed: tests/verl/requirements.txt | $(VENV)/.installed
+	rm -rf $(VERL_ENGINE)
+	$(BIN)/python -m pip install --quiet --target $(VERL_ENGINE) --no-deps --requirement $<
+	touch $@
+
+WITH_VERL = CUDA_VISIBLE_DEVICES= VERL_ENGINE_VENDOR=rlcore RLCORE_TEST_VERL_ENGINE=1
+test-verl: install $(VERL_ENGINE)/.installed
+	$(WITH_VERL) PYTHONPATH=$(abspath $(VERL_ENGINE)) $(PYTEST) -p no:huggingface_hub -o testpaths=tests/verl $(ARGS)
+
 # Transformer Engine's float32 products, such as a router's, would otherwise round their inputs to TF32.
 test-gpu: install
-	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) -m gpu -o norecursedirs= $(ARGS)
+	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) -m gpu -o norecursedirs=verl $(ARGS)
 
 test-mpi: install
 	$(PIP) mpi4py mpich
@@ -93,8 +105,9 @@ $(TRL)/.installed: constraints.txt | $(VENV)/.installed
 		pandas psutil pyarrow python-dateutil tzdata xxhash
 	touch $@
 
-# Updates benchmarks/results.json. Only one file of verl is used, so its many dependencies stay out.
-bench: install $(TRL)/.installed
+# Updates benchmarks/results.json. The head's suites read one file of verl, in the ordinary environment.
+bench: install $(TRL)/.installed $(VERL_ENGINE)/.installed
 	$(PIP) liger-kernel
 	$(PIP) --no-deps verl
-	RLCORE_BENCH_TRL=$(abspath $(TRL)) $(BIN)/python -m benchmarks $(ARGS)
+	RLCORE_BENCH_TRL=$(abspath $(TRL)) RLCORE_BENCH_VERL=$(abspath $(VERL_ENGINE)) \
+		$(BIN)/python -m benchmarks $(ARGS)

@@ -25,6 +25,9 @@ HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 # `make bench` installs TRL in a folder of its own. Unless told not to, TRL reports each trainer to the hub.
 TRL_PATH = os.pathsep.join(filter(None, map(os.environ.get, ("RLCORE_BENCH_TRL", "PYTHONPATH"))))
 WITH_TRL = {"PYTHONPATH": TRL_PATH, "HF_HUB_DISABLE_TELEMETRY": "1"}
+# And so is verl, with the older transformers that it needs.
+VERL_PATH = os.pathsep.join(filter(None, map(os.environ.get, ("RLCORE_BENCH_VERL", "PYTHONPATH"))))
+WITH_VERL = {"PYTHONPATH": VERL_PATH, "VERL_ENGINE_VENDOR": "rlcore"}
 # suite: module, function, ranks, environment
 SUITES = {
     "launches": ("launches", "run", 1, {}),
@@ -40,6 +43,7 @@ SUITES = {
     "carry": ("carry", "times", 1, KEEP_MEMORY),
     "carry-memory": ("carry", "memory", 1, RETURN_MEMORY),
     "branches": ("carry", "branches", 1, {}),
+    "verl": ("verl_engine", "run", 1, KEEP_MEMORY | WITH_VERL),
     "lora": ("lora", "run", 1, {}),
     "planning": ("planning", "packs", 1, {}),
     "planning-trees": ("planning", "trees", 1, {}),

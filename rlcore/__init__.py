@@ -25,7 +25,7 @@ _EXPORTS = {
     "train": """LogprobsPostProcessor LossPostProcessor ModelOutput PostProcessor
         TopkLogitsPostProcessor ValueLossPostProcessor ValuesPostProcessor count_totals
         megatron_forward_backward model_forward SequenceLossPostProcessor SequenceScorePostProcessor
-        StepReport make_optimizer optimizer_step""",
+        StepReport RefusedCallError make_optimizer optimizer_step""",
     # Around it
     "models": """ValueHead export_weights init_distributed layer_spec load_pretrained load_weights
         add_lora load_adapter save_adapter without_lora

@@ -10,7 +10,9 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Torch's log of recent collectives grows to a fixed size of 2 to 3 MB, which the memory drill would take for a leak.
 os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
 
-pytest.register_assert_rewrite("tests.functional", "tests.gpu", "tests.reference", "tests.tiny", "tests.unit")
+pytest.register_assert_rewrite(
+    "tests.functional", "tests.gpu", "tests.reference", "tests.tiny", "tests.unit", "tests.verl"
+)
 
 
 def pytest_runtest_setup(item):

@@ -14,4 +14,10 @@ if "RLCORE_TEST_TE" in os.environ:
 
     stand_in.install()
 import_megatron()
+if "RLCORE_TEST_VERL_ENGINE" in os.environ:
+    from benchmarks.verl_setup import use_cpu_platform
+
+    use_cpu_platform()
+    import verl.workers.engine_workers
+    import verl.workers.engine  # noqa: F401  # isort: skip
 gc.freeze()

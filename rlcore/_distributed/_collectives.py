@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._memory import as_bytes
 from ._devices import wire_device
-from ._groups import Group, group_size
+from ._groups import Group, group_rank, group_size
 
 
 def all_gather(tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
@@ -56,6 +56,42 @@ def gather_objects(value: Any, groups: Sequence[Group]) -> list[Any]:
         # Pickle stops at its own end mark, so the padding does no harm.
         values = [item for part in pickles.cpu().numpy() for item in pickle.loads(part)]
     return values
+
+
+def exchange_records(
+    outgoing: Sequence[Sequence[Mapping[str, Tensor]]], group: Group
+) -> list[list[dict[str, Tensor]]]:
+    """Sends `outgoing[rank]` to each rank of the group, and returns what each has sent here.
+
+    The tensors arrive on the host, in one all-to-all whatever their shapes and dtypes.
+    """
+    layouts = [
+        [{name: (tuple(x.shape), x.dtype) for name, x in record.items()} for record in part]
+        for part in outgoing
+    ]
+    incoming = [
+        list(map(_empty_record, by_target[group_rank(group)]))
+        for by_target in gather_objects(layouts, [group])
+    ]
+    sent, sent_sizes = _as_pieces(outgoing)
+    received, received_sizes = _as_pieces(incoming)
+    device = wire_device(group)
+    message = torch.cat([torch.empty(0, dtype=torch.uint8), *sent]).to(device)
+    answer = message.new_empty(sum(received_sizes))
+    dist.all_to_all_single(answer, message, received_sizes, sent_sizes, group=group)
+    for piece, data in zip(received, answer.cpu().split(list(map(len, received)))):
+        piece.copy_(data)
+    return incoming
+
+
+def _empty_record(layout: Mapping[str, tuple[tuple[int, ...], torch.dtype]]) -> dict[str, Tensor]:
+    return {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
+
+
+def _as_pieces(parts: Sequence[Sequence[Mapping[str, Tensor]]]) -> tuple[list[Tensor], list[int]]:
+    """The bytes of every tensor, and how many bytes each part has."""
+    pieces = [[as_bytes(x) for record in part for x in record.values()] for part in parts]
+    return [piece for part in pieces for piece in part], [sum(map(len, part)) for part in pieces]
 
 
 def all_reduce_max(numbers: Sequence[int], groups: Sequence[Group]) -> list[int]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.machinery
 import sys
 import types
 import warnings
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor
 
 from .._distributed import enter_cpu_mode, in_cpu_mode
+from .._import_hook import after_import
 from ._importing import define_router_gemm, ignore_warnings_about_megatron, import_megatron
 from ._versions import patch
 
@@ -123,29 +123,6 @@ def _adapt(module: types.ModuleType, proxy: _Proxy) -> None:
                 setattr(owner, name, value._torchdynamo_orig_callable)  # type: ignore[attr-defined]
 
 
-class _AdaptLaterImports:
-    def __init__(self, proxy: _Proxy) -> None:
-        self._proxy = proxy
-
-    def find_spec(
-        self, name: str, path: Any, target: Any = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec = (
-            importlib.machinery.PathFinder.find_spec(name, path)
-            if name.startswith("megatron.")
-            else None
-        )
-        if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            execute = spec.loader.exec_module
-
-            def execute_and_adapt(module: types.ModuleType) -> None:
-                execute(module)
-                _adapt(module, self._proxy)
-
-            spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
-        return spec
-
-
 def _replace_for_megatron(name: str, callers: str, replacement: Callable[..., Any]) -> None:
     """Tensor methods cannot go through the proxy, so these look at who is calling."""
     original = getattr(Tensor, name)
@@ -186,11 +163,8 @@ def run_megatron_on_cpu() -> None:
     define_router_gemm()
     from megatron.core.tensor_parallel import random
 
-    proxy = _make_torch()
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.") and module is not None:
-            _adapt(module, proxy)
-    sys.meta_path.insert(0, _AdaptLaterImports(proxy))
+    adapt = functools.partial(_adapt, proxy=_make_torch())
+    after_import(lambda name: name.startswith("megatron."), adapt)
     enter_cpu_mode()
     _replace_for_megatron("cuda", "megatron.", lambda tensor, *_, **__: tensor)
     _replace_for_megatron("record_stream", "megatron.", _nothing)

@@ -20,6 +20,7 @@ from ._padding import pad_kept_ids
 from ._passes import CarriedPiece, Carry, PlannedMicrobatch, most_carried
 from ._plan import Alignment, Planner, similar_lengths
 from ._reading import read_batch, read_parts
+from ._regrouping import Regrouping, Row
 from ._route_field import ROUTE_DTYPE, RouteField
 from ._rows import Batch, Rows
 from ._step_plan import StepPlanner, TreeOptions

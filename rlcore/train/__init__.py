@@ -6,6 +6,7 @@ Names outside `__all__` are for rlcore's own use.
 from typing import TYPE_CHECKING
 
 from .._forwarding import forwarding, keep_module
+from ._agreement import RefusedCallError
 from ._forward import model_forward
 from ._optimizer import make_optimizer, optimizer_step
 from ._output import ModelOutput, check_softcap
@@ -21,6 +22,7 @@ from ._processors import (
 )
 from ._report import StepReport
 from ._schedule import megatron_forward_backward
+from ._sharing import why_experts_count_tokens
 from ._totals import count_totals
 
 # Release 0.2.0 had checkpoints here.
@@ -38,6 +40,7 @@ __all__ = [
     "LossPostProcessor",
     "ModelOutput",
     "PostProcessor",
+    "RefusedCallError",
     "SequenceLossPostProcessor",
     "SequenceScorePostProcessor",
     "StepReport",

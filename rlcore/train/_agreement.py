@@ -28,6 +28,12 @@ _FP8_MULTIPLE = 16
 _CUDA_WIDTH_MULTIPLE = 64
 
 
+class RefusedCallError(ValueError):
+    """All ranks have refused a call before it ran. The model and its gradients are as they were,
+    so a framework can go on with a pass of its own.
+    """
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     """A call that all ranks have accepted, and the plan that they agreed on."""

@@ -22,7 +22,7 @@ from .._megatron.step import (
 from ..batching import Batch
 from ..losses import Totals
 from ..parallel import broadcast_tensors_from_last_stage
-from ._agreement import Step, agree_on_step
+from ._agreement import RefusedCallError, Step, agree_on_step
 from ._forward_step import ForwardStep
 from ._processors import PostProcessor
 from ._report import log_missed_sharing, make_report
@@ -74,7 +74,7 @@ def megatron_forward_backward(
     all but the last.
 
     Every rank of the model must call it. Bad input on any raises on all, before the schedule
-    starts.
+    starts; a ValueError is then a `RefusedCallError`.
     """
     view = view_or_raise(model, pg_collection, vocab_size)
     arguments = Arguments(
@@ -95,7 +95,10 @@ def megatron_forward_backward(
 
     # 1. All ranks check their input, and agree on the totals and on the number of microbatches.
     with record_function("rlcore.plan"):
-        step = agree_on_step(view, arguments)
+        try:
+            step = agree_on_step(view, arguments)
+        except ValueError as error:
+            raise RefusedCallError(*error.args) from error.__cause__
     call = step.call
 
     # 2. Megatron's schedule takes each microbatch through the stages. The last one scores it, or

@@ -177,10 +177,10 @@ def _why_tokens_interact(view: ModelView, *, training: bool) -> str | None:
         mask_type = getattr(getattr(layer, "self_attention", None), "attn_mask_type", None)
         if "causal" not in getattr(mask_type, "name", ""):
             return f"a {type(layer).__name__} has no causal self-attention"
-    return _why_experts_count_tokens(view, training) if view.config.num_moe_experts else None
+    return why_experts_count_tokens(view, training) if view.config.num_moe_experts else None
 
 
-def _why_experts_count_tokens(view: ModelView, training: bool) -> str | None:
+def why_experts_count_tokens(view: ModelView, training: bool) -> str | None:
     config = view.config
     if config.moe_expert_capacity_factor is not None:
         return "under moe_expert_capacity_factor, tokens compete for experts"

@@ -1,0 +1,11 @@
+"""The plug-in for verl, which `VERL_ENGINE_VENDOR=rlcore` turns on. docs/verl.md describes it.
+
+verl imports this module by its entry point, in every process. It has no public names.
+"""
+
+import os
+
+if os.environ.get("VERL_ENGINE_VENDOR") == "rlcore":
+    from ._registering import register_engines
+
+    register_engines()
