@@ -27,7 +27,7 @@ demo-score: install
 	$(TORCHRUN) examples/score.py --pp 2 $(ARGS)
 
 # Idle threads must not spin while another worker's ranks wait for a core.
-test test-slow: export OMP_WAIT_POLICY = PASSIVE
+test test-slow test-verl: export OMP_WAIT_POLICY = PASSIVE
 
 # Two workers, whatever the cores: most tests start ranks of their own.
 test: install
@@ -80,7 +80,8 @@ $(VERL_ENGINE)/.installed: tests/verl/requirements.txt | $(VENV)/.installed
 
 WITH_VERL = CUDA_VISIBLE_DEVICES= VERL_ENGINE_VENDOR=rlcore RLCORE_TEST_VERL_ENGINE=1
 test-verl: install $(VERL_ENGINE)/.installed
-	$(WITH_VERL) PYTHONPATH=$(abspath $(VERL_ENGINE)) $(PYTEST) -p no:huggingface_hub -o testpaths=tests/verl $(ARGS)
+	$(WITH_VERL) PYTHONPATH=$(abspath $(VERL_ENGINE)) $(PYTEST) -p no:huggingface_hub -o testpaths=tests/verl \
+		-n 2 --dist loadfile $(ARGS)
 
 # Transformer Engine's float32 products, such as a router's, would otherwise round their inputs to TF32.
 test-gpu: install

@@ -69,6 +69,8 @@ def models_from_rlcore(adapt: Any = None) -> contextlib.AbstractContextManager[A
     def build(engine: Any) -> list[Any]:
         settings = engine.engine_config
         overrides = {"variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall"}
+        interleaved = (settings.virtual_pipeline_model_parallel_size or 1) > 1
+        overrides |= {"batch_p2p_comm": False, "overlap_p2p_comm": interleaved}
         overrides |= {"sequence_parallel": settings.sequence_parallel, **settings.override_transformer_config}
         if engine.enable_routing_replay:
             overrides["moe_enable_routing_replay"] = True

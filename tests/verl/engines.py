@@ -19,6 +19,7 @@ SIZES = {
     "vpp": "virtual_pipeline_model_parallel_size",
     "cp": "context_parallel_size",
     "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
 }
 
 
@@ -28,6 +29,9 @@ def make_worker(folder, layout=None, *, adapt=None, **settings):
     worker = training_worker(folder, **budgets, **settings)
     with models_from_rlcore(adapt):
         worker.reset()
+    # verl sums this view of the batch's offsets in place, after a move to the device that copies nothing here.
+    count = worker.engine._routed_num_tokens
+    worker.engine._routed_num_tokens = lambda data: count(data).clone()
     return worker
 
 

@@ -7,7 +7,8 @@ from benchmarks.verl_setup import jagged, policy_loss
 from tests.ranks import run_ranks
 from tests.verl import engines as e
 
-LAYOUTS = {"one-rank": (1, {}), "tp2": (2, {"tp": 2}), "pp2": (2, {"pp": 2}), "ep2": (2, {"ep": 2})}
+# With experts split by TP, verl's own method needs an uneven all-gather, which gloo lacks.
+LAYOUTS = {"one-rank": (1, {}), "tp2": (2, {"tp": 2, "etp": 1}), "pp2": (2, {"pp": 2}), "ep2": (2, {"ep": 2})}
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 

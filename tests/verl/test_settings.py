@@ -147,7 +147,7 @@ def verl_offloads_between_the_passes(run):
 @checks.add
 def adapters_train(run):
     def adapt(model):
-        rlcore.add_lora(model, rank=4)
+        rlcore.add_lora(model, rank=4, alpha=8)
         for parameter in model[0].parameters():
             if parameter.requires_grad:
                 parameter.data.normal_(0, 0.1)
