@@ -85,7 +85,7 @@ def compare(
     if warm:
         for contender in contenders.values():
             contender.reset()
-        contender.run()
+            contender.run()
     runs: dict[str, list[tuple[float, int, int]]] = {name: [] for name in contenders}
     for turn in range(rounds):
         for name, contender in contenders.items():
