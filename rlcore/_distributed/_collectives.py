@@ -76,7 +76,7 @@ def exchange_records(
     sent, sent_sizes = _as_pieces(outgoing)
     received, received_sizes = _as_pieces(incoming)
     device = wire_device(group)
-    message = torch.cat([torch.empty(0, dtype=torch.uint8), *sent]).to(device)
+    message = torch.cat([torch.empty(0, dtype=torch.uint8, device="cpu"), *sent]).to(device)
     answer = message.new_empty(sum(received_sizes))
     dist.all_to_all_single(answer, message, received_sizes, sent_sizes, group=group)
     for piece, data in zip(received, answer.cpu().split(list(map(len, received)))):
@@ -85,7 +85,10 @@ def exchange_records(
 
 
 def _empty_record(layout: Mapping[str, tuple[tuple[int, ...], torch.dtype]]) -> dict[str, Tensor]:
-    return {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
+    return {
+        name: torch.empty(shape, dtype=dtype, device="cpu")
+        for name, (shape, dtype) in layout.items()
+    }
 
 
 def _as_pieces(parts: Sequence[Sequence[Mapping[str, Tensor]]]) -> tuple[list[Tensor], list[int]]:

@@ -23,11 +23,11 @@ SIZES = {
 }
 
 
-def make_worker(folder, layout=None, *, adapt=None, **settings):
+def make_worker(folder, layout=None, *, adapt=None, by_bridge=False, **settings):
     settings |= {SIZES[kind]: size for kind, size in (layout or {}).items()}
     budgets = {"max_token_len_per_gpu": BUDGET, "infer_max_token_len_per_gpu": BUDGET}
     worker = training_worker(folder, **budgets, **settings)
-    with models_from_rlcore(adapt):
+    with contextlib.nullcontext() if by_bridge else models_from_rlcore(adapt):
         worker.reset()
     # verl sums this view of the batch's offsets in place, after a move to the device that copies nothing here.
     count = worker.engine._routed_num_tokens

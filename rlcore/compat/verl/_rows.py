@@ -61,7 +61,7 @@ def _sampled_routes(call: VerlCall, row: Row, given: Tensor) -> Tensor:
     length = len(row["input_ids"])
     if len(given) not in (length - 1, length):
         raise ValueError(f"'routed_experts' has {len(given)} entries for a row of {length} tokens")
-    routes = torch.full((length, *given.shape[1:]), -1, dtype=torch.int16)
+    routes = given.new_full((length, *given.shape[1:]), -1, dtype=torch.int16)
     sampled = _response_tokens(call, row).nonzero()
     if len(sampled):
         routes[:-1] = given[: length - 1]

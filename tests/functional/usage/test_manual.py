@@ -8,17 +8,53 @@ from tests.launch import ROOT, torchrun
 
 pytestmark = pytest.mark.timeout(900)
 
+# Each follows a recipe of docs/migration.md, and compares its gradients with those of the model's own loss.
+RECIPE_CHECKS = {
+    "own-megatron-model": """
+assert result["report"].computed_tokens < result["report"].tokens / 2
+actual = [x.main_grad.clone() for x in model.parameters()]
+model.zero_grad_buffer()
+ids, future = batch["input_ids"], torch.ones(1, 1, 32, 32, dtype=torch.bool).triu(1)
+nll = model(ids, None, future, labels=ids.roll(-1, 1))[:, 23:-1]
+(nll * batch["advantages"][:, None]).mean().backward()
+wanted = [x.main_grad for x in model.parameters()]
+""",
+    "fsdp2": """
+actual = [x.grad.full_tensor() for x in policy.parameters()]
+whole = AutoModelForCausalLM.from_pretrained(policy.body.name_or_path, dtype=torch.float32)
+ids = torch.arange(100, 148).view(4, 12)
+whole(ids, labels=ids.where(mask[0], -100)).loss.backward()
+wanted = [x.grad for x in whole.parameters()]
+""",
+}
+COMPARE_GRADIENTS = """
+largest = max(float(x.abs().max()) for x in wanted)
+torch.testing.assert_close(actual, wanted, atol=1e-4 * largest, rtol=0)
+print("gradients agree:", largest > 0)
+"""
+
+
+def code_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPE_CHECKS)
+def test_the_recipes_for_other_frameworks(tmp_path, name):
+    recipes = dict(zip(RECIPE_CHECKS, code_of("docs/migration.md"), strict=True))
+    (tmp_path / "page.py").write_text(recipes[name] + RECIPE_CHECKS[name] + COMPARE_GRADIENTS)
+    assert "gradients agree: True" in torchrun(tmp_path / "page.py")
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/lora.md", "docs/prefixes.md"])
 def test_the_manuals_code(tmp_path, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (tmp_path / "page.py").write_text("\n".join(blocks))
+    (tmp_path / "page.py").write_text("\n".join(code_of(page)))
     assert "'loss':" in torchrun(tmp_path / "page.py")
 
 
 @pytest.mark.slow
 def test_the_manuals_family(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/families.md").read_text(), re.DOTALL)
+    blocks = code_of("docs/families.md")
     (tmp_path / "page.py").write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *blocks]))
     assert "the same as transformers" in torchrun(tmp_path / "page.py")
