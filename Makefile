@@ -8,7 +8,7 @@ HIDE_GPU = $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | wc -l)),CUDA_VISI
 TORCHRUN = $(HIDE_GPU) $(BIN)/python -m torch.distributed.run --nproc-per-node 2 \
 	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: install demo demo-score test test-slow test-mpi test-te test-bridge test-verl test-gpu lint bench
+.PHONY: install demo demo-score test test-slow test-mpi test-te test-bridge test-verl test-verl-bridge test-gpu lint bench
 
 install: $(VENV)/.installed
 
@@ -51,7 +51,7 @@ $(TE)/.installed: constraints.txt | $(VENV)/.installed
 	$(PIP) --target $(TE) --no-deps onnxscript onnx onnx_ir ml_dtypes protobuf
 	touch $@
 
-test-te test-bridge test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS = 1
+test-te test-bridge test-verl-bridge test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS = 1
 
 test-te: install $(TE)/.installed
 	CUDA_VISIBLE_DEVICES= RLCORE_TEST_TE=$(abspath $(TE)) $(PYTEST) -m te -o testpaths=tests/gpu $(ARGS)
@@ -82,6 +82,19 @@ WITH_VERL = CUDA_VISIBLE_DEVICES= VERL_ENGINE_VENDOR=rlcore RLCORE_TEST_VERL_ENG
 test-verl: install $(VERL_ENGINE)/.installed
 	$(WITH_VERL) PYTHONPATH=$(abspath $(VERL_ENGINE)) $(PYTEST) -p no:huggingface_hub -o testpaths=tests/verl \
 		-n 2 --dist loadfile $(ARGS)
+
+# verl imports neither the newest Megatron nor the newest Bridge, so this folder has those of its time.
+VERL_BRIDGE = $(VENV)/verl-bridge
+$(VERL_BRIDGE)/.installed: | $(VENV)/.installed
+	rm -rf $(VERL_BRIDGE)
+	$(BIN)/python -m pip install --quiet --target $(VERL_BRIDGE) --no-deps --no-compile megatron-core==0.18.2 \
+		megatron-bridge==0.5.1 nvidia-modelopt==0.44.0 peft==0.18.1 diffusers==0.43.0 pulp==3.3.2 scipy==1.18.1
+	touch $@
+
+test-verl-bridge: install $(TE)/.installed $(VERL_ENGINE)/.installed $(VERL_BRIDGE)/.installed
+	$(WITH_VERL) RLCORE_TEST_TE=$(abspath $(TE)) RLCORE_TEST_BRIDGE=1 \
+		PYTHONPATH=$(abspath $(VERL_ENGINE)):$(abspath $(VERL_BRIDGE)) \
+		$(PYTEST) -p no:huggingface_hub -m bridge tests/verl/test_bridge_models.py $(ARGS)
 
 # Transformer Engine's float32 products, such as a router's, would otherwise round their inputs to TF32.
 test-gpu: install

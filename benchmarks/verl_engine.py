@@ -105,24 +105,29 @@ def make_engine(**switches: str) -> Any:
     return worker.engine
 
 
-def run() -> list[Row]:
+def samples_of_a_prompt() -> list[Row]:
     torch.manual_seed(0)
-    engine, one_row = make_engine(), PROMPT + OWN
-    case, passes = f"{SAMPLES} x ({PROMPT} + {OWN})", Passes(engine, samples(1, SAMPLES, PROMPT, OWN))
+    case, passes = f"{SAMPLES} x ({PROMPT} + {OWN})", Passes(make_engine(), samples(1, SAMPLES, PROMPT, OWN))
     rows = []
-    for name, budget in (("a budget of one row", one_row), ("a roomy budget", MAX_TOKENS)):
+    for name, budget in (("a budget of one row", PROMPT + OWN), ("a roomy budget", MAX_TOKENS)):
         rows += compare(f"{case}, {name}", {"the plug-in": passes.plug_in(budget), **passes.verl(budget)}, ROUNDS)
     contenders = {"rlcore directly": passes.direct(MAX_TOKENS), "the plug-in": passes.plug_in(MAX_TOKENS)}
-    rows += compare(f"{case}, the plug-in's own cost", contenders, 15)
+    return rows + compare(f"{case}, the plug-in's own cost", contenders, 15)
 
-    passes = Passes(engine, turns())
+
+def turns_of_episodes() -> list[Row]:
+    torch.manual_seed(0)
+    passes = Passes(make_engine(), turns())
     contenders = {"the plug-in": passes.plug_in(MAX_TOKENS), **passes.verl(MAX_TOKENS)}
-    rows += compare("8 episodes on a 512-token prompt, a row for each of 4 turns of 64", contenders, 1, warm=False)
+    return compare("8 episodes on a 512-token prompt, a row for each of 4 turns of 64", contenders, 1, warm=False)
 
-    passes = Passes(engine, samples(4, 4, 32, 272, without_advantage=2))
+
+def long_answers() -> list[Row]:
+    torch.manual_seed(0)
+    passes = Passes(make_engine(), samples(4, 4, 32, 272, without_advantage=2))
     contenders = {
         "the plug-in": passes.plug_in(MAX_TOKENS),
         "with the second switch": passes.plug_in(MAX_TOKENS, make_engine(RLCORE_SKIP_ZERO_ADVANTAGES="1")),
         **passes.verl(MAX_TOKENS),
     }
-    return rows + compare("4 prompts x 4 samples of (32 + 272), two without an advantage", contenders, ROUNDS)
+    return compare("4 prompts x 4 samples of (32 + 272), two without an advantage", contenders, ROUNDS)

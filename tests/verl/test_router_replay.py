@@ -57,9 +57,12 @@ def check_r3(folder, layout):
     data["routed_experts"] = jagged(routes)
     e.compare(engine, data, policy_loss())
 
-    routes[0][3] = 0
-    data["routed_experts"] = jagged(routes)
-    e.compare(engine, data, policy_loss(), falls_back=True)
+    with e.logged() as messages:
+        for token in (3, 2):  # the reason names the first bad token
+            routes[0][token] = 0
+            data["routed_experts"] = jagged(routes)
+            e.compare(engine, data, policy_loss(), falls_back=True)
+    assert len(messages) == (torch.distributed.get_rank() == 0)
 
 
 @pytest.mark.parametrize("check", [check_r2, check_r3])

@@ -187,6 +187,11 @@ def own_loss(model_output, data, dp_group):
     return model_output["log_probs"].values().mean(), {}
 
 
+@checks.add
+def sft_with_a_loss_of_ones_own_gets_no_metric(run):
+    assert e.compare(run.actor, e.sft_batch(), lambda **x: own_loss(**x), falls_back=True)["metrics"] == {}
+
+
 def registered_loss():
     from verl.trainer.ppo import core_algos
 

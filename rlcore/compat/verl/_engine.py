@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +21,7 @@ from ._rows import read_rows
 
 _SAVED_METRIC = "rlcore/tokens_saved"
 _SWITCH_VALUES = {"": None, "0": False, "false": False, "1": True, "true": True}
+_logged: set[str] = set()
 
 
 class _PassesThroughRlcore:
@@ -78,8 +79,8 @@ ENGINES = {"language_model": RlcoreEngineWithLMHead, "value_model": RlcoreEngine
 
 
 def _with_share_saved(call: VerlCall, output: dict[str, Any], share: float) -> dict[str, Any]:
-    """verl's SFT trainer would hand the metric to its loggers as a list, on which they fail."""
-    if "metrics" in output and call.loss_name != "sft_loss":
+    """Only for rollouts: verl's SFT trainer would hand it to its loggers as a list."""
+    if "metrics" in output and call.option("responses") is not None:
         output["metrics"][_SAVED_METRIC] = [share]
     return output
 
@@ -91,8 +92,9 @@ def _read_switch(name: str) -> bool | None:
     return _SWITCH_VALUES[value]
 
 
-@functools.cache
 def _log_once(message: str) -> None:
-    """As a warning, since verl shows nothing less."""
-    if own_rank() == 0:
+    """As a warning, since verl shows nothing less. Another row's number makes no new message."""
+    kind = re.sub(r"\d+", "", message)
+    if own_rank() == 0 and kind not in _logged:
+        _logged.add(kind)
         logging.getLogger("rlcore").warning(message)
