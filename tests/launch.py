@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -45,3 +46,8 @@ def run_example(script, *arguments):
         mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]),
     ):
         runpy.run_path(str(path), run_name="__main__")
+
+
+def code_of(page):
+    """The Python blocks of a page of the manual."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -189,6 +189,7 @@ def own_loss(model_output, data, dp_group):
 
 @checks.add
 def sft_with_a_loss_of_ones_own_gets_no_metric(run):
+    """Under another name, since a reason is logged only once, and a later check waits for that of `own_loss`."""
     assert e.compare(run.actor, e.sft_batch(), lambda **x: own_loss(**x), falls_back=True)["metrics"] == {}
 
 

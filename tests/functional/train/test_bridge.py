@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from unittest import mock
@@ -16,7 +15,7 @@ from tests import trees
 from tests.checks import Checks
 from tests.gpu.cases import LOSS, assert_as_accurate, own_batch, references, save_checkpoint
 from tests.gpu.rollouts import NEW_TOKENS, PROMPTS, batch_of
-from tests.launch import ROOT
+from tests.launch import code_of
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.bridge
@@ -182,7 +181,7 @@ def test_bridges_model_agrees_with_transformers(outcomes, name):
 def run_page(folder, workspace):
     install_stand_in()
     os.chdir(workspace)
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/bridge.md").read_text(), re.DOTALL)[1]
+    code = code_of("docs/bridge.md")[0]
     names = {}
     exec(code.replace("Qwen/Qwen3-0.6B", folder), names)
     return dict(rlcore.export_weights(names["model"]))

@@ -47,7 +47,7 @@ def missing_ids_are_refused(model):
 def a_refusal_before_any_pass_has_a_type_of_its_own(model):
     refused(model, rlcore.RefusedCallError, "rank 3: the batch has no field", without("input_ids"))
     malformed = rlcore.LossPostProcessor(lambda scores, batch, totals: (scores.logprobs, {}))
-    with pytest.raises((ValueError, TypeError)) as caught:
+    with pytest.raises(TypeError, match="one element") as caught:
         megatron_forward_backward(model, BATCH, malformed)
     assert not isinstance(caught.value, rlcore.RefusedCallError)
     t.zero_gradients(model)

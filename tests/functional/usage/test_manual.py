@@ -1,10 +1,8 @@
 """The code in the README and the manual, as users start it."""
 
-import re
-
 import pytest
 
-from tests.launch import ROOT, torchrun
+from tests.launch import code_of, torchrun
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -32,10 +30,6 @@ largest = max(float(x.abs().max()) for x in wanted)
 torch.testing.assert_close(actual, wanted, atol=1e-4 * largest, rtol=0)
 print("gradients agree:", largest > 0)
 """
-
-
-def code_of(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.slow
