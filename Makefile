@@ -8,7 +8,8 @@ HIDE_GPU = $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | wc -l)),CUDA_VISI
 TORCHRUN = $(HIDE_GPU) $(BIN)/python -m torch.distributed.run --nproc-per-node 2 \
 	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: install demo demo-score test test-slow test-mpi test-te test-bridge test-verl test-verl-bridge test-gpu lint bench
+.PHONY: install demo demo-score test test-slow test-mpi test-te test-bridge test-verl test-verl-bridge test-gpu \
+	gpu-report lint bench
 
 install: $(VENV)/.installed
 
@@ -99,6 +100,10 @@ test-verl-bridge: install $(TE)/.installed $(VERL_ENGINE)/.installed $(VERL_BRID
 # Transformer Engine's float32 products, such as a router's, would otherwise round their inputs to TF32.
 test-gpu: install
 	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) -m gpu -o norecursedirs=verl $(ARGS)
+
+# With $(PYTHON) as it is: this installs and downloads nothing.
+gpu-report:
+	$(PYTHON) -m benchmarks.report $(ARGS)
 
 test-mpi: install
 	$(PIP) mpi4py mpich

@@ -169,9 +169,9 @@ def verl(chunk: int, *, entropy: bool = False) -> Scorer:
 
 
 def liger(*, entropy: bool = False) -> Scorer:
-    from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction
-
     def score(*inputs: Tensor) -> Tensor:
+        from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction
+
         result = LigerFusedLinearScaledCrossEntropyFunction.apply(*inputs, return_entropy=entropy)
         return torch.stack([-result[0], result[1]]) if entropy else -result
 

@@ -1,5 +1,6 @@
 """Runs a function on fresh ranks with real process groups. They fork from a server that has imported Megatron once."""
 
+import functools
 import multiprocessing
 import multiprocessing.connection
 import pickle
@@ -12,8 +13,19 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.preload"])
+
+@functools.cache
+def _context(backend):
+    """A fork cannot use CUDA if one of the server's imports has, as Transformer Engine's may. Ranks then start anew."""
+    forking = multiprocessing.get_context("forkserver")
+    forking.set_forkserver_preload(["tests.preload"])
+    if backend == "gloo":
+        return forking
+    probe = forking.Process(target=torch.cuda.init)
+    probe.start()
+    probe.join(60)
+    probe.kill()
+    return forking if probe.exitcode == 0 else multiprocessing.get_context("spawn")
 
 
 def _main(rank, size, folder, backend, timeout):
@@ -35,7 +47,8 @@ def run_ranks(size, function, *args, timeout=150, backend="gloo", **kwargs):
     """Returns each rank's result. Fails if a rank does, or after `timeout` seconds."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function, args, kwargs)))
-        ranks = [_context.Process(target=_main, args=(rank, size, folder, backend, timeout)) for rank in range(size)]
+        process_type = _context(backend).Process
+        ranks = [process_type(target=_main, args=(rank, size, folder, backend, timeout)) for rank in range(size)]
         try:
             for process in ranks:
                 process.start()

@@ -1,6 +1,7 @@
 """The models and layouts that the CUDA branch is tested on, and what counts as accurate in bfloat16."""
 
 import functools
+import os
 import statistics
 from dataclasses import dataclass, field
 
@@ -30,7 +31,7 @@ class Case:
     layout: dict = field(default_factory=dict)
 
     def enter(self, folder, function, *args):
-        if torch.distributed.get_backend() == "gloo":
+        if "RLCORE_TEST_TE" in os.environ:
             from tests.te import stand_in
 
             stand_in.install()

@@ -1,4 +1,7 @@
-"""Each test here that takes `run` runs twice: on GPUs (make test-gpu), and on the stand-in (make test-te)."""
+"""Each test here that takes `run` runs on GPUs (make test-gpu), and on the stand-in (make test-te).
+
+`make gpu-report` rehearses a few on a CPU, with rlcore's own layers.
+"""
 
 import functools
 import importlib.util
@@ -11,13 +14,16 @@ from tests.gpu.cases import save_checkpoint
 from tests.ranks import run_ranks
 
 
-@pytest.fixture(params=[pytest.param("gloo", marks=pytest.mark.te), pytest.param("nccl", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[pytest.param("stand-in", marks=pytest.mark.te), pytest.param("nccl", marks=pytest.mark.gpu), "plain"]
+)
 def backend(request):
-    if request.param == "gloo" and "RLCORE_TEST_TE" not in os.environ:
-        pytest.fail("run these tests with make test-te")
-    if request.param == "nccl" and importlib.util.find_spec("transformer_engine") is None:
+    if request.param == "stand-in":
+        if "RLCORE_TEST_TE" not in os.environ:
+            pytest.fail("run these tests with make test-te")
+    elif request.node.get_closest_marker("needs_te") and importlib.util.find_spec("transformer_engine") is None:
         pytest.skip("needs Transformer Engine")
-    return request.param
+    return "nccl" if request.param == "nccl" else "gloo"
 
 
 @pytest.fixture(scope="session")
