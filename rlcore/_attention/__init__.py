@@ -5,6 +5,8 @@ Private to rlcore.
 
 from ._attend import attend
 from ._decode import PAGE
+from ._flash import is_flash_attention_2
 from ._paged import PagedRuns, Span, attend_paged
 from ._rotary import Rotation
 from ._runs import Runs, Segment, common_length, separate_segments
+from ._varlen import why_runs_are_slow

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ._flash import padded_head_size
 from ._gather import Temporaries
-from ._runs import RunList, merged_mask
+from ._runs import Footprint, RunList, merged_mask
 from ._sdpa import attend_one_run, without_cudnn
 from ._varlen import attend_varlen, can_use_varlen
 
-# How many keys may be gathered at once, in packs. The varlen kernel may take more, up to a number
-# of bytes of keys and values, so that one call mostly serves a layer.
-_GATHERED_PACKS = 2
-_VARLEN_BYTES = 256 << 20
+_GATHERED_PACKS = 2  # how many keys may be gathered at once for SDPA
 # SDPA computes what a window's mask hides too, so it takes about a window of queries at a time,
 # within these bounds.
 _WINDOW_QUERIES = (256, 1024)
@@ -47,31 +45,38 @@ def attend(
     scale = query.shape[3] ** -0.5 if scale is None else scale
     if window is not None and window >= runs.longest:
         window = None
+    if can_use_varlen(query, value, dropout):
+        size = padded_head_size(max(query.shape[3], value_size))
+        query, key, value = (_widen(x, size) for x in (query, key, value))
+        output = attend_varlen(query, key, value, runs, scale, window, sinks)
+    else:
+        output = _attend_run_by_run(query, key, value, runs, scale, dropout, window, sinks)
+    return output if output.shape[3] == value_size else output[..., :value_size]
+
+
+def _attend_run_by_run(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    runs: RunList,
+    scale: float,
+    dropout: float,
+    window: int | None,
+    sinks: Tensor | None,
+) -> Tensor:
     if sinks is not None:
         query, key, value = _add_sink_key(query, key, value, sinks, scale)
-    if query.shape[3] != value.shape[3]:  # which only the quadratic kernels take
-        size = max(query.shape[3], value.shape[3])
-        query, key, value = (
-            pad(x, (0, size - x.shape[3])) if x.shape[3] < size else x for x in (query, key, value)
-        )
+    size = max(query.shape[3], value.shape[3])  # only the quadratic kernels take two sizes
+    query, key, value = (_widen(x, size) for x in (query, key, value))
+    # In float32 or with a mask, only the quadratic kernel takes grouped queries.
+    if not query.is_cpu:
+        key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
 
-    # FlashAttention's window would hide the sink.
-    use_varlen = can_use_varlen(query, value, dropout) and (window is None or sinks is None)
-    if use_varlen:
-        runs = runs.narrowed(window, most_queries=None, sink=sinks is not None)
-        most_keys = _VARLEN_BYTES // (key[0].nbytes + value[0].nbytes)
-        groups = runs.groups(max(_GATHERED_PACKS * runs.pack_length, most_keys))
-    else:
-        fewest, most = _WINDOW_QUERIES
-        runs = runs.narrowed(
-            window, most_queries=window and min(max(window, fewest), most), sink=sinks is not None
-        ).merged()
-        groups = runs.groups(_GATHERED_PACKS * runs.pack_length)
-        # In float32 or with a mask, only the quadratic kernel takes grouped queries.
-        if not query.is_cpu:
-            key, value = (
-                x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value)
-            )
+    fewest, most = _WINDOW_QUERIES
+    runs = runs.narrowed(
+        window, most_queries=window and min(max(window, fewest), most), sink=sinks is not None
+    ).merged()
+    groups = runs.groups(_GATHERED_PACKS * runs.pack_length, Footprint(key=1, query=0, run=0))
 
     outputs = []
     for group, queries in zip(
@@ -79,9 +84,6 @@ def attend(
     ):
         with Temporaries(group.key_index).not_saved() as temporaries, without_cudnn(query.device):
             keys, values = temporaries.gather(key), temporaries.gather(value)
-            if use_varlen:
-                outputs.append(attend_varlen(queries, keys, values, group, scale, window))
-                continue
             by_run = zip(
                 _split(queries, group.query_lengths),
                 _split(keys, group.key_lengths),
@@ -94,15 +96,17 @@ def attend(
                 else:
                     mask = temporaries.make(functools.partial(merged_mask, hidden, len(k), q.dtype))
                 outputs.append(attend_one_run(q, k, v, scale, dropout, mask))
-    output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    return output if output.shape[3] == value_size else output[..., :value_size]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _widen(tensor: Tensor, size: int) -> Tensor:
+    return pad(tensor, (0, size - tensor.shape[3])) if tensor.shape[3] < size else tensor
 
 
 def _add_sink_key(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: float
 ) -> list[Tensor]:
-    """Makes the sink one more key, after the pack's, so that any kernel computes it and its
-    gradient.
+    """Makes the sink one more key, after the pack's, so that SDPA computes it and its gradient.
 
     Heads gain columns in which a query holds its head's sink. Only the new key has anything there:
     1 / scale, as the sum of two numbers, since one would be rounded in 16 bits.

@@ -55,6 +55,17 @@ class RunGroup(NamedTuple):
     hidden: Sequence[Tensor | None] = ()  # of each run
 
 
+class Footprint(NamedTuple):
+    """The memory that a group takes for each of its keys, queries and runs."""
+
+    key: int
+    query: int
+    run: int
+
+    def of(self, keys: int, queries: int, runs: int) -> int:
+        return self.key * keys + self.query * queries + self.run * runs
+
+
 def separate_segments(lengths: Sequence[int]) -> list[Segment]:
     """For sequences that share nothing."""
     ends = itertools.accumulate(lengths)
@@ -134,7 +145,7 @@ class RunList:
         self._window, self._sink = window, sink
         self.longest = max((len(run.keys) for run in runs), default=0)
         # For the layers of a pass to share.
-        self._groups: dict[int, list[RunGroup]] = {}
+        self._groups: dict[tuple[int, Footprint], list[RunGroup]] = {}
         self._narrowed: dict[tuple[int | None, int | None, bool], RunList] = {}
         self._masks: dict[tuple[int, int, torch.dtype], Tensor] = {}
 
@@ -188,21 +199,22 @@ class RunList:
             self._masks[queries, keys, dtype] = mask[:, :keys]
         return self._masks[queries, keys, dtype]
 
-    def groups(self, max_keys: int) -> list[RunGroup]:
+    def groups(self, limit: int, footprint: Footprint) -> list[RunGroup]:
         """Each run has its own copy of a shared key, so all at once could take the square of the
-        pack's length.
+        pack's length. Only a group of one run can exceed the limit.
         """
-        if max_keys not in self._groups:
+        if (limit, footprint) not in self._groups:
             groups: list[list[Run]] = []
-            keys = 0
+            taken = 0
             for run in self._runs:
-                keys += len(run.keys)
-                if not groups or keys > max_keys:
+                size = footprint.of(len(run.keys), run.queries, 1)
+                taken += size
+                if not groups or taken > limit:
                     groups.append([])
-                    keys = len(run.keys)
+                    taken = size
                 groups[-1].append(run)
-            self._groups[max_keys] = [self._group(runs) for runs in groups]
-        return self._groups[max_keys]
+            self._groups[limit, footprint] = [self._group(runs) for runs in groups]
+        return self._groups[limit, footprint]
 
     def _group(self, runs: list[Run]) -> RunGroup:
         device = self._device

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._attention import is_flash_attention_2
 from .._distributed import group_size
 from .._megatron import ModelView
 from .._megatron.step import cache_entries_per_token
@@ -40,6 +41,7 @@ def estimate_costs(
         pair=_ATTENTION_INEFFICIENCY * 2 * queries / weights,
         carried=carried,
         owed=owed,
+        flash_attention_2=is_flash_attention_2(),
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._attention import why_runs_are_slow
 from .._distributed import group_size
 from .._megatron import ModelView, wrappers
 from .._megatron.step import (
@@ -95,10 +96,10 @@ def allowed_savings(
     has_own_attention = not no_runs and not all(
         isinstance(layer.self_attention.core_attention, CausalAttention) for layer in view.layers()
     )
-    if has_own_attention and not share_prefixes:
-        no_sharing = no_sharing or _why_taking_over_needs_true(view)
-        no_runs = no_sharing
     cannot_pack = view.has_module("DotProductAttention")
+    if has_own_attention and not share_prefixes:
+        no_sharing = no_sharing or _why_taking_over_needs_true(view, optional=not cannot_pack)
+        no_runs = no_sharing
     if cannot_pack and no_runs:
         raise ValueError(
             "max_tokens packs rows, which DotProductAttention cannot take, and rlcore cannot "
@@ -240,13 +241,18 @@ def _why_attention_takes_no_runs(view: ModelView) -> str | None:
     return None
 
 
-def _why_taking_over_needs_true(view: ModelView) -> str | None:
+def _why_taking_over_needs_true(view: ModelView, *, optional: bool) -> str | None:
     """These would still be exact, as far as rlcore can tell, but the caller has to decide."""
     remedy = "share_prefixes=True would take the attention over all the same"
     if group_size(view.cp) > 1:
         return f"under context parallelism, rlcore's attention gathers all keys; {remedy}"
     if view.config.deterministic_mode and not torch.are_deterministic_algorithms_enabled():
         return f"deterministic_mode is on, and rlcore's attention sums with atomics; {remedy}"
+    # The cost model knows what the varlen call takes, and not what a call for each run does.
+    config = view.config
+    dtype = config.autocast_dtype if config.enable_autocast else config.params_dtype
+    if optional and (slow := why_runs_are_slow(view.device, dtype, config.kv_channels)):
+        return f"{slow}, so rlcore's attention would make a call for each run; {remedy}"
     for module in view.modules():
         if not all(map(_is_known, forward_code(module))):
             name = type(module).__name__

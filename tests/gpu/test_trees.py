@@ -6,10 +6,12 @@ from unittest import mock
 import torch
 
 import rlcore
+from rlcore._attention import _varlen, why_runs_are_slow
 from tests import tiny as t
 from tests import trees
+from tests.flash import flash_on_cpu
 from tests.functional.settings import RECOMPUTE
-from tests.gpu.cases import LOSS, TREE, assert_as_accurate, cases, every_case, on_host, own_batch, references
+from tests.gpu.cases import LOSS, TREE, Case, assert_as_accurate, cases, every_case, on_host, own_batch, references
 
 CARRIED = trees.bushy_tree(3, rows=14)
 
@@ -64,6 +66,24 @@ def test_so_are_carried_prefixes_under_recompute(run, checkpoint, case):
     check_carried(run, checkpoint, case, **RECOMPUTE)
 
 
+def through_flash_attention(load):
+    on_cpu = torch.distributed.get_backend() == "gloo"
+    with (
+        flash_on_cpu() if on_cpu else contextlib.nullcontext(),
+        mock.patch.object(_varlen, "flash_backward", wraps=_varlen.flash_backward) as backward,
+    ):
+        results = carried_logprobs_and_gradients(load, RECOMPUTE)
+    assert backward.called
+    return results
+
+
+def test_so_are_windows_and_sinks_in_the_varlen_call(run, checkpoint):
+    results = references(checkpoint("gpt_oss"), CARRIED)
+    exact, rounded = (x["gradients"] | {"logprobs": x["tokens"]["logprobs"]} for x in results)
+    (actual,) = run(Case("gpt_oss"), through_flash_attention)
+    assert_as_accurate(actual, exact, rounded)
+
+
 def both_kinds():
     """Four samples that are mostly their prompt, and four that share two tokens."""
     parts = trees.groups(1, 4, 41, 9), trees.groups(1, 4, 3, 47, seed=1)
@@ -104,8 +124,8 @@ def test_the_default_takes_over_the_microbatches_where_that_pays(run, case):
 
 
 def reasons(load):
-    def reason(model, batch, max_tokens):
-        result = rlcore.megatron_forward_backward(model, batch, LOSS, max_tokens=max_tokens, report=True)
+    def reason(model, batch, max_tokens, **options):
+        result = rlcore.megatron_forward_backward(model, batch, LOSS, max_tokens=max_tokens, report=True, **options)
         return result["report"].why_not_shared
 
     model, samples = rlcore.wrap_ddp(load()), trees.groups(1, 4, 41, 9)
@@ -113,6 +133,14 @@ def reasons(load):
     assert "ready-cut" in reason(model, [t.take(samples, [row]) for row in range(4)], 50)
     with mock.patch.object(model[0].config, "deterministic_mode", True):
         assert "deterministic_mode" in reason(model, samples, 200)
+
+    def without_flash_attention(_, dtype, head_size):
+        assert (dtype, head_size) == (torch.bfloat16, model[0].config.kv_channels)
+        return why_runs_are_slow(torch.device("meta"), dtype, head_size)
+
+    with mock.patch("rlcore.train._sharing.why_runs_are_slow", without_flash_attention):
+        assert "a call for each run" in reason(model, samples, 200)
+        assert reason(model, samples, 200, share_prefixes=True) is None
 
 
 @cases("dense")
