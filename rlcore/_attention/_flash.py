@@ -82,7 +82,7 @@ def flash_forward(
     query: Tensor, key: Tensor, value: Tensor, group: RunGroup, scale: float, window: int | None
 ) -> tuple[Tensor, Tensor]:
     """From [tokens, heads, d], the output and the float32 log-sum-exp, [heads, queries]."""
-    output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
+    output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(  # noqa: SLF001
         query, key, value, return_debug_mask=False, **_arguments(group, scale, window)
     )
     assert logsumexp.shape == (query.shape[1], len(query)), "an unknown layout of the log-sum-exp"
@@ -101,7 +101,7 @@ def flash_backward(
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of query, key and value."""
-    return torch.ops.aten._flash_attention_backward(
+    return torch.ops.aten._flash_attention_backward(  # noqa: SLF001
         grad,
         query,
         key,
