@@ -81,7 +81,8 @@ def _scan_kernel(
         # The fields of `RowStats`.
         max_logit = tl.load(stats + 3 * row).to(tl.float32)
         sum_exp = tl.load(stats + 3 * row + 1)
-        sum_exp_shifted = tl.load(stats + 3 * row + 2)
+        if ENTROPY:
+            sum_exp_shifted = tl.load(stats + 3 * row + 2)
         if room is not None:
             held, floor = start_selection(top_keys + row * k, k, room + row * ROOM, ROOM)
             spilled = tl.load(spills + row).to(tl.int32)
@@ -124,7 +125,8 @@ def _scan_kernel(
         tl.debug_barrier()  # every warp has read the old statistics
         tl.store(stats + 3 * row, max_logit.to(tl.float64))
         tl.store(stats + 3 * row + 1, sum_exp)
-        tl.store(stats + 3 * row + 2, sum_exp_shifted)
+        if ENTROPY:
+            tl.store(stats + 3 * row + 2, sum_exp_shifted)
         if room is not None:
             spilled = finish_selection(
                 top_keys + row * k, k, room + row * ROOM, held, floor, spilled, ROOM
