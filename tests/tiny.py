@@ -125,10 +125,13 @@ def save_tiny(path, family, **settings):
 
 
 @functools.cache
-def transformers_model(folder):
+def transformers_model(folder, dtype=torch.float64):
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    if model.config.model_type == "gpt_oss":
+        for layer in model.model.layers:  # transformers 5.17 clamps at 7, whatever the config says
+            layer.mlp.experts.limit = model.config.swiglu_limit
     return model.eval()
 
 

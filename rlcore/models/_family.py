@@ -175,9 +175,8 @@ def expert_settings(
 ) -> dict[str, Any]:
     """What all families with experts share."""
     # As in transformers, the auxiliary loss is off unless the config asks for the router's logits.
-    coefficient = (
-        getattr(config, "router_aux_loss_coef", 0.0) if config.output_router_logits else 0.0
-    )
+    has_loss = getattr(config, "output_router_logits", False)
+    coefficient = getattr(config, "router_aux_loss_coef", 0.0) if has_loss else 0.0
     return {
         "num_moe_experts": experts,
         "moe_ffn_hidden_size": columns,

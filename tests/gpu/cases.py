@@ -116,16 +116,9 @@ def train(model, optimizer):
     return t.train_step(model, optimizer, own_batch(), max_tokens=48)
 
 
-@functools.cache
-def _transformers_in_bf16(folder):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, experts_implementation="eager").eval()
-
-
 def references(folder, batch=BATCH):
     """What transformers makes of the batch in float64, and in bfloat16."""
-    return t.expected(folder, batch), t.expected(folder, batch, model=_transformers_in_bf16(folder))
+    return t.expected(folder, batch), t.expected(folder, batch, model=t.transformers_model(folder, torch.bfloat16))
 
 
 def assert_as_accurate(actual, exact, rounded):

@@ -11,6 +11,8 @@ import rlcore
 from tests import tiny as t
 from tests.gpu.cases import FUSIONS, LOSS, cases, every_case, on_host, own_batch
 
+pytestmark = pytest.mark.needs_te
+
 
 def decoder_modules(model):
     return {name: module for name, module in model[0].named_modules() if "decoder." in name}

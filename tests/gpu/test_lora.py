@@ -29,6 +29,7 @@ def step(load, path, settings):
 @cases("dense", "dense-tp2-sp", "dense-pp2")
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 def test_adapters_are_as_accurate_as_pefts(run, checkpoint, case, settings, tmp_path):
+    pytest.importorskip("peft")
     folder = checkpoint(case.family)
     path = a.save_with_peft(folder, tmp_path)
     adapted = [a.expected(folder, path, BATCH, dtype) for dtype in (torch.float64, torch.bfloat16)]

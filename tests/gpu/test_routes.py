@@ -6,7 +6,7 @@ import rlcore
 from tests import routes as r
 from tests import tiny as t
 from tests.functional.settings import RECOMPUTE
-from tests.gpu.cases import BATCH, LOSS, _transformers_in_bf16, assert_as_accurate, cases, on_host, own_batch
+from tests.gpu.cases import BATCH, LOSS, assert_as_accurate, cases, on_host, own_batch
 
 ROUTES = r.random_routes(BATCH)
 
@@ -23,7 +23,8 @@ def replay(load):
 @cases("moe-tp2-sp-ep2")
 def test_replay_is_as_accurate_as_transformers(run, checkpoint, case):
     folder = checkpoint(case.family)
-    results = [r.expected(folder, BATCH, ROUTES, model=model) for model in (None, _transformers_in_bf16(folder))]
+    models = None, t.transformers_model(folder, torch.bfloat16)
+    results = [r.expected(folder, BATCH, ROUTES, model=model) for model in models]
     exact, rounded = (x["gradients"] | {"logprobs": x["tokens"]["logprobs"]} for x in results)
     real = BATCH["input_ids"] >= 0
     for actual in run(case, replay):

@@ -76,6 +76,7 @@ def optimizer_classes(load):
 
 
 @cases("moe-ep2")
+@pytest.mark.needs_te
 def test_the_optimizer_is_fused_adam(run, case):
     for classes in run(case, optimizer_classes):
         assert classes == {"transformer_engine.pytorch.optimizers.fused_adam.FusedAdam"}

@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import pytest
 import torch
 
 import rlcore
@@ -115,6 +116,7 @@ def attention_by_setting(load):
 
 
 @cases("dense")
+@pytest.mark.needs_te
 def test_the_default_takes_over_the_microbatches_where_that_pays(run, case):
     (found,) = run(case, attention_by_setting)
     assert found["default"][:2] == (40 + 4 * 9 + 4 * 49, 2) and "is faster" in found["default"][2]
@@ -144,6 +146,7 @@ def reasons(load):
 
 
 @cases("dense")
+@pytest.mark.needs_te
 def test_the_report_blames_the_attention_only_where_it_is_the_cause(run, case):
     run(case, reasons)
 
