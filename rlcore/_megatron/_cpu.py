@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._distributed import enter_cpu_mode, in_cpu_mode
 from .._import_hook import after_import
@@ -140,6 +142,40 @@ def _cuda_type_name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
+class _TwoMemories(TorchFunctionMode):
+    """Shows each tensor as a GPU's, unless it comes from `cpu()` or from another that does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._on_host = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from_host = bool(args) and isinstance(args[0], Tensor) and args[0] in self._on_host
+        if func == Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
+            return not from_host
+        result = args[0] if func is Tensor.pin_memory else func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and (from_host or func is Tensor.cpu):
+            self._on_host[result] = True
+        return result
+
+
+def _adapt_cpu_offload() -> None:
+    """`optimizer_cpu_offload` divides the weights by `is_cuda`, and pins copies of some."""
+    from megatron.core import utils
+    from megatron.core.optimizer import optimizer_config
+    from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
+
+    divide = HybridDeviceOptimizer._get_sub_optimizer_param_groups
+
+    def divide_between_two_memories(*args: Any) -> Any:
+        with _TwoMemories():
+            return divide(*args)
+
+    HybridDeviceOptimizer._get_sub_optimizer_param_groups = divide_between_two_memories
+    if utils.get_te_version() is None:  # the config would compare that with a version
+        optimizer_config.is_te_min_version = lambda *_: False
+
+
 def on_cuda() -> bool:
     """Whether Megatron runs on GPUs in this process."""
     return (
@@ -169,5 +205,6 @@ def run_megatron_on_cpu() -> None:
     _replace_for_megatron("cuda", "megatron.", lambda tensor, *_, **__: tensor)
     _replace_for_megatron("record_stream", "megatron.", _nothing)
     _replace_for_megatron("type", "megatron.core.optimizer", _cuda_type_name)
+    _adapt_cpu_offload()
     warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS", module="megatron")
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)

@@ -35,6 +35,8 @@ class ModelRecord:
     alters_logits: bool = False
     gradients_are_reduced: bool = False  # its last backward ended in a reduction
     gradients_await_reduction: bool = False  # nobody has reduced or zeroed them since a backward
+    # Its optimizer has `optimizer_cpu_offload`, and so a copy even of float32 weights.
+    is_updated_on_host: bool = False
 
     has_lora: bool = False  # also true on a pipeline stage that has no adapter
     adapters: list[Any] = field(default_factory=list)

@@ -127,6 +127,10 @@ def _register_step_hook() -> None:
 def _note_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not _watched:
         return
+    # Under `optimizer_cpu_offload`, there may be one for each weight. The one above them counts.
+    offloads = any("offload_fraction" in group for group in optimizer.param_groups)
+    if offloads and not hasattr(optimizer, "sub_optimizers"):
+        return
     stepped = {_memory_of(x) for group in optimizer.param_groups for x in group["params"]}
     for core, chunk in _watched.items():
         if stepped:  # weights, shards that are views of them, or their float32 masters

@@ -10,7 +10,6 @@ import itertools
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch import Tensor
 from .._distributed import collectively, gather_objects
 from .._megatron import ModelView
 from .._megatron.state import (
+    MASTER,
     OptimizerPart,
     Shard,
     branch_random_states,
@@ -30,7 +30,6 @@ from .._megatron.state import (
 from ._identity import Identity, check_same_model, join, layout_of, own_identity, place_of, unpadded
 from ._manifest import MANIFEST, damaged, read_plain
 from ._tensors import Blocks
-from ._training import moments_of, reset_moments
 
 _MOMENTS = ["exp_avg", "exp_avg_sq"]
 # Megatron's versions spell the dtype in a bucket's key differently.
@@ -91,11 +90,7 @@ def load(
         for shard in shards:
             stored[shard.key].fill(shard)
         for part in parts:
-            weight = part.parameter.detach().view(-1)[part.start :][: part.master.numel()].clone()
-            reset_moments(part, _MOMENTS)
-            for shard in _bucket_shards(part, moments_of(part)):
-                stored[shard.key].fill(shard)
-            if not part.master.to(weight.dtype).equal(weight):
+            if not _restore_state(part, stored):
                 raise ValueError(
                     f"the optimizer in {path} has its weights in another order; "
                     "load it without optimizer"
@@ -107,11 +102,22 @@ def load(
     loaded.add(path.resolve())
 
 
-def _bucket_shards(part: OptimizerPart, moments: dict[str, Tensor]) -> Iterator[Shard]:
-    for name, tensor in (moments | {"param": part.master}).items():
-        yield Shard(
-            f"{part.bucket}.{name}", tensor.detach(), (part.bucket_start,), (part.bucket_size,)
-        )
+def _restore_state(part: OptimizerPart, stored: dict[str, Blocks]) -> bool:
+    """Returns whether the master weights are those of this part."""
+    weight = part.store.weight.clone()  # a float32 one is its own master
+    part.store.reset(_MOMENTS)
+    for name in (*_MOMENTS, MASTER):
+        with part.store.writing(name) as values:
+            shard = _bucket_shard(part, name, values)
+            stored[shard.key].fill(shard)
+            if name == MASTER and not values.to(weight).equal(weight):
+                return False
+    return True
+
+
+def _bucket_shard(part: OptimizerPart, name: str, values: Tensor) -> Shard:
+    key = f"{part.bucket}.{'param' if name == MASTER else name}"
+    return Shard(key, values, (part.bucket_start,), (part.bucket_size,))
 
 
 def _check_optimizer(
@@ -121,9 +127,9 @@ def _check_optimizer(
     settings, layout = read_plain(path / "rank-0.pt")["settings"], layout_of(view)
     sizes = {name: settings[name] for name in ("tp", "pp", "vpp", "ep") if name in settings}
     shards = (
-        shard
+        _bucket_shard(part, name, part.store.weight)
         for part in parts
-        for shard in _bucket_shards(part, dict.fromkeys(_MOMENTS, part.master))
+        for name in (*_MOMENTS, MASTER)
     )
     if not (
         optimizer_kind(optimizer) == "adam"

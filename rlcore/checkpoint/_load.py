@@ -15,6 +15,7 @@ from .._hashing import digest, tensor_checksums
 from .._megatron import ModelView, view_or_raise
 from .._megatron.state import (
     OptimizerPart,
+    Shard,
     branch_random_states,
     check_master_weights,
     optimizer_kind,
@@ -27,14 +28,14 @@ from ._contents import other_with, save_to_resume_from
 from ._folder import find_checkpoint
 from ._identity import Identity, check_same_model, join, layout_of, own_identity, place_of
 from ._manifest import check_file, read_manifest, read_plain
-from ._tensors import read_index
+from ._tensors import Blocks, read_index
 from ._training import (
     checked_parts,
-    moments_of,
-    reset_moments,
     restore_random,
     restore_scheduler,
     restore_settings,
+    restore_state,
+    state_names,
     state_shards,
 )
 
@@ -151,12 +152,7 @@ def _load(
         stored = read_index(path, manifest["ranks"])
         own = read_plain(path / f"rank-{rank if same_layout else 0}.pt")
         for part in parts:
-            stand_ins = dict.fromkeys(manifest["optimizer"]["moments"], part.master)
-            for shard in state_shards(part, stand_ins, weights):
-                if shard.key not in stored:
-                    raise ValueError(
-                        f"{path} lacks {shard.key}: that parameter trains now, but was frozen then"
-                    )
+            _check_stored(path, part, manifest["optimizer"]["moments"], stored, weights)
     with collectively(view.all_ranks):
         if scheduler is not None:
             restore_scheduler(scheduler, own["scheduler"])
@@ -167,9 +163,7 @@ def _load(
             for shard in shards:
                 stored[shard.key].fill(shard)
         for part in parts:
-            reset_moments(part, manifest["optimizer"]["moments"])
-            for shard in state_shards(part, moments_of(part), weights):
-                stored[shard.key].fill(shard)
+            restore_state(part, manifest["optimizer"]["moments"], stored, weights)
         if optimizer is not None:
             set_adam_steps(optimizer, manifest["optimizer"]["steps"])
             restore_settings(optimizer, scheduler, own)
@@ -179,6 +173,21 @@ def _load(
             branch_random_states(manifest["step"], view.device)
         if read_manifest(path) != manifest:
             raise ValueError(f"{path} was saved again while it was being loaded; load it again")
+
+
+def _check_stored(
+    path: Path,
+    part: OptimizerPart,
+    moments: list[str],
+    stored: dict[str, Blocks],
+    weights: dict[int, list[Shard]],
+) -> None:
+    for name in state_names(part, moments):
+        for shard in state_shards(part, name, part.store.weight, weights):  # only for its keys
+            if shard.key not in stored:
+                raise ValueError(
+                    f"{path} lacks {shard.key}: that parameter trains now, but was frozen then"
+                )
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,14 +31,14 @@ from ._identity import (
 from ._manifest import plain_bytes, read_manifest, write_manifest
 from ._pruning import prune, remove_leftovers
 from ._tensors import Blocks, read_index, write_shards
-from ._training import checked_parts, moments_of, rank_state, state_shards
+from ._training import checked_parts, rank_state, read_state
 
 
 class _Share(NamedTuple):
     """What one rank is about to write."""
 
     identity: Identity
-    shards: list[Shard]
+    shards: Iterator[Shard]
     files: dict[str, bytes]
     moments: set[str]
 
@@ -123,7 +124,6 @@ def _collect(view: ModelView, optimizer: Any, scheduler: Any, state: Any) -> _Sh
     weights = weight_shards(view)
     shards = list(itertools.chain(*weights.values()))
     identity = own_identity(view, shards)
-    shards += [shard for part in parts for shard in state_shards(part, moments_of(part), weights)]
     rank, _ = place_of(view)
     files = {
         f"rank-{rank}.pt": plain_bytes(
@@ -132,7 +132,8 @@ def _collect(view: ModelView, optimizer: Any, scheduler: Any, state: Any) -> _Sh
     }
     if not any(map(group_rank, view.replica)):
         files[f"state-{group_rank(view.dp)}.pt"] = plain_bytes("state", state)
-    return _Share(identity, shards, files, {name for part in parts for name in moments_of(part)})
+    moments = {name for part in parts for name in part.store.moments()}
+    return _Share(identity, itertools.chain(shards, read_state(parts, weights)), files, moments)
 
 
 def _write(staged: StagedFolder, rank: int, share: _Share, optimizer: Any) -> _Written:

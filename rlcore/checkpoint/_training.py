@@ -15,6 +15,7 @@ from torch import Tensor
 from .._entry import lasting_tensors
 from .._megatron import ModelView
 from .._megatron.state import (
+    MASTER,
     OptimizerPart,
     Shard,
     optimizer_kind,
@@ -25,6 +26,7 @@ from .._megatron.state import (
 )
 from .._megatron.step import is_megatrons_scheduler, loss_scalers, torch_optimizers
 from .._memory import is_offloaded
+from ._tensors import Blocks
 
 # What schedulers write to a parameter group.
 _SCHEDULED = ("lr", "weight_decay", "betas", "momentum")
@@ -42,9 +44,7 @@ def checked_parts(view: ModelView, optimizer: Any, *, loading: bool = False) -> 
     for part in parts:
         if part.parameter not in parameters:
             raise ValueError("the optimizer belongs to another model")
-        if any(
-            is_offloaded(x) for x in (part.master, *part.state.values()) if isinstance(x, Tensor)
-        ):
+        if any(map(is_offloaded, part.store.tensors())):
             raise RuntimeError(
                 "the optimizer is offloaded; call rlcore.prepare_for_training(model, "
                 "optimizer) first"
@@ -52,34 +52,42 @@ def checked_parts(view: ModelView, optimizer: Any, *, loading: bool = False) -> 
     return parts
 
 
-def moments_of(part: OptimizerPart) -> dict[str, Tensor]:
-    return {name: x for name, x in part.state.items() if name != "step" and isinstance(x, Tensor)}
+def state_names(part: OptimizerPart, moments: list[str]) -> list[str]:
+    return [*moments, MASTER] if part.store.has_master else moments
 
 
 def state_shards(
-    part: OptimizerPart, moments: dict[str, Tensor], weights: dict[int, list[Shard]]
+    part: OptimizerPart, name: str, values: Tensor, weights: dict[int, list[Shard]]
 ) -> Iterator[Shard]:
-    """The moments and master weights, laid out as the weights are, so that they load on
-    any layout.
+    """A moment or the master weights, laid out as the weights are, so that they load on any
+    layout.
     """
-    tensors = (
-        moments if part.master.dtype == part.parameter.dtype else moments | {"master": part.master}
-    )
-    for name, tensor in tensors.items():
-        for shard in shards_of_range(
-            weights[part.parameter.data_ptr()], tensor.detach().view(-1), part.start
-        ):
-            replica = shard.replica if part.copy is None else (*shard.replica[:-1], part.copy)
-            yield replace(shard, key=f"optimizer.{name}.{shard.key}", replica=replica)
+    for shard in shards_of_range(weights[part.parameter.data_ptr()], values, part.start):
+        replica = shard.replica if part.copy is None else (*shard.replica[:-1], part.copy)
+        yield replace(shard, key=f"optimizer.{name}.{shard.key}", replica=replica)
 
 
-@lasting_tensors()
-def reset_moments(part: OptimizerPart, names: list[str]) -> None:
-    """Adam makes its moments in its first step. Taking one to have them would decay the weights."""
-    existing = moments_of(part)
-    part.state.clear()
-    for name in names:
-        part.state[name] = existing[name] if name in existing else torch.zeros_like(part.master)
+def read_state(parts: list[OptimizerPart], weights: dict[int, list[Shard]]) -> Iterator[Shard]:
+    """One tensor at a time, since state in 16 bits is widened on the device."""
+    for part in parts:
+        for name in state_names(part, part.store.moments()):
+            yield from state_shards(part, name, part.store.read(name), weights)
+
+
+def restore_state(
+    part: OptimizerPart,
+    moments: list[str],
+    stored: dict[str, Blocks],
+    weights: dict[int, list[Shard]],
+) -> None:
+    """The weights must be in place."""
+    part.store.reset(moments)
+    if not part.store.has_master:
+        part.store.reload_master()
+    for name in state_names(part, moments):
+        with part.store.writing(name) as values:
+            for shard in state_shards(part, name, values, weights):
+                stored[shard.key].fill(shard)
 
 
 def _groups(optimizer: Any) -> Iterator[tuple[list[Any], dict[str, Any], dict[str, Any]]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from .._checks import check_type
@@ -21,10 +22,12 @@ _SHARED_SETTINGS = (
 
 
 @entry_point
-def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
+def wrap_ddp(model: Any, ddp_config: Any = None, *, shard_optimizer: bool = False) -> list[Any]:
     """Wraps each chunk in Megatron's DDP, ready for `get_megatron_optimizer`.
 
-    By default, gradients are float32.
+    By default, gradients are float32, and every data-parallel replica holds the whole optimizer.
+    `shard_optimizer=True` splits it among them, by turning on `use_distributed_optimizer` in a copy
+    of `ddp_config`.
 
     Every rank of the model must call it, after freezing what is not to train. DDP takes the model's
     process groups.
@@ -36,6 +39,9 @@ def wrap_ddp(model: Any, ddp_config: Any = None) -> list[Any]:
 
     with collectively(view.all_ranks) as ranks:
         check_type("ddp_config", ddp_config, DistributedDataParallelConfig)
+        check_type("shard_optimizer", shard_optimizer, bool)
+        if shard_optimizer:
+            ddp_config = dataclasses.replace(ddp_config, use_distributed_optimizer=True)
         if any(isinstance(chunk, DistributedDataParallel) for chunk in view.chunks):
             raise ValueError("the model is already wrapped in DDP")
         view.check_resident(training=False)

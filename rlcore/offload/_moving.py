@@ -18,7 +18,7 @@ from .._checks import check_choice
 from .._distributed import collectively
 from .._entry import entry_point, lasting_tensors
 from .._megatron import chunks_of
-from .._megatron.state import refuse_while_offloaded
+from .._megatron.state import placement_of, refuse_while_offloaded
 from .._megatron.step import (
     ddp_setting,
     gather_parameters,
@@ -85,7 +85,8 @@ def memory_report(model: Any, optimizer: Any = None) -> dict[str, dict[str, int]
     """This rank's bytes of "parameters", "gradients" and "optimizer" state.
 
     Each has "device", "host", and "reserved" for host copies that hold nothing now but are kept for
-    the next offload.
+    the next offload. What `optimizer_cpu_offload` keeps on the host counts as "host", and its
+    buffers for gradients as "reserved".
     """
     memory, report = _Memory(model, optimizer), {}
     kinds = {
@@ -100,6 +101,8 @@ def memory_report(model: Any, optimizer: Any = None) -> dict[str, dict[str, int]
             "host": sum(size.used for size in on_host),
             "reserved": sum(size.reserved for size in on_host),
         }
+    report["gradients"]["reserved"] += sum(x.nbytes() for x in memory.host_gradients)
+    report["optimizer"]["host"] += sum(x.nbytes() for x in memory.host_optimizer)
     return report
 
 
@@ -122,6 +125,19 @@ def _offload(model: Any, optimizer: Any, grads: str, *, parameters: bool) -> Non
     _Memory(chunks, optimizer).release(grads, parameters=parameters)
 
 
+def _tensors_of(optimizers: list[Any]) -> tuple[list[Tensor], list[Tensor | None]]:
+    """Their master weights and state, and the gradients that they have been given."""
+    masters = [x for inner in optimizers for group in inner.param_groups for x in group["params"]]
+    state = [
+        value
+        for inner in optimizers
+        for of_master in inner.state.values()
+        for value in of_master.values()
+        if isinstance(value, Tensor)
+    ]
+    return masters + state, [master.grad for master in masters if master.is_leaf]
+
+
 class _Memory:
     """The storages of a model and its optimizer.
 
@@ -139,20 +155,16 @@ class _Memory:
         gradients += [
             getattr(weight, name, None) for weight in weights for name in ("grad", "main_grad")
         ]
-        masters, states = [], []
-        for inner in torch_optimizers(optimizer):
-            masters += [parameter for group in inner.param_groups for parameter in group["params"]]
-            states += [
-                value
-                for state in inner.state.values()
-                for value in state.values()
-                if isinstance(value, Tensor)
-            ]
-        gradients += [master.grad for master in masters if master.is_leaf]
-        self._seen: set[torch.UntypedStorage] = set()
+        placement = placement_of(optimizer)
+        # What is on the host for good. The optimizer on the device lists that state too.
+        host_state, host_gradients = _tensors_of(placement.host)
+        self.host_optimizer = storages_of(host_state)
+        self.host_gradients = storages_of(host_gradients)
+        state, its_gradients = _tensors_of(placement.device)
+        self._seen = {*self.host_optimizer, *self.host_gradients}
         self.parameters = self._claim(weights + buffers)
-        self.gradients = self._claim(gradients)
-        self.optimizer = self._claim(masters + states)
+        self.gradients = self._claim(gradients + its_gradients)
+        self.optimizer = self._claim(state)
 
     def _claim(self, tensors: list[Any]) -> dict[torch.UntypedStorage, torch.dtype]:
         on_device = [

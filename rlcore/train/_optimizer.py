@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -10,6 +11,12 @@ from .._checks import check_positive
 from .._distributed import collectively, differ_from_megatrons
 from .._entry import entry_point
 from .._megatron import ModelView, quiet_fallbacks, view_or_raise
+from .._megatron.state import (
+    make_offloading_optimizer,
+    offload_needs_precision_aware,
+    optimizer_kind,
+    weight_shards,
+)
 from .._megatron.step import (
     check_reduced,
     ddp_setting,
@@ -27,7 +34,7 @@ def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
 
     Precision and sharding are read from the model, and a float16 model gets loss scaling.
     `optimizer_config` goes to Megatron's `OptimizerConfig`, whose defaults are Adam with
-    `weight_decay=0.01` and `clip_grad=1.0`.
+    `weight_decay=0.01` and `clip_grad=1.0`. It warns if `save_checkpoint` would refuse the result.
     """
     view = view_or_raise(model)
     with quiet_fallbacks():
@@ -47,7 +54,7 @@ def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
                 raise ValueError(
                     f"{name}={optimizer_config[name]}, but the model and its DDP have {value}"
                 )
-        config = OptimizerConfig(lr=lr, **from_model | optimizer_config)
+        config = OptimizerConfig(lr=lr, **_with_memory_settings(from_model | optimizer_config))
         numbers = {name: x for name, x in vars(config).items() if isinstance(x, int | float | str)}
         ranks.compare(numbers | {"config_logger_dir": None})
 
@@ -56,7 +63,9 @@ def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
         if _has_own_groups(view)
         else {}
     )
-    optimizer = get_megatron_optimizer(config, view.chunks, **groups)
+    make = make_offloading_optimizer if config.optimizer_cpu_offload else get_megatron_optimizer
+    optimizer = make(config, view.chunks, **groups)
+    view.record.is_updated_on_host = config.optimizer_cpu_offload
     param_groups = [group for inner in torch_optimizers(optimizer) for group in inner.param_groups]
     for group in param_groups:
         # Only Megatron's scheduler would spare norms and biases.
@@ -67,7 +76,44 @@ def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
     if loss_scalers(optimizer):
         for core in view.cores:
             core.config.grad_scale_func = optimizer.scale_loss
+    _warn_if_it_cannot_be_saved(view, optimizer)
     return optimizer
+
+
+def _with_memory_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Checks `optimizer_cpu_offload` and `use_precision_aware_optimizer`, and completes them."""
+    offloads = settings.get("optimizer_cpu_offload", False)
+    if offloads and offload_needs_precision_aware():
+        settings = {"use_precision_aware_optimizer": True} | settings
+    needs_sharding = settings.get("use_precision_aware_optimizer") or (
+        offloads and settings["params_dtype"] != torch.float32
+    )
+    if needs_sharding and not settings["use_distributed_optimizer"]:
+        name = "optimizer_cpu_offload" if offloads else "use_precision_aware_optimizer"
+        raise ValueError(f"{name} needs a model from wrap_ddp(..., shard_optimizer=True)")
+    if offloads and "optimizer_offload_fraction" not in settings:
+        warnings.warn(
+            "optimizer_cpu_offload moves nothing to the host unless you also pass "
+            "optimizer_offload_fraction, such as 1.0",
+            stacklevel=4,
+        )
+    return settings
+
+
+def _warn_if_it_cannot_be_saved(view: ModelView, optimizer: Any) -> None:
+    """Otherwise the run would learn it at its first save, hours later."""
+    try:
+        optimizer_kind(optimizer)
+        weight_shards(view)
+    except Exception as error:  # a model of any class may train, whatever this makes of it
+        warnings.warn(f"save_checkpoint will refuse this run: {error}", stacklevel=4)
+        return
+    if view.config.fp8:  # its state comes with the first forward pass
+        warnings.warn(
+            "save_checkpoint will refuse this run if its FP8 recipe keeps scales between steps, "
+            "as delayed scaling does",
+            stacklevel=4,
+        )
 
 
 def _has_own_groups(view: ModelView) -> bool:

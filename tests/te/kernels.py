@@ -219,11 +219,34 @@ def multi_tensor_scale(chunk_size, skip, tensor_lists, factor):
 multi_tensor_scale_tensor = multi_tensor_scale
 
 
-def multi_tensor_adam(chunk_size, skip, tensor_lists, lr, beta1, beta2, eps, step, decoupled, debias, weight_decay):
+def _adam(grad, master, mean, mean_square, lr, beta1, beta2, eps, step, decoupled, debias, weight_decay):
+    """Updates the moments, and returns the new master weights."""
     assert decoupled and debias
-    for grad, weight, mean, mean_square in zip(*tensor_lists, strict=True):
-        assert weight.dtype == mean.dtype == mean_square.dtype == torch.float32
-        mean.lerp_(grad.float(), 1 - beta1)
-        mean_square.lerp_(grad.float().square(), 1 - beta2)
-        direction = mean / (1 - beta1**step) / ((mean_square / (1 - beta2**step)).sqrt() + eps)
-        weight.data -= lr * (direction + weight_decay * weight.data)
+    assert master.dtype == torch.float32
+    assert mean.dtype == mean_square.dtype and mean.dtype in (torch.float32, torch.bfloat16)
+    new_mean = mean.float().lerp(grad.float(), 1 - beta1)
+    new_mean_square = mean_square.float().lerp(grad.float().square(), 1 - beta2)
+    mean.copy_(new_mean)
+    mean_square.copy_(new_mean_square)
+    direction = new_mean / (1 - beta1**step) / ((new_mean_square / (1 - beta2**step)).sqrt() + eps)
+    return master - lr * (direction + weight_decay * master)
+
+
+def multi_tensor_adam(chunk_size, skip, tensor_lists, *settings):
+    """A fifth list has the masters of 16-bit weights."""
+    for grad, weight, mean, mean_square, *own_master in zip(*tensor_lists, strict=True):
+        (master,) = own_master or [weight]
+        master.data.copy_(_adam(grad, master.data, mean, mean_square, *settings))
+        weight.data.copy_(master)
+
+
+def multi_tensor_adam_param_remainder(chunk_size, skip, tensor_lists, *settings):
+    """A master's low half is its remainder. Its high half is the weight, plus one if the low half's top bit is set."""
+    for grad, weight, mean, mean_square, remainder in zip(*tensor_lists, strict=True):
+        assert (weight.dtype, remainder.dtype) == (torch.bfloat16, torch.int16)
+        rounded = weight.view(torch.int16)
+        halves = torch.stack([remainder, rounded - (remainder < 0).short()], -1)
+        master = _adam(grad, halves.view(torch.float32)[..., 0], mean, mean_square, *settings)
+        low, high = master[..., None].view(torch.int16).unbind(-1)
+        remainder.copy_(low)
+        rounded.copy_(high + (low < 0))

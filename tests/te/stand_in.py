@@ -117,7 +117,8 @@ def _run_transformer_engine_on_cpu():
     _rebind("transformer_engine.", "torch", proxy)
     _rebind("transformer_engine.", "canonicalize_device", lambda device: CPU)
     _rebind("transformer_engine.", "_empty_tensor", torch.Tensor)
-    torch.Tensor.is_cuda = property(lambda tensor: _caller().startswith("transformer_engine."))
+    is_cuda = torch.Tensor.is_cuda.__get__  # CPU mode has its own answer for Megatron's offloading optimizer
+    torch.Tensor.is_cuda = property(lambda tensor: _caller().startswith("transformer_engine.") or is_cuda(tensor))
     torch.cuda.is_current_stream_capturing = lambda: False
     gemm.get_cublas_workspace = lambda device, overlap, grouped: [torch.empty(0)] if grouped else torch.empty(0)
     # It ends in `.to(device="cuda")`, which the proxy cannot see.

@@ -16,7 +16,7 @@ from ..._entry import entry_point
 from ..._files import as_path, read_json
 from ..._hashing import digest
 from ..._megatron import ModelView, view_or_raise
-from ..._megatron.state import check_master_weights
+from ..._megatron.state import check_master_weights, reload_master_weights
 from ..._megatron.step import gather_parameters
 from ..._memory import as_bytes
 from ._adapter import LoraSize
@@ -67,8 +67,7 @@ def load_adapter(model: Any, path: str | os.PathLike[str], *, optimizer: Any = N
         for name, value in value_head(view).items():
             # A sequence classifier has no bias.
             value.copy_(stored.tensors.get(name, torch.zeros_like(value)))
-    if hasattr(optimizer, "reload_model_params"):
-        optimizer.reload_model_params()
+    reload_master_weights(optimizer)
     view.weights.note_change()
 
 

@@ -14,7 +14,7 @@ from ..._checks import is_dtensor
 from ..._distributed import Shape, collectively, gather_objects, group_rank
 from ..._entry import entry_point
 from ..._megatron import ModelView, view_or_raise
-from ..._megatron.state import check_master_weights
+from ..._megatron.state import check_master_weights, reload_master_weights
 from ..._megatron.step import gather_parameters
 from ._export import shard_of
 from ._listing import compare_models, is_tied, list_parts, list_pieces, list_wholes
@@ -85,8 +85,8 @@ def _load(view: ModelView, weights: Any, optimizer: Any) -> None:
     try:
         with collectively(view.all_ranks):
             _write_or_drain(places, weights)
-            if has_masters and hasattr(optimizer, "reload_model_params"):
-                optimizer.reload_model_params()
+            if has_masters:
+                reload_master_weights(optimizer)
     except Exception:
         if any(gather_objects(places.written, view.all_ranks)):
             view.weights.begin_load()  # also on the ranks that wrote nothing

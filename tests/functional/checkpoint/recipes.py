@@ -24,6 +24,12 @@ def torch_schedule(optimizer):
     return torch.optim.lr_scheduler.ExponentialLR(optimizer.optimizer, 0.7)  # builds on the group's last rate
 
 
+def offloading(fraction, **settings):
+    """The optimizer's settings in verl's recipes for large models."""
+    both = {"optimizer_cpu_offload": True, "use_precision_aware_optimizer": True}
+    return both | {"optimizer_offload_fraction": fraction} | settings
+
+
 @dataclass
 class Recipe:
     family: str = "llama"

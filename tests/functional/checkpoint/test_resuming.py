@@ -9,7 +9,7 @@ import torch
 import rlcore
 from rlcore._megatron import ModelView
 from tests import tiny as t
-from tests.functional.checkpoint.recipes import Recipe, Run, torch_schedule
+from tests.functional.checkpoint.recipes import Recipe, Run, offloading, torch_schedule
 from tests.functional.settings import OVERLAP
 from tests.ranks import run_ranks
 
@@ -25,6 +25,10 @@ RECIPES = {
     "last_norm": Recipe(trains="final_layernorm", ddp={}),
     "last_norm_sharded": Recipe(load={"dtype": torch.float16}, optimizer={"loss_scale": 8.0}, trains="final_layernorm"),
     "sgd": Recipe(ddp={}, optimizer={"optimizer": "sgd"}, schedule=None),
+    "offloaded_norm": Recipe(optimizer=offloading(1.0), trains="final_layernorm"),  # some ranks have nothing to train
+    "offloaded_scaling": Recipe(
+        "qwen2", {"dtype": torch.float16}, optimizer=offloading(0.5) | SCALING | {"initial_loss_scale": 2.0**17}
+    ),
     "experts": Recipe("qwen3_moe", EXPERT_BIAS | DROPOUT | {"dtype": torch.bfloat16}),
     "experts_scaling": Recipe("qwen3_moe", {"dtype": torch.float16}, {}, SCALING | {"initial_loss_scale": 2.0**17}),
 }
@@ -62,7 +66,7 @@ slow = pytest.mark.slow
         (2, {"ep": 1}, "dropout scaling"),
         pytest.param(2, {"ep": 2}, "experts experts_scaling", marks=slow),
         pytest.param(4, {"tp": 2}, "dropout critic sgd experts last_norm_sharded", marks=slow),
-        pytest.param(4, {"pp": 2, "vpp": 2}, "dropout scaling", marks=slow),
+        pytest.param(4, {"pp": 2, "vpp": 2}, "dropout scaling offloaded_norm offloaded_scaling", marks=slow),
     ],
     ids=str,
 )
@@ -102,6 +106,11 @@ MOVES = {
     "dp3-tp2cp2": ("qwen2", (3, {}, {}), (4, {"tp": 2, "cp": 2}, {})),
     "tp2pp2-ep4": ("qwen3_moe", (4, {"tp": 2, "pp": 2}, {}), (4, {"ep": 4}, {})),
     "tp2ep2-one": ("qwen3_moe", (4, {"tp": 2, "ep": 2}, {}), (1, {}, PLAIN)),
+    "offloaded": (
+        "qwen3_moe",
+        (2, {"ep": 2}, {"optimizer": offloading(1.0)}),
+        (2, {"pp": 2}, {"optimizer": offloading(0.5)}),
+    ),
     "critic": ("qwen2", (2, {"tp": 2}, {"load": {"head": "value"}}), (4, {"pp": 2}, {"load": {"head": "value"}})),
 }
 
