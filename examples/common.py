@@ -71,10 +71,7 @@ def end_tokens(args: argparse.Namespace, tokenizer: Any) -> list[int | str]:
 
 def make_trainable(model: list[Any], lr: float) -> tuple[list[Any], Any]:
     """Megatron's DDP and its distributed Adam."""
-    from megatron.core.distributed import DistributedDataParallelConfig
-
-    ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-    model = rlcore.wrap_ddp(model, ddp_config)
+    model = rlcore.wrap_ddp(model, shard_optimizer=True)
     return model, rlcore.make_optimizer(model, lr=lr, weight_decay=0.0)
 
 

@@ -37,7 +37,10 @@ def optimizer_kind(optimizer: Any) -> str:
     for link in links:
         for setting in ("exp_avg_dtype", "exp_avg_sq_dtype"):
             # The offloading optimizer ignores these.
-            if getattr(link.config, setting) == torch.uint8 and not link.config.optimizer_cpu_offload:
+            if (
+                getattr(link.config, setting) == torch.uint8
+                and not link.config.optimizer_cpu_offload
+            ):
                 raise ValueError(f"checkpoints do not support FP8 moments, as of {setting}")
         if link.config.optimizer not in ("adam", "sgd"):
             raise ValueError(f"checkpoints do not support optimizer={link.config.optimizer!r}")

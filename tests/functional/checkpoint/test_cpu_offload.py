@@ -1,6 +1,7 @@
 """`optimizer_cpu_offload` in CPU mode, on two replicas. tests/gpu/test_optimizers.py has it beside FusedAdam."""
 
 import functools
+import itertools
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -94,7 +95,7 @@ def offloading_and_resuming_change_no_bit(job, name):
 @checks.add
 def state_moves_to_the_plain_optimizer_and_back(job):
     runs = [Run(job.folder, recipe) for recipe in (RECIPES["float32"], Recipe(ddp={}), Recipe(optimizer=offloading(1)))]
-    for step, (saver, loader) in enumerate(zip(runs, runs[1:])):
+    for step, (saver, loader) in enumerate(itertools.pairwise(runs)):
         step_on_noise(saver, step)
         saver.save(job.scratch / "moved", step)
         loader.load(job.scratch / "moved")
