@@ -2,9 +2,9 @@
 
 Private to rlcore.
 
-Here are the view of a model, the versions and the CPU mode. The patches are in `step`, `build` and
-`state`, each a function marked `@patch` or `@patch_before`, with its reason in its docstring.
-Megatron itself is imported by the first call that needs it.
+Here are the view of a model, its shards, the versions and the CPU mode. Most patches are in `step`,
+`build` and `state`. Each is a function marked `@patch` or `@patch_before`, with its reason in its
+docstring. Megatron itself is imported by the first call that needs it.
 """
 
 from ._cpu import on_cuda, run_megatron_on_cpu
@@ -15,5 +15,6 @@ from ._importing import (
     quiet_fallbacks,
 )
 from ._record import Source, record_of
+from ._shards import weight_shards
 from ._view import ModelView, chunks_of, unwrap, view_or_raise, wrappers
 from ._weight_state import Checksums

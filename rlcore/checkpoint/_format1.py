@@ -22,11 +22,11 @@ from .._megatron.state import (
     OptimizerPart,
     Shard,
     branch_random_states,
-    optimizer_kind,
     overwriting_weights,
     set_adam_steps,
     weight_shards,
 )
+from .._megatron.step import optimizer_kind
 from ._identity import Identity, check_same_model, join, layout_of, own_identity, place_of, unpadded
 from ._manifest import MANIFEST, damaged, read_plain
 from ._tensors import Blocks

@@ -18,11 +18,11 @@ from .._megatron.state import (
     Shard,
     branch_random_states,
     check_master_weights,
-    optimizer_kind,
     overwriting_weights,
     set_adam_steps,
     weight_shards,
 )
+from .._megatron.step import optimizer_kind
 from . import _format1
 from ._contents import other_with, save_to_resume_from
 from ._folder import find_checkpoint

@@ -15,8 +15,8 @@ from .._distributed import collectively, gather_objects, group_rank
 from .._entry import entry_point
 from .._files import Seal, StagedFolder
 from .._megatron import ModelView, view_or_raise
-from .._megatron.state import Shard, adam_steps, optimizer_kind, weight_shards
-from .._megatron.step import gather_parameters
+from .._megatron.state import Shard, adam_steps, weight_shards
+from .._megatron.step import gather_parameters, optimizer_kind
 from . import _format1
 from ._folder import is_one_checkpoint, list_checkpoints, plain_name, publish
 from ._identity import (

@@ -18,13 +18,12 @@ from .._megatron.state import (
     MASTER,
     OptimizerPart,
     Shard,
-    optimizer_kind,
     optimizer_parts,
     random_states,
     set_random_states,
     shards_of_range,
 )
-from .._megatron.step import is_megatrons_scheduler, loss_scalers, torch_optimizers
+from .._megatron.step import is_megatrons_scheduler, loss_scalers, optimizer_kind, torch_optimizers
 from .._memory import is_offloaded
 from ._tensors import Blocks
 

@@ -18,12 +18,13 @@ from .._checks import check_choice
 from .._distributed import collectively
 from .._entry import entry_point, lasting_tensors
 from .._megatron import chunks_of
-from .._megatron.state import placement_of, refuse_while_offloaded
+from .._megatron.state import refuse_while_offloaded
 from .._megatron.step import (
     ddp_setting,
     gather_parameters,
     gradient_buffers,
     parameter_gather_groups,
+    placement_of,
     torch_optimizers,
 )
 from .._memory import is_offloaded

@@ -10,18 +10,15 @@ import torch
 from .._checks import check_positive
 from .._distributed import collectively, differ_from_megatrons
 from .._entry import entry_point
-from .._megatron import ModelView, quiet_fallbacks, view_or_raise
-from .._megatron.state import (
-    make_offloading_optimizer,
-    offload_needs_precision_aware,
-    optimizer_kind,
-    weight_shards,
-)
+from .._megatron import ModelView, quiet_fallbacks, view_or_raise, weight_shards
 from .._megatron.step import (
     check_reduced,
     ddp_setting,
     is_megatrons_scheduler,
     loss_scalers,
+    make_offloading_optimizer,
+    offload_needs_precision_aware,
+    optimizer_kind,
     optimizer_links,
     step_if_finite,
     torch_optimizers,

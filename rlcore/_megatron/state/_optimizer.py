@@ -13,8 +13,7 @@ from ..._entry import lasting_tensors
 from ..._memory import is_offloaded
 from .._versions import patch
 from .._view import ModelView, unwrap
-from ..step import optimizer_links, torch_optimizers
-from ._cpu_offload import is_hybrid, steppers_of
+from ..step import is_hybrid, optimizer_links, steppers_of, torch_optimizers
 from ._stores import PrecisionAwareStore, Store
 
 
@@ -29,24 +28,6 @@ class OptimizerPart(NamedTuple):
     bucket: str = ""  # the distributed optimizer's name for the bucket
     bucket_start: int = 0
     bucket_size: int = 0
-
-
-def optimizer_kind(optimizer: Any) -> str:
-    """Refuses an optimizer whose state is not a few numbers for each weight."""
-    links = optimizer_links(optimizer)
-    for link in links:
-        for setting in ("exp_avg_dtype", "exp_avg_sq_dtype"):
-            # The offloading optimizer ignores these.
-            if (
-                getattr(link.config, setting) == torch.uint8
-                and not link.config.optimizer_cpu_offload
-            ):
-                raise ValueError(f"checkpoints do not support FP8 moments, as of {setting}")
-        if link.config.optimizer not in ("adam", "sgd"):
-            raise ValueError(f"checkpoints do not support optimizer={link.config.optimizer!r}")
-        if getattr(getattr(link, "ddp_config", None), "use_megatron_fsdp", False):
-            raise ValueError("checkpoints do not support use_megatron_fsdp")
-    return links[0].config.optimizer
 
 
 @patch

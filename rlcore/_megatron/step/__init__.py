@@ -9,6 +9,13 @@ from ._attention import (
     runs_params,
     take_over_attention,
 )
+from ._cpu_offload import (
+    is_hybrid,
+    make_offloading_optimizer,
+    offload_needs_precision_aware,
+    placement_of,
+    steppers_of,
+)
 from ._ddp import (
     accumulating,
     check_reduced,
@@ -48,6 +55,7 @@ from ._moe import (
 from ._optimizer import (
     is_megatrons_scheduler,
     loss_scalers,
+    optimizer_kind,
     optimizer_links,
     step_if_finite,
     torch_optimizers,

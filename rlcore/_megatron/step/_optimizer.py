@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from ..._override import override
 from .._versions import patch
 
@@ -36,6 +38,24 @@ def optimizer_links(optimizer: Any) -> list[Any]:
     if not hasattr(optimizer, "chained_optimizers"):
         return [optimizer]
     return [link for inner in optimizer.chained_optimizers for link in optimizer_links(inner)]
+
+
+def optimizer_kind(optimizer: Any) -> str:
+    """Its name in checkpoints, which refuse state that is not a few numbers for each weight."""
+    links = optimizer_links(optimizer)
+    for link in links:
+        for setting in ("exp_avg_dtype", "exp_avg_sq_dtype"):
+            # The offloading optimizer ignores these.
+            if (
+                getattr(link.config, setting) == torch.uint8
+                and not link.config.optimizer_cpu_offload
+            ):
+                raise ValueError(f"checkpoints do not support FP8 moments, as of {setting}")
+        if link.config.optimizer not in ("adam", "sgd"):
+            raise ValueError(f"checkpoints do not support optimizer={link.config.optimizer!r}")
+        if getattr(getattr(link, "ddp_config", None), "use_megatron_fsdp", False):
+            raise ValueError("checkpoints do not support use_megatron_fsdp")
+    return links[0].config.optimizer
 
 
 def loss_scalers(optimizer: Any) -> list[Any]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._versions import installed_version, patch
-from ..step import torch_optimizers
+from ._optimizer import torch_optimizers
 
 
 def is_hybrid(inner: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,9 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._versions import patch
-from .._view import ModelView
-from ..step import whole_parameters
+from ._versions import patch
+from ._view import ModelView
 
 Index = tuple[int, ...]
 
@@ -100,18 +98,6 @@ def _shard(name: str, part: Any, owner: Tensor, megatrons_keys: bool) -> Shard:
         padded=part.allow_shape_mismatch,
         start=part.data.storage_offset() - owner.storage_offset(),
     )
-
-
-@contextlib.contextmanager
-def overwriting_weights(view: ModelView) -> Iterator[None]:
-    """Waits for any gather that is still writing to the weights.
-
-    If the block raises, the model is half loaded.
-    """
-    view.weights.begin_load()
-    with whole_parameters(view.chunks, gather=False):
-        yield
-    view.weights.end_load()
 
 
 def shards_of_range(shards: list[Shard], flat: Tensor, start: int) -> Iterator[Shard]:
