@@ -40,7 +40,7 @@ STAGES: dict[str, Checks | Timings] = {
     ),
     "state": Checks(
         "Offload, checkpoints and export change no bit.",
-        _in_tests_gpu("state", "weights"),
+        _in_tests_gpu("state", "weights", "optimizers"),
         "plain-dense and (offload_changes or resuming_from_a_checkpoint)",
     ),
     "heads": Timings("Logprobs from hidden states and from logits.", "heads"),

@@ -12,6 +12,8 @@ from tests.functional.checkpoint.recipes import offloading
 from tests.gpu.cases import CASES, LOSS, cases, on_host, own_batch
 from tests.ranks import same_error
 
+pytestmark = pytest.mark.needs_te
+
 AWARE = {"use_precision_aware_optimizer": True}
 # These compute what the plain optimizer does.
 EXACT = {
