@@ -5,6 +5,7 @@ Private to rlcore.
 
 from ._attend import attend
 from ._decode import PAGE
+from ._page_tables import DevicePageTables
 from ._paged import PagedRuns, Span, attend_paged
 from ._rotary import Rotation
 from ._runs import Runs, Segment, common_length, separate_segments

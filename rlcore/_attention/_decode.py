@@ -55,22 +55,23 @@ def plan_decode(
     pages: Sequence[Sequence[int]],
     lengths: Sequence[int],
     device: torch.device,
+    on_device: Callable[[], tuple[Tensor, Tensor]],
     window: int | None,
     share: bool,
 ) -> Decode:
-    """With `share`, a CPU reads common pages once.
+    """`on_device` gives the pages and the lengths as tensors, which only the kernel needs.
 
-    That takes no sinks, and values as wide as the keys.
+    With `share`, a CPU reads common pages once. That takes no sinks, and values as wide as the
+    keys.
     """
-    table = np.zeros((len(pages), max(map(len, pages))), np.int64)
-    for row, own in zip(table, pages):
-        row[: len(own)] = own
     if _has_kernel(device.type):
         from ._decode_kernel import decode_pages
 
-        page_table, key_counts = (torch.as_tensor(x, device=device) for x in (table, lengths))
-        return functools.partial(decode_pages, page_table, key_counts, window)
+        return functools.partial(decode_pages, *on_device(), window)
 
+    table = np.zeros((len(pages), max(map(len, pages))), np.int64)
+    for row, own in zip(table, pages):
+        row[: len(own)] = own
     counts, rows = np.asarray(lengths), np.arange(len(pages))
     starts = np.maximum(counts - (window or counts), 0)
     siblings = (

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ._attend import attend
 from ._decode import PAGE, Decode, plan_decode, slots_of
+from ._page_tables import DevicePageTables
 from ._runs import Run, RunList
 
 
@@ -23,7 +24,7 @@ class Span(NamedTuple):
 
     start: int
     stop: int
-    pages: Sequence[int]  # those of all its positions so far
+    pages: Sequence[int]  # those of all its positions so far; the scheduler's own list
 
     def slots(self, first: int = 0) -> np.ndarray:
         """Of the positions from `first` to `stop`."""
@@ -37,13 +38,21 @@ class PagedRuns:
     Its tokens are the spans', those of one token first.
 
     `copies` maps slots to the slots whose content they take, which this same pass may write.
+    `tables` are those of the passes before, if there were any.
     """
 
     def __init__(
-        self, spans: Sequence[Span], copies: Mapping[int, int], device: torch.device
+        self,
+        spans: Sequence[Span],
+        copies: Mapping[int, int],
+        device: torch.device,
+        tables: DevicePageTables | None = None,
     ) -> None:
+        self.decoding = sum([span.stop - span.start == 1 for span in spans])
+        single, longer = spans[: self.decoding], spans[self.decoding :]
+        single_slots = [own[start // PAGE] * PAGE + start % PAGE for start, _, own in single]
         self.new_slots = np.concatenate(
-            [np.zeros(0, np.int64), *(span.slots(span.start) for span in spans)]
+            [np.array(single_slots, np.int64), *(span.slots(span.start) for span in longer)]
         )
         self.tokens = len(self.new_slots)
         self.written = torch.as_tensor(self.new_slots, device=device)
@@ -51,17 +60,20 @@ class PagedRuns:
             torch.tensor([[*copies], [*copies.values()]], device=device) if copies else None
         )
 
-        self.decoding = sum(span.stop - span.start == 1 for span in spans)
-        pages, lengths = [span.pages for span in spans], [span.stop for span in spans]
-        plan = functools.partial(
-            plan_decode, pages[: self.decoding], lengths[: self.decoding], device
-        )
+        pages, lengths = [span.pages for span in single], [span.stop for span in single]
+
+        @functools.cache
+        def on_device() -> tuple[Tensor, Tensor]:
+            table = (tables or DevicePageTables(device)).of(pages)
+            return table, torch.as_tensor(lengths, device=device)
+
+        plan = functools.partial(plan_decode, pages, lengths, device, on_device)
         # It plans once for each kind of layer.
         self.plan_decode: Callable[[int | None, bool], Decode] = functools.cache(plan)
 
         # The longer spans are runs over a pack of their keys, in which a shared one stands once.
         self.prefill: tuple[Tensor, RunList] | None = None
-        if longer := spans[self.decoding :]:
+        if longer:
             slots = np.concatenate([span.slots() for span in longer])
             _, first_seen, kinds = np.unique(slots, return_index=True, return_inverse=True)
             places = np.argsort(np.argsort(first_seen))[kinds]

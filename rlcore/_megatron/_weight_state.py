@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -67,7 +69,12 @@ class WeightState:
         """
         tensors = [tensor for tensor in self._tensors() if not tensor.is_inference()]
         references = [weakref.ref(tensor) for tensor in tensors]
-        return lambda: sum(getattr(reference(), "_version", -1) for reference in references)
+
+        def count() -> int:  # every decoding step asks, so the loop stays in C
+            alive = map(operator.call, references)
+            return sum(map(getattr, alive, repeat("_version"), repeat(-1)))
+
+        return count
 
     @property
     def adapters_off(self) -> bool:

@@ -65,7 +65,7 @@ class Simulation:
 @pytest.mark.parametrize("seed", range(60))
 def test_every_request_sees_its_own_tokens_whatever_else_happens(monkeypatch, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr(_scheduler, "_PREFILL_TOKENS", draw.choice([7, 40, 8192]))
+    monkeypatch.setattr(_scheduler, "PREFILL_TOKENS", draw.choice([7, 40, 8192]))
     run = Simulation(draw.choice([7, 9, 20, 1000]), reuse=draw.random() < 0.6, max_batch=draw.choice([2, 5, 256]))
     ids, histories = [], [[0]]
     for _ in range(60):

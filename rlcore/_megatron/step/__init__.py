@@ -22,12 +22,7 @@ from ._ddp import (
     snapshot_gradients,
     whole_parameters,
 )
-from ._decoding import (
-    cache_entries_per_token,
-    check_decodable,
-    few_rows_products,
-    replace_attention,
-)
+from ._decoding import DecodingModel, cache_entries_per_token, check_decodable
 from ._forward import LastStageOutput, run_chunk, scoring
 from ._frozen import freeze_tied_copies_alike, trainable_settings
 from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient

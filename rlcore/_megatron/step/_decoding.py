@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._attention import Rotation
-from ..._distributed import group_size
-from ..._override import override
+from ..._override import Overrides
 from ...ops import few_rows_linear
 from .._versions import patch
 from .._view import ModelView
 from ._attention import check_attention_settings, is_self_attention, sinks_of, window_of
+from ._ddp import whole_parameters
+from ._direct import call_layers_directly
+from ._known import KnownModules, is_autocasting
+from ._moe import Steering, add_steerings
 from ._settings import check_experts_take_ragged_input
+from ._snapshot import Snapshot
 
 # From a layer's number, its rotated query and key, its value, its window and its sinks, to the
 # attention's output.
@@ -59,87 +65,126 @@ def cache_entries_per_token(view: ModelView) -> int:
     )
 
 
+class DecodingModel:
+    """All that is changed on the model for decoding. It is worked out once, for many calls.
+
+    Between calls, the model is as the trainer knows it.
+    """
+
+    def __init__(self, view: ModelView, *, steers_routers: bool) -> None:
+        self._view, self._autocasting = view, is_autocasting(view.device)
+        self._snapshot = snapshot = Snapshot(view)
+        self._overrides = overrides = Overrides()
+        snapshot.watch(vars(view.config))
+        for module in snapshot.modules:
+            overrides.add(module, training=False)
+        few_rows_products(view, overrides)
+        call_layers_directly(view, KnownModules(view, snapshot), overrides)
+        self._attention = _PagedAttention(view)
+        replace_attention(view, self._attention, overrides)
+        # By their index among the model's MoE layers.
+        self.steerings: dict[int, Steering] = (
+            add_steerings(view, overrides) if steers_routers else {}
+        )
+        # Within a call the weights stay as they are, so an adapter fuses its factors only once.
+        self._fused_factors = [functools.cache(own.fused_factors) for own in view.adapters()]
+        for adapter, fused_factors in zip(view.adapters(), self._fused_factors):
+            overrides.add(adapter, fused_factors=fused_factors)
+
+    def is_current(self) -> bool:
+        """Whether the modules are as they were. Their weights may have changed."""
+        return self._snapshot.is_current() and self._autocasting == is_autocasting(
+            self._view.device
+        )
+
+    def check_resident(self) -> None:
+        self._view.weights.check_whole()
+        if self._snapshot.has_empty_parameter():
+            self._view.check_resident(training=False)
+
+    @contextlib.contextmanager
+    def decoding(self, attend: Attend) -> Iterator[Callable[[Tensor, int], None]]:
+        """No dropout, no autograd, and `attend` in place of each layer's attention.
+
+        Yields the function to call before each pass, with each token's position and a bound above
+        them all.
+        """
+        try:
+            with (
+                torch.no_grad(),
+                whole_parameters(self._view.chunks, gather=False),
+                self._overrides.applied(),
+            ):
+                self._attention.attend = attend
+                yield self._attention.set_positions
+        finally:
+            self._attention.clear()
+            list(map(operator.methodcaller("cache_clear"), self._fused_factors))
+
+
+class _PagedAttention:
+    """What the layers' attention shares during a call."""
+
+    def __init__(self, view: ModelView) -> None:
+        self._config = view.config
+        self.rotary = [core for core in view.cores if core.position_embedding_type == "rope"]
+        self.clear()
+
+    def clear(self) -> None:
+        self.attend: Any = None
+        self.rotations: dict[Any, Rotation] = {}
+        self._angles: dict[Any, Tensor] = {}
+
+    def set_positions(self, positions: Tensor, longest: int) -> None:
+        config = self._config
+        for core in self.rotary:
+            if core not in self._angles or len(self._angles[core]) < longest:
+                self._angles[core] = core.rotary_pos_emb.get_emb(1 << longest.bit_length())
+            self.rotations[core] = Rotation(
+                self._angles[core][positions], config.rotary_interleaved, config.params_dtype
+            )
+
+
 @patch
-@contextlib.contextmanager
-def few_rows_products(view: ModelView) -> Iterator[None]:
+def few_rows_products(view: ModelView, overrides: Overrides) -> None:
     """Megatron's linear layers go through autograd functions, and a product that is slow for a few
     rows.
+
+    This serves those that keep their `forward`, such as the output layer.
     """
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
-    with contextlib.ExitStack() as stack:
-        # Without sequence parallelism or autograd, `_forward_impl` does one local product and
-        # nothing else.
-        if not view.config.sequence_parallel:
-            for layer in view.modules():
-                if type(layer) in (ColumnParallelLinear, RowParallelLinear):
-                    stack.enter_context(override(layer, _forward_impl=few_rows_linear))
-        # On one rank, the same holds for the whole `forward` of a linear layer in the decoder.
-        in_decoders = [layer for core in view.cores for layer in core.decoder.modules()]
-        for layer in in_decoders:
-            if (
-                "_forward_impl" in vars(layer)
-                and "forward" not in vars(layer)
-                and group_size(layer.tp_group) == 1
-            ):
-                weight, bias = layer.weight, layer.bias
-                added, returned = (None, bias) if layer.skip_bias_add else (bias, None)
-                stack.enter_context(
-                    override(
-                        layer, forward=functools.partial(_local_linear, weight, added, returned)
-                    )
-                )
-        yield
-
-
-def _local_linear(
-    weight: Tensor, added: Tensor | None, returned: Tensor | None, x: Tensor
-) -> tuple[Tensor, Any]:
-    return few_rows_linear(x, weight, added), returned
+    # Without sequence parallelism or autograd, `_forward_impl` does one local product and nothing
+    # else.
+    if not view.config.sequence_parallel:
+        for layer in view.modules():
+            if type(layer) in (ColumnParallelLinear, RowParallelLinear):
+                overrides.add(layer, _forward_impl=few_rows_linear)
 
 
 @patch
-@contextlib.contextmanager
-def replace_attention(view: ModelView, attend: Attend) -> Iterator[Callable[[Tensor, int], None]]:
+def replace_attention(view: ModelView, paged: _PagedAttention, overrides: Overrides) -> None:
     """Megatron's static cache has one length for all sequences, and its RoPE ignores
     `position_ids`.
-
-    Yields the function to call before each pass, with each token's position and a bound above them
-    all.
     """
     config = view.config
-    rotary = [core for core in view.cores if core.position_embedding_type == "rope"]
-    rotations: dict[Any, Rotation] = {}
-
-    @functools.lru_cache(maxsize=len(rotary))
-    def angles(core: Any, length: int) -> Tensor:
-        return core.rotary_pos_emb.get_emb(length)
-
-    def set_positions(positions: Tensor, longest: int) -> None:
-        for core in rotary:
-            table = angles(core, 1 << longest.bit_length())
-            rotations[core] = Rotation(
-                table[positions], config.rotary_interleaved, config.params_dtype
-            )
 
     def forward_of(core: Any, layer: Any) -> Callable[..., Tensor]:
-        number = layer.layer_number
+        number, attention = layer.layer_number, layer.self_attention.core_attention
         skips_rope = config.no_rope_freq and config.no_rope_freq[number - 1]
-        window, sinks = window_of(config, number), sinks_of(layer.self_attention.core_attention)
+        rotates = core in paged.rotary and not skips_rope
+        window, has_sinks = window_of(config, number), sinks_of(attention) is not None
 
         def forward(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-            if core in rotations and not skips_rope:
-                query, key = rotations[core](query), rotations[core](key)
-            return attend(number, query, key, value, window, sinks)
+            if rotates:
+                query, key = paged.rotations[core](query), paged.rotations[core](key)
+            sinks = sinks_of(attention) if has_sinks else None
+            return paged.attend(number, query, key, value, window, sinks)
 
         return forward
 
-    with contextlib.ExitStack() as stack:
-        for core in rotary:
-            stack.enter_context(override(core.rotary_pos_emb, forward=lambda *_, **__: None))
-        for core in view.cores:
-            for layer in core.decoder.layers:
-                stack.enter_context(
-                    override(layer.self_attention.core_attention, forward=forward_of(core, layer))
-                )
-        yield set_positions
+    for core in paged.rotary:
+        overrides.add(core.rotary_pos_emb, forward=lambda *_, **__: None)
+    for core in view.cores:
+        for layer in core.decoder.layers:
+            overrides.add(layer.self_attention.core_attention, forward=forward_of(core, layer))

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._override import override
+from ..._override import Overrides, override
 from .._versions import installed_version, patch, patch_before
 from .._view import ModelView
 
@@ -173,10 +173,16 @@ def steer_routers(view: ModelView) -> Iterator[dict[int, Steering]]:
 
     Yields this rank's routers by their index among the model's MoE layers.
     """
-    numbers, steerings = moe_layer_numbers(view.config), {}
-    with contextlib.ExitStack() as stack:
-        for router in routers(view):
-            steering = steerings[numbers.index(router.layer_number)] = Steering()
-            stack.enter_context(override(router, router_replay=steering))
-            stack.enter_context(override(router.config, moe_router_fusion=False))
+    overrides = Overrides()
+    steerings = add_steerings(view, overrides)
+    with overrides.applied():
         yield steerings
+
+
+def add_steerings(view: ModelView, overrides: Overrides) -> dict[int, Steering]:
+    numbers, steerings = moe_layer_numbers(view.config), {}
+    for router in routers(view):
+        steering = steerings[numbers.index(router.layer_number)] = Steering()
+        overrides.add(router, router_replay=steering)
+        overrides.add(router.config, moe_router_fusion=False)
+    return steerings

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import math
 import zlib
 from collections.abc import Mapping
@@ -13,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from ..._distributed import Group, group_rank, group_size
-from ..._override import override
 from ._projections import FusedLinear
 
 # A key in checkpoints' manifests. Under other words, a stored value would no longer be compared.
@@ -133,10 +130,6 @@ class Adapter(nn.Module):
             parts.append(nn.functional.pad(own, (before, after)).view(self.blocks, rows, total))
             before += own.shape[1]
         return torch.cat(a), torch.cat(parts, 1).flatten(0, 1)
-
-    def keeping_factors(self) -> contextlib.AbstractContextManager[None]:
-        """Fuses them only once, for passes between which the weights stay as they are."""
-        return override(self, fused_factors=functools.cache(self.fused_factors))
 
     def forward(self, layer_input: Tensor, layer_output: Tensor) -> Tensor:
         a, b = self.fused_factors()

@@ -186,14 +186,14 @@ def few_rows_product(input: Tensor, weight: Tensor) -> Tensor:
     """input @ weight.T for contiguous float32. Only this back end has it."""
     outputs, width = weight.shape
     out = input.new_empty(*input.shape[:-1], outputs)
-    _call(
-        "few_rows_product",
-        input,
-        input.numel() // width,
-        weight,
-        outputs,
-        width,
-        out,
-        torch.get_num_threads(),
+    # Decoding calls this four times a layer, so it goes without `_call`'s conversions.
+    _library.few_rows_product(
+        ctypes.c_void_p(input.data_ptr()),
+        ctypes.c_int64(input.numel() // width),
+        ctypes.c_void_p(weight.data_ptr()),
+        ctypes.c_int64(outputs),
+        ctypes.c_int64(width),
+        ctypes.c_void_p(out.data_ptr()),
+        ctypes.c_int64(torch.get_num_threads()),
     )
     return out

@@ -9,16 +9,20 @@ import torch
 from torch import Tensor
 
 from ..._attention import PAGE
-from ..._megatron import ModelView
-from ..._megatron.step import cache_entries_per_token
+from ..._distributed import group_size
+from ..._megatron.step import cache_entries_per_token, can_defer_head
 from ...offload import release_storage, restore_storage, storages_of
+from ._scheduler import PREFILL_TOKENS
+from ._settings import EngineSettings
 
 _GROWTH = 1.25
-_SHARE_OF_FREE_MEMORY = 0.5  # the rest is for a prefill's activations and for logits
+_SPARE_BYTES = 2 << 30  # for NCCL's and cuBLAS's buffers, and for gaps between allocations
+_BYTES_PER_LOGIT = 16  # the logit, and float32 copies while it is drawn from
 
 
 class KVCache:
-    def __init__(self, view: ModelView) -> None:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings, view = settings, settings.view
         self._device = view.device
         self._page_bytes = PAGE * cache_entries_per_token(view) * view.config.params_dtype.itemsize
         self._layers: dict[int, Tensor] = {}
@@ -29,9 +33,9 @@ class KVCache:
         return sum(layer.nbytes for layer in self._layers.values())
 
     def pages_within(self, budget: int | None) -> int:
-        """None stands for a share of the memory that is free now."""
+        """None stands for what the memory that is free now allows."""
         if budget is None:
-            budget = int(_SHARE_OF_FREE_MEMORY * _free_memory(self._device))
+            budget = default_budget(self._settings, self._device.type, _free_memory(self._device))
         return int(budget) // max(self._page_bytes, 1)  # a pipeline stage may have no layer
 
     def reserve(self, pages: int, limit: int) -> None:
@@ -62,6 +66,39 @@ class KVCache:
     def restore(self) -> None:
         for storage in storages_of(self._layers.values()):
             restore_storage(storage)
+
+
+def default_budget(settings: EngineSettings, device_type: str, free: int) -> int:
+    """A GPU's free memory less a reserve, and never less than half of it.
+
+    A CPU shares its memory with other processes, and a kept cache shares it with training.
+    """
+    if device_type != "cuda" or settings.kv_cache == "keep":
+        return free // 2
+    # One layer's part exists twice while it grows, and while a prefill gathers its keys.
+    layers = len(settings.view.layers())
+    return max(free // 2, (free - _SPARE_BYTES - pass_bytes(settings)) * layers // (layers + 1))
+
+
+def pass_bytes(settings: EngineSettings) -> int:
+    """A generous estimate for the largest pass. Without autograd, that is one layer's activations
+    and the logits.
+    """
+    view, config = settings.view, settings.view.config
+    tp = group_size(view.tp)
+    attention = 8 * config.num_attention_heads * config.kv_channels // tp
+    mlp = 4 * config.ffn_hidden_size // tp
+    if config.num_moe_experts:
+        # Under expert parallelism, a rank's experts may get several times their share.
+        copies = config.moe_router_topk * min(config.expert_model_parallel_size, 4)
+        shared = config.moe_shared_expert_intermediate_size or 0
+        mlp = max(mlp, 4 * (copies * (config.hidden_size + config.moe_ffn_hidden_size) + shared))
+    tokens = PREFILL_TOKENS + settings.max_batch
+    activations = tokens * (8 * config.hidden_size + attention + mlp) * config.params_dtype.itemsize
+    # A head that cannot be deferred makes logits for every token.
+    every_logit = 0 if can_defer_head(view.chunks[-1]) or not view.is_last_stage else tokens
+    logit_bytes = settings.max_batch * _BYTES_PER_LOGIT + every_logit * 8
+    return activations + logit_bytes * view.vocab_size // tp
 
 
 def _free_memory(device: torch.device) -> int:

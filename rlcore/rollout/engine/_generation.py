@@ -42,10 +42,11 @@ class MegatronGeneration:
     included. `record` names "kept_ids" or "routed_experts", for each `Rollout` to carry. `softcap`
     caps the logits before `sampling`, as in the trainer.
 
-    At most `max_batch` sequences run at once, within `cache_bytes` on each rank: by default half of
-    the free memory. With `reuse_prefixes`, requests find the pages of earlier prompts and
-    completions, until the weights change. `kv_cache` says what `sleep` does with the cache:
-    "recompute" it with the new weights, "keep" it, or "offload" it.
+    At most `max_batch` sequences run at once, within `cache_bytes` on each rank. The default is a
+    GPU's free memory less a reserve for a pass, and half of the free memory on a CPU or under
+    "keep". With `reuse_prefixes`, requests find the pages of earlier prompts and completions, until
+    the weights change. `kv_cache` says what `sleep` does with the cache: "recompute" it with the
+    new weights, "keep" it, or "offload" it.
 
     A token depends on `seed`, the data-parallel rank, the request and the weights, but not on what
     else is running.
@@ -276,6 +277,7 @@ class MegatronGeneration:
     def sleep(self) -> None:
         """Pauses. Unfinished requests go on after `wake`."""
         self._awake = False
+        self._stepper.runner.forget_model()
         mode = self._settings.kv_cache
         # New weights are likely, so pages that only wait for reuse are not worth two copies.
         only_unused_pages = self._settings.reuse_prefixes and not self._scheduler.running
@@ -360,7 +362,7 @@ class MegatronGeneration:
     def _check_ready(self) -> None:
         if not self._awake:
             raise RuntimeError("the engine is asleep; call wake(version) first")
-        self._view.check_resident(training=False)
+        self._stepper.runner.check_model()
 
     def _intent(self, inputs: dict[str, Any] | None = None, *, or_reusing: bool = False) -> Intent:
         """With `or_reusing`, an idle engine counts as busy if it keeps pages."""

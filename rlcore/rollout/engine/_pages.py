@@ -39,6 +39,11 @@ class PageTable:
     root: Page
     pages: list[Page] = field(default_factory=list)
     length: int = 0
+    # Of the pages. The list stays the same one, so that the device's copy can follow it.
+    numbers: list[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.numbers = [page.number for page in self.pages]
 
     @property
     def must_copy(self) -> bool:
@@ -110,6 +115,7 @@ class PageAllocator:
         """
         if table.must_copy:
             source, count = table.pages.pop(), table.length % PAGE
+            table.numbers.pop()
             copy = self._add_page(table, source.tokens[:count])
             for place in range(count):
                 slot = source.number * PAGE + place
@@ -155,6 +161,7 @@ class PageAllocator:
         page = Page(heapq.heappop(self._free), parent, tokens, users=1)
         bisect.insort(parent.children, page, key=_TOKENS)
         table.pages.append(page)
+        table.numbers.append(page.number)
         return page
 
     def _evict(self) -> None:

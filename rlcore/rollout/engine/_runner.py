@@ -10,17 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._attention import PagedRuns, attend_paged
+from ..._attention import DevicePageTables, PagedRuns, attend_paged
 from ..._distributed import group_rank, group_size
-from ..._megatron.step import (
-    LastStageOutput,
-    Steering,
-    few_rows_products,
-    replace_attention,
-    run_chunk,
-    scoring,
-    steer_routers,
-)
+from ..._megatron.step import DecodingModel, LastStageOutput, Steering, run_chunk
 from ...ops import few_rows_linear
 from ._cache import KVCache
 from ._draw import Draw, Drawn, draw_tokens
@@ -40,9 +32,11 @@ class ModelRunner:
         self._view = view = settings.view
         self._softcap = settings.softcap
         self._record_kept = "kept_ids" in settings.record
-        self.cache = KVCache(view)
+        self.cache = KVCache(settings)
+        self._page_tables = DevicePageTables(view.device)
         self.routes = RouteLog(view, settings.route_shape) if settings.records_routes else None
         self.computed_tokens = 0
+        self._model: DecodingModel | None = None
         # These exist while the model is set up, and during a pass.
         self._set_positions: Callable[[Tensor, int], None] | None = None
         self._steerings: dict[int, Steering] = {}
@@ -50,25 +44,32 @@ class ModelRunner:
 
     def clear(self) -> None:
         self.cache.clear()
+        self._page_tables = DevicePageTables(self._view.device)
         if self.routes is not None:
             self.routes.clear()
+
+    def check_model(self) -> None:
+        """That its weights are fit for use. Each call does this before `decoding`, since it also
+        takes note of new hooks and modules.
+        """
+        if self._model is None or not self._model.is_current():
+            self._model = DecodingModel(self._view, steers_routers=self.routes is not None)
+        self._model.check_resident()
+
+    def forget_model(self) -> None:
+        """So that modules which the caller replaces meanwhile are freed."""
+        self._model = None
 
     @contextlib.contextmanager
     def decoding(self) -> Iterator[None]:
         """Sets the model up for any number of passes."""
-        view = self._view
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(scoring(view, gather=False))
-            stack.enter_context(few_rows_products(view))
-            for adapter in view.adapters():
-                stack.enter_context(adapter.keeping_factors())
-            self._set_positions = stack.enter_context(replace_attention(view, self._attend))
-            if self.routes is not None:
-                self._steerings = stack.enter_context(steer_routers(view))
-            try:
+        assert self._model is not None
+        try:
+            with self._model.decoding(self._attend) as self._set_positions:
+                self._steerings = self._model.steerings
                 yield
-            finally:
-                self._set_positions, self._steerings, self._runs = None, {}, None
+        finally:
+            self._set_positions, self._steerings, self._runs = None, {}, None
 
     def run(self, step: Pass, draws: Sequence[Draw]) -> list[Drawn]:
         """`draws` are those of the pass's drawing requests, in order.
@@ -87,7 +88,7 @@ class ModelRunner:
             [[ids + padding], [positions + padding]], device=device
         )
         self._set_positions(flat_positions[0], max((span.stop for span in spans), default=1))
-        self._runs = PagedRuns(spans, step.copies, device)
+        self._runs = PagedRuns(spans, step.copies, device, self._page_tables)
         self.cache.reserve(step.pages, step.page_limit)
 
         # 2. Run the stages, one after another.

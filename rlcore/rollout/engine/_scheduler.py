@@ -17,7 +17,7 @@ from ..._hashing import digest
 from ._pages import PageAllocator, PageTable
 from ._requests import Queue, Request
 
-_PREFILL_TOKENS = 8192  # per pass; a longer prompt takes several
+PREFILL_TOKENS = 8192  # per pass; a longer prompt takes several
 
 
 class Scheduled(NamedTuple):
@@ -114,7 +114,7 @@ class Scheduler:
         if self._pages is None:
             self._pages = PageAllocator(page_limit())
         work: list[Scheduled] = []
-        budget, preemptions = _PREFILL_TOKENS, self.preemptions
+        budget, preemptions = PREFILL_TOKENS, self.preemptions
 
         # 1. The running sequences go on. Only the youngest can still be in its prefill.
         while len(work) < len(self._running):
@@ -219,7 +219,7 @@ class Scheduler:
         start, stop = table.length, table.length + count
         self._allocator.extend(table, self._keys(request, start, stop))
         return Scheduled(
-            span=Span(start, stop, [page.number for page in table.pages]),
+            span=Span(start, stop, table.numbers),
             tokens=request.tokens(start, stop),
             routes=self._routes(request, start, stop),
             drawing=[] if sequence.missing else sequence.requests,

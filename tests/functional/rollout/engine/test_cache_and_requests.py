@@ -95,7 +95,7 @@ def a_small_cache_and_chunked_prefills_change_no_token(run):
     engine = engine_for(run, max_new_tokens=20, cache_bytes=7 * run.page_bytes, **RECORDING)
     engine.submit(PROMPTS[1:], n=3)
     finished = []
-    with mock.patch("rlcore.rollout.engine._scheduler._PREFILL_TOKENS", 33):
+    with mock.patch("rlcore.rollout.engine._scheduler.PREFILL_TOKENS", 33):
         while engine.busy():
             finished += engine.step()
             assert engine.usage.cache_bytes <= 7 * run.page_bytes
