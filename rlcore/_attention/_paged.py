@@ -97,19 +97,21 @@ def attend_paged(
 
     All are [tokens, 1, heads, d]; tokens past the spans' give 0.
     """
-    total, decoding, key_size = len(query), runs.decoding, key.shape[3]
-    new = torch.cat([key, value], 3)[: runs.tokens, 0]
-    cache.index_copy_(0, runs.written, new)
+    total, decoding, key_size = query.shape[0], runs.decoding, key.shape[3]
+    new = torch.cat([key, value], 3).squeeze(1)
+    cache.index_copy_(0, runs.written, new if total == runs.tokens else new[: runs.tokens])
     if runs.copies is not None:
         targets, sources = runs.copies
         cache.index_copy_(0, targets, cache.index_select(0, sources))
 
-    query = query.to(cache.dtype)
+    if query.dtype != cache.dtype:
+        query = query.to(cache.dtype)
     scale = key_size**-0.5 if scale is None else scale
     parts = []
     if decoding:
         decode = runs.plan_decode(window, sinks is None and key_size == value.shape[3])
-        parts.append(decode(query[:decoding, 0], cache, scale, sinks)[:, None])
+        queries = (query if total == decoding else query[:decoding]).squeeze(1)
+        parts.append(decode(queries, cache, scale, sinks).unsqueeze(1))
     if runs.prefill is not None:
         slots, prefill_runs = runs.prefill
         pack = cache.index_select(0, slots)[:, None]

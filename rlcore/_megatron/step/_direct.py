@@ -12,11 +12,11 @@ from types import NoneType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import silu
 
 from ..._distributed import group_size
 from ..._override import Overrides
-from ...ops import few_rows_linear
+from ...ops import few_rows_linear, few_rows_rms_norm
 from .._versions import patch
 from .._view import ModelView
 from . import _known
@@ -168,20 +168,16 @@ class _Direct:
         return forward
 
     def _norm(self, norm: Any) -> Forward | None:
-        if not self._known.is_one_of(norm, _known.TE_RMS_NORM):
-            return None
-        return self._rms_norm(norm, "weight")
+        is_rms_norm = self._known.is_one_of(norm, _known.TE_RMS_NORM) or (
+            self._known.is_one_of(norm, _known.OWN_NORM) and norm.bias is None
+        )
+        return self._rms_norm(norm, "weight") if is_rms_norm else None
 
     def _rms_norm(self, module: Any, name: str) -> Forward | None:
         parameters, eps = module._parameters, self._read(module, "eps")
-        if self._read(module, "zero_centered_gamma") or name not in parameters:
+        if self._read(module, "zero_centered_gamma") or eps is None or name not in parameters:
             return None
-
-        def forward(hidden: Tensor) -> Tensor:
-            weight = parameters[name]
-            return rms_norm(hidden.to(weight.dtype), weight.shape, weight, eps)
-
-        return forward
+        return lambda hidden: few_rows_rms_norm(hidden, parameters[name], eps)
 
     def _linear(self, layer: Any) -> Forward | None:
         read, is_one_of = functools.partial(self._read, layer), self._known.is_one_of

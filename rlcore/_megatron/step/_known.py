@@ -1,4 +1,4 @@
-"""Which modules compute exactly what Megatron's or Transformer Engine's own code says."""
+"""Which modules compute exactly what their makers' code says."""
 
 from __future__ import annotations
 
@@ -23,8 +23,9 @@ TE_COLUMN = "megatron.core.extensions.transformer_engine.TEColumnParallelLinear"
 TE_NORM_COLUMN = "megatron.core.extensions.transformer_engine.TELayerNormColumnParallelLinear"
 TE_ROW = "megatron.core.extensions.transformer_engine.TERowParallelLinear"
 TE_RMS_NORM = "transformer_engine.pytorch.module.rmsnorm.RMSNorm"
+OWN_NORM = "rlcore.models._layers.Norm"
 
-_MAKERS = ("megatron.core.", "transformer_engine.", "torch.", "contextlib")
+_MAKERS = ("megatron.core.", "transformer_engine.", "torch.", "contextlib", "rlcore.models.")
 # Under these settings, the same modules compute or round in another way.
 _UNUSUAL_SETTINGS = (
     "attention_output_gate",

@@ -197,3 +197,17 @@ def few_rows_product(input: Tensor, weight: Tensor) -> Tensor:
         ctypes.c_int64(torch.get_num_threads()),
     )
     return out
+
+
+def rms_norm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Over the last dimension of contiguous float32, on one thread. Only this back end has it."""
+    out, width = torch.empty_like(input), weight.numel()
+    _library.rms_norm(
+        ctypes.c_void_p(input.data_ptr()),
+        ctypes.c_int64(input.numel() // width),
+        ctypes.c_void_p(weight.data_ptr()),
+        ctypes.c_int64(width),
+        ctypes.c_double(eps),
+        ctypes.c_void_p(out.data_ptr()),
+    )
+    return out

@@ -46,7 +46,7 @@ class KVCache:
     def layer(self, number: int, key: Tensor, value: Tensor) -> Tensor:
         """[slots, heads, key d + value d], for a key and a value [..., heads, d]."""
         old = self._layers.get(number)
-        if old is not None and len(old) == self._pages * PAGE:
+        if old is not None and old.shape[0] == self._pages * PAGE:
             return old
         shape = (self._pages * PAGE, key.shape[-2], key.shape[-1] + value.shape[-1])
         new = self._layers[number] = key.new_empty(

@@ -194,11 +194,17 @@ void add_sparse_product(const Matrix* total, int64_t count, const int64_t* rows,
 
 void few_rows_product(const float* input, int64_t rows, const float* weight, int64_t outputs, int64_t width,
                       float* out, int64_t threads) {
-  for_each_batch(outputs, 32 * MOST_WEIGHTS, 0, threads, [&](int64_t i, int64_t end, float*) {
-    for (; i + MOST_WEIGHTS <= end; i += MOST_WEIGHTS)
-      dot_rows<MOST_WEIGHTS>(input, rows, weight + i * width, width, out + i, outputs);
-    for (; i < end; i++) dot_rows<1>(input, rows, weight + i * width, width, out + i, outputs);
+  const auto multiply = rows < MOST_INPUTS ? dot_rows<WEIGHTS_FOR_ONE_INPUT> : dot_rows<MOST_WEIGHTS>;
+  for_each_batch(outputs, OUTPUTS_PER_BATCH, 0, threads, [&](int64_t first, int64_t end, float*) {
+    multiply(input, rows, weight + first * width, end - first, width, out + first, outputs);
   });
+}
+
+void rms_norm(const float* input, int64_t rows, const float* weight, int64_t width, double eps, float* out) {
+  for (int64_t row = 0; row < rows; row++, input += width, out += width) {
+    const float scale = 1 / std::sqrt(dot(input, input, width) / width + float(eps));
+    for (int64_t i = 0; i < width; i++) out[i] = input[i] * scale * weight[i];
+  }
 }
 
 }  // extern "C"
