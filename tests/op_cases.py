@@ -170,5 +170,8 @@ def check_native_products():
 
     hidden, weight = (torch.randint(-4, 5, (rows, 173)).float() for rows in (11, 401))
     columns = torch.randint(401, (11, 5))
-    assert torch.equal(_native.few_rows_product(hidden, weight), hidden @ weight.T)
+    for rows in (hidden, hidden[:3]):
+        assert torch.equal(_native.few_rows_product(rows, weight), rows @ weight.T)
+    normed = torch.nn.functional.rms_norm(hidden.double(), [173], weight[0].double(), 0.1)
+    torch.testing.assert_close(_native.rms_norm(hidden, weight[0], 0.1), normed.float())
     assert torch.equal(_native.sampled_product(hidden, weight.half(), columns), (hidden @ weight.T).gather(1, columns))

@@ -16,4 +16,4 @@ from ._importing import (
 )
 from ._record import Source, record_of
 from ._view import ModelView, chunks_of, unwrap, view_or_raise, wrappers
-from ._weight_state import Checksums
+from ._weight_state import first_bytes

@@ -8,7 +8,7 @@ import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,13 +23,6 @@ _SAMPLE_BYTES = 2048
 
 # Each chunk without its wrappers, and with them.
 _watched: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
-
-
-class Checksums(NamedTuple):
-    """What the weights held at one time."""
-
-    whole: list[int]
-    sample: bytes  # the first bytes of each tensor
 
 
 class WeightState:
@@ -113,14 +106,10 @@ class WeightState:
         if self._records[0].half_loaded is not None:
             _refuse_half_loaded()
 
-    def checksums(self) -> Checksums:
+    def checksums(self) -> list[int]:
         """Of this rank's parameters and buffers. It takes as long as a few decoding passes."""
         tensors = self._tensors()
-        return Checksums(tensor_checksums(tensors, tensors[0].device), _sample(tensors))
-
-    def sample_differs(self, earlier: Checksums) -> bool:
-        """A quick look, which finds an optimizer's step but may miss an edit of a few rows."""
-        return _sample(self._tensors()) != earlier.sample
+        return tensor_checksums(tensors, tensors[0].device)
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for core in self._cores for tensor in (*core.parameters(), *core.buffers())]
@@ -168,8 +157,26 @@ def _memory_of(tensor: Tensor) -> Hashable:
     )
 
 
-def _sample(tensors: list[Tensor]) -> bytes:
-    starts = [as_bytes(tensor)[:_SAMPLE_BYTES].to(tensors[0].device) for tensor in tensors]
+@torch.no_grad()
+def first_bytes(tensors: list[Tensor]) -> bytes:
+    """A quick look, which finds an optimizer's step but may miss an edit of a few rows.
+
+    Every decoding step may take it, so for ordinary tensors the loops stay in C.
+    """
+    are_ordinary = (
+        set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
+        and len(set(map(operator.attrgetter("device"), tensors))) == 1
+        and all(map(Tensor.is_contiguous, tensors))
+        and not any(map(Tensor.is_conj, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+    )
+    if are_ordinary:
+        most = map(operator.floordiv, repeat(_SAMPLE_BYTES), map(Tensor.element_size, tensors))
+        shapes = zip(map(min, map(Tensor.numel, tensors), most))
+        elements = map(Tensor.as_strided, tensors, shapes, repeat((1,)))
+        starts = list(map(Tensor.view, elements, repeat(torch.uint8)))
+    else:
+        starts = [as_bytes(tensor)[:_SAMPLE_BYTES].to(tensors[0].device) for tensor in tensors]
     return torch.cat(starts).cpu().numpy().tobytes()
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rlcore._attention import PAGE, PagedRuns, Span, _decode, attend_paged
+from rlcore._attention import PAGE, DevicePageTables, PagedRuns, Span, _decode, attend_paged
 from tests.unit.dense_attention import dense
 from tests.watch import Watch
 
@@ -102,3 +102,27 @@ def test_a_pass_needs_no_host_sync():
     runs = PagedRuns(spans, {5: 21}, torch.device("meta"))
     query, key = (torch.empty(runs.tokens, 1, heads, 8, device="meta") for heads in (4, 2))
     assert attend_paged(query, key, key, torch.empty(6400, 2, 16, device="meta"), runs, None).shape == query.shape
+
+
+def test_the_page_tables_on_the_device_follow_their_lists():
+    draw, tables, sequences = random.Random(0), DevicePageTables(torch.device("cpu")), []
+    for _ in range(200):
+        sequences += [[draw.randrange(999) for _ in range(draw.randint(1, 9))] for _ in range(draw.choice([0, 0, 3]))]
+        sequences = [pages for pages in sequences if draw.random() > 0.1] or [[7]]
+        for pages in sequences:
+            if draw.random() < 0.2:  # a shared page is copied
+                pages[-1] = draw.randrange(999)
+            pages += [draw.randrange(999) for _ in range(draw.choice([0, 0, 0, 1, 4]))]
+        decoding = draw.sample(sequences, max(1, len(sequences) - draw.choice([0, 1])))
+        table = tables.of(decoding)
+        assert table.is_contiguous()
+        assert [row[: len(pages)] for row, pages in zip(table.tolist(), decoding, strict=True)] == decoding
+
+
+def test_a_pass_sends_the_device_no_page_twice():
+    tables, sequences = DevicePageTables(torch.device("cpu")), [list(range(250)) for _ in range(8)]
+    tables.of(sequences)
+    sequences[0].append(999)
+    with mock.patch("torch.as_tensor", wraps=torch.as_tensor) as send:
+        assert tables.of(sequences)[0, -1] == 999
+    assert sum(len(call.args[0]) for call in send.call_args_list) <= 2 * len(sequences)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rlcore._attention import PAGE
+from rlcore._attention import PAGE, DevicePageTables
 from rlcore.rollout.engine import _pages, _scheduler
 from rlcore.rollout.engine._requests import Rules
 from rlcore.rollout.engine._scheduler import CacheTooSmallError, Scheduler
@@ -16,6 +16,7 @@ class Simulation:
     def __init__(self, pages, reuse=False, max_batch=256):
         self.scheduler, self.pages = Scheduler(max_batch, reuse, replay_routes=False), pages
         self.slots, self.weights, self.computed, self.largest = {}, 0, 0, 0
+        self.tables = DevicePageTables("cpu")
         self.born = {}  # the weights when each request first ran
 
     def submit(self, prompt, n=1, new_tokens=5):
@@ -25,6 +26,9 @@ class Simulation:
         step = self.scheduler.plan(lambda: self.pages)
         assert step.pages <= self.pages
         self.largest = max(self.largest, step.pages)
+        if pages := [work.span.pages for work in step.work if len(work.tokens) == 1]:
+            on_device = self.tables.of(pages).tolist()
+            assert [row[: len(own)] for row, own in zip(on_device, pages)] == pages
         written = [slot for work in step.work for slot in work.span.slots(work.span.start).tolist()]
         assert len({*written, *step.copies}) == len(written) + len(step.copies)
         for work in step.work:

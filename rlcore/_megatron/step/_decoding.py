@@ -87,7 +87,10 @@ class DecodingModel:
             add_steerings(view, overrides) if steers_routers else {}
         )
         # Within a call the weights stay as they are, so an adapter fuses its factors only once.
-        self._fused_factors = [functools.cache(own.fused_factors) for own in view.adapters()]
+        self._fused_factors = [
+            functools.cache(functools.partial(type(own).fused_factors, own))
+            for own in view.adapters()
+        ]
         for adapter, fused_factors in zip(view.adapters(), self._fused_factors):
             overrides.add(adapter, fused_factors=fused_factors)
 
@@ -96,6 +99,10 @@ class DecodingModel:
         return self._snapshot.is_current() and self._autocasting == is_autocasting(
             self._view.device
         )
+
+    def tensors(self) -> list[Tensor]:
+        """This rank's parameters and buffers."""
+        return self._snapshot.tensors()
 
     def check_resident(self) -> None:
         self._view.weights.check_whole()

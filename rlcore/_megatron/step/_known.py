@@ -44,8 +44,8 @@ def is_autocasting(device: torch.device) -> bool:
     """By torch, or by Transformer Engine to FP8."""
     if torch.is_autocast_enabled(device.type):
         return True
-    fp8 = sys.modules.get("transformer_engine.pytorch.fp8")
-    state = getattr(fp8, "FP8GlobalStateManager", None)
+    base = sys.modules.get("transformer_engine.pytorch.module.base")
+    state = getattr(base, "FP8GlobalStateManager", None)
     return state is not None and bool(state.is_fp8_enabled() or state.is_fp8_calibration())
 
 

@@ -16,10 +16,10 @@ _REGISTRIES = ("_modules", "_forward_pre_hooks", "_forward_hooks")
 
 
 class Snapshot:
-    """Of each module's class, children, hooks and number of attributes, of each parameter's class,
+    """Of each module's class, children, hooks and number of attributes, of each tensor's class,
     and of whatever else is `read` or `watch`ed.
 
-    It holds no parameter, so one that is replaced is freed. Its checks are loops in C over flat
+    It holds no tensor, so one that is replaced is freed. Its checks are loops in C over flat
     lists, since they come before every decoding step.
     """
 
@@ -27,7 +27,8 @@ class Snapshot:
         self._sized: list[Mapping[Any, Any]] = []
         self._sizes: list[int] = []
         self._entries, self._values = _Entries(), list[Any]()
-        self._parameters, self._stored = _Entries(), _Entries()
+        self._slots = _Entries()  # of all parameters and buffers, which may be None
+        self._tensors, self._stored_parameters = _Entries(), _Entries()
         self._watched: set[int] = set()
 
         self.modules = list(view.modules())
@@ -35,11 +36,8 @@ class Snapshot:
             for name in _REGISTRIES:
                 self.watch(self.read(module, name))
             self._count(vars(module))  # a method that is replaced on the instance adds one
-            self._count(parameters := self.read(module, "_parameters"))
-            for name, parameter in parameters.items():
-                self._parameters.add(parameters, name)
-                if parameter is not None and owns_storage(parameter):
-                    self._stored.add(parameters, name)
+            self._add_tensors(self.read(module, "_parameters"), are_parameters=True)
+            self._add_tensors(self.read(module, "_buffers"), are_parameters=False)
         self._classes = self._list_classes()
 
     def read(self, module: nn.Module, name: str) -> Any:
@@ -66,13 +64,25 @@ class Snapshot:
         except KeyError:
             return False
 
+    def tensors(self) -> list[Tensor]:
+        return list(self._tensors.values())
+
     def has_empty_parameter(self) -> bool:
         """As an offloaded one is."""
-        storages = map(Tensor.untyped_storage, self._stored.values())
+        storages = map(Tensor.untyped_storage, self._stored_parameters.values())
         return 0 in map(torch.UntypedStorage.nbytes, storages)
 
+    def _add_tensors(self, registry: Mapping[str, Tensor | None], *, are_parameters: bool) -> None:
+        self._count(registry)
+        for name, tensor in registry.items():
+            self._slots.add(registry, name)
+            if tensor is not None:
+                self._tensors.add(registry, name)
+                if are_parameters and owns_storage(tensor):
+                    self._stored_parameters.add(registry, name)
+
     def _list_classes(self) -> list[type]:
-        return [*map(type, self.modules), *map(type, self._parameters.values())]
+        return [*map(type, self.modules), *map(type, self._slots.values())]
 
     def _count(self, mapping: Mapping[Any, Any]) -> None:
         self._sized.append(mapping)

@@ -298,7 +298,7 @@ class MegatronGeneration:
 
         def check() -> Intent:
             check_int("version", version, self._version)
-            self._view.check_resident(training=False)
+            self._stepper.runner.check_model()
             self._stepper.runner.cache.restore()
             return Intent(
                 {}, int(version), busy=self.unfinished > 0 or self._settings.reuse_prefixes

@@ -6,6 +6,7 @@ A request that takes over pages takes their routes too.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,10 +54,9 @@ class RouteLog:
         # Each entry comes from one rank: the one with its layer and, under sequence parallelism,
         # its token.
         chosen = torch.zeros(tokens, *self._shape, dtype=torch.int32, device=view.device)
-        if group_rank(view.cp) == 0 and group_rank(view.tp) < view.sequence_shards:
-            for layer, steering in steerings.items():
-                assert steering.chosen is not None
-                chosen[self._own_tokens(tokens), layer] = steering.chosen
+        if group_rank(view.cp) == 0 and group_rank(view.tp) < view.sequence_shards and steerings:
+            own: list[Any] = [steering.chosen for steering in steerings.values()]
+            chosen[self._own_tokens(tokens), list(steerings)] = torch.stack(own, 1).int()
         for group in view.replica:
             all_reduce_sum(chosen, group)
 

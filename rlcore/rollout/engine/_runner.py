@@ -56,6 +56,11 @@ class ModelRunner:
             self._model = DecodingModel(self._view, steers_routers=self.routes is not None)
         self._model.check_resident()
 
+    def tensors(self) -> list[Tensor]:
+        """This rank's parameters and buffers, after `check_model`."""
+        assert self._model is not None
+        return self._model.tensors()
+
     def forget_model(self) -> None:
         """So that modules which the caller replaces meanwhile are freed."""
         self._model = None

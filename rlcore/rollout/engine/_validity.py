@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..._distributed import gather_objects
-from ..._megatron import Checksums
+from ..._megatron import first_bytes
 from ..._megatron.step import gather_parameters
 from ._lockstep import Lockstep
 from ._settings import EngineSettings
@@ -24,7 +24,8 @@ class CacheValidity:
 
         # The weights of the cache. None is unknown, and so differs from any.
         self._changes: int | None = None
-        self._checksums: Checksums | None = None
+        self._checksums: list[int] | None = None
+        self._first_bytes = b""
         self._adapters_off = self._weights.adapters_off
         self._count_writes = self._weights.count_writes()
         self._writes = self._count_writes()
@@ -47,7 +48,7 @@ class CacheValidity:
             if self._checksums is None:
                 changed = True
             elif scheduler.running:  # they would all wait for the checksums
-                changed = self._weights.sample_differs(self._checksums)
+                changed = first_bytes(self._stepper.runner.tensors()) != self._first_bytes
             else:
                 changed = self._weights.checksums() != self._checksums
         if changed:  # so that the next call finds it again, should another rank refuse this one
@@ -99,6 +100,7 @@ class CacheValidity:
         if not self._takes_checksums:
             return False
         before, self._checksums = self._checksums, self._weights.checksums()
+        self._first_bytes = first_bytes(self._stepper.runner.tensors())
         return switched or self._checksums != before
 
     def _outdate_pages(self) -> None:
