@@ -35,8 +35,8 @@ _CHILDREN = {"input_layernorm", "self_attention", "pre_mlp_layernorm", "mlp", *_
 
 @patch
 def call_layers_directly(view: ModelView, known: KnownModules, overrides: Overrides) -> None:
-    """Megatron's and Transformer Engine's modules make over 2,000 Python calls a layer, which take
-    longer than a decoding pass's kernels.
+    """Megatron's and Transformer Engine's modules make over 2,000 Python calls a layer, and a
+    decoding pass would wait for them.
 
     Any module that is not known keeps its own `forward`, and every hook still runs.
     """

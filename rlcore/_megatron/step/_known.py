@@ -108,7 +108,7 @@ class KnownModules:
 
     def _own_methods(self, kind: type) -> set[str] | None:
         """Their names, or None if somebody has replaced one."""
-        methods = {}
+        methods: dict[str, Any] = {}
         for base in reversed(kind.__mro__):
             if base not in nn.Module.__mro__ and base.__module__.startswith(_MAKERS):
                 self._watch(vars(base))

@@ -121,14 +121,14 @@ class PageAllocator:
                 slot = source.number * PAGE + place
                 self.copies[copy.number * PAGE + place] = self.copies.get(slot, slot)
             self._copied.append(PageTable(table.root, [source]))
-        taken = 0
-        while taken < len(tokens):
+        start, stop = table.length, table.length + len(tokens)
+        while table.length < stop:
+            taken = table.length - start
             piece = tokens[taken : taken + PAGE - table.length % PAGE]
             if table.length % PAGE:
                 _grow(table.pages[-1], piece)
             else:
                 self._add_page(table, piece)
-            taken += len(piece)
             table.length += len(piece)
 
     def end_pass(self) -> None:

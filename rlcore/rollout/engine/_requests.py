@@ -65,10 +65,9 @@ class Request:
     def tokens(self, start: int, stop: int) -> list[int]:
         """Of the prompt and the completion together."""
         prompt = len(self.prompt_ids)
-        return (
-            self.prompt_ids[start:stop]
-            + self.token_ids[max(0, start - prompt) : max(0, stop - prompt)]
-        )
+        if start >= prompt:
+            return self.token_ids[start - prompt : stop - prompt]
+        return self.prompt_ids[start:stop] + self.token_ids[: max(0, stop - prompt)]
 
     def add_kept_ids(self, ids: np.ndarray) -> None:
         """For the token that is added next.

@@ -92,7 +92,7 @@ class ModelRunner:
         flat_ids, flat_positions = torch.tensor(
             [[ids + padding], [positions + padding]], device=device
         )
-        self._set_positions(flat_positions[0], max((span.stop for span in spans), default=1))
+        self._set_positions(flat_positions[0], max([span.stop for span in spans], default=1))
         self._runs = PagedRuns(spans, step.copies, device, self._page_tables)
         self.cache.reserve(step.pages, step.page_limit)
 
@@ -109,7 +109,7 @@ class ModelRunner:
         # 3. The last stage draws, and tells the others.
         logits = shard = None
         if isinstance(output, LastStageOutput):
-            ends = itertools.accumulate(len(work.tokens) for work in step.work)
+            ends = itertools.accumulate([span.stop - span.start for span in spans])
             places = [end - 1 for end, work in zip(ends, step.work) for _ in work.drawing]
             logits, shard = _logits_at(output, torch.tensor(places, device=device)), output.shard
         return draw_tokens(view, logits, shard, draws, self._record_kept, self._softcap)

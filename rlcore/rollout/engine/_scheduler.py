@@ -73,7 +73,7 @@ class Scheduler:
 
     @property
     def running(self) -> int:
-        return sum(len(sequence.requests) for sequence in self._running)
+        return sum(map(len, [sequence.requests for sequence in self._running]))
 
     def paused_queue(self) -> Queue:
         """The queue as it would be if the running requests had to start again."""
@@ -117,14 +117,13 @@ class Scheduler:
         budget, preemptions = PREFILL_TOKENS, self.preemptions
 
         # 1. The running sequences go on. Only the youngest can still be in its prefill.
-        while len(work) < len(self._running):
-            sequence = self._running[len(work)]
-            count = min(sequence.missing, budget)
-            if sequence.table.pages_needed(count) > self._pages.available:
-                self._preempt_youngest()
-                continue
+        for sequence in self._running:  # which preemption shortens from its end
+            missing = sequence.missing
+            count = missing if missing < budget else budget
+            if not self._make_room(sequence, count):
+                break
             budget -= count if count > 1 else 0
-            work.append(self._extend(sequence, count))
+            work.append(self._extend(sequence, count, draws=count == missing))
 
         # 2. Waiting ones start, unless the cache has just proved too full.
         room = self._max_batch - self.running
@@ -135,9 +134,10 @@ class Scheduler:
         ):
             count = min(admitted.missing, budget)
             budget, room = budget - count, room - len(admitted.requests)
-            work.append(self._extend(admitted, count))
+            work.append(self._extend(admitted, count, draws=count == admitted.missing))
 
-        work.sort(key=lambda part: len(part.tokens) > 1)
+        if budget < PREFILL_TOKENS:
+            work.sort(key=lambda part: len(part.tokens) > 1)
         return Pass(work, self._pages.copies, self._pages.size, self._pages.limit)
 
     def end_pass(self) -> None:
@@ -162,11 +162,16 @@ class Scheduler:
         assert self._pages is not None
         return self._pages
 
-    def _preempt_youngest(self) -> None:
-        sequence = self._running.pop()
-        self._allocator.release(sequence.table)
-        self.queue.waiting.appendleft(sequence.requests)
-        self.preemptions += len(sequence.requests)
+    def _make_room(self, sequence: _Sequence, count: int) -> bool:
+        """Preempts the youngest until `count` more tokens fit. False if that took this one too."""
+        while (needed := sequence.table.pages_needed(count)) and needed > self._allocator.available:
+            youngest = self._running.pop()
+            self._allocator.release(youngest.table)
+            self.queue.waiting.appendleft(youngest.requests)
+            self.preemptions += len(youngest.requests)
+            if youngest is sequence:
+                return False
+        return True
 
     def _admit(self, room: int) -> _Sequence | None:
         """Starts the first waiting group, if all its tokens fit."""
@@ -180,7 +185,8 @@ class Scheduler:
         # The last token is always computed, since its output is needed.
         request = waiting[0][0]
         root = pages.common_root if self._reuse_prefixes else pages.private_root(request.family)
-        table = pages.find(root, self._keys(request, 0, request.length - 1))
+        known = request.length - 1
+        table = pages.find(root, _keys(request.tokens(0, known), self._routes(request, 0, known)))
         # A page to spare for each sequence, or the next pass might preempt this one.
         spare = len(self._running) + len(waiting[0]) if self._running else 0
         if table.pages_needed(request.length - table.length) + spare > pages.available:
@@ -197,15 +203,6 @@ class Scheduler:
         self._running.append(_Sequence(waiting.popleft(), table))
         return self._running[-1]
 
-    def _keys(self, request: Request, start: int, stop: int) -> list[int]:
-        """What pages know these positions by: the token, and the routes if they are replayed."""
-        keys = request.tokens(start, stop)
-        routes = self._routes(request, start, stop)
-        if routes is not None:
-            for place, experts in enumerate(np.sort(routes)):
-                keys[place] += (1 + digest(experts.tobytes())) << 32
-        return keys
-
     def _routes(self, request: Request, start: int, stop: int) -> np.ndarray | None:
         """Those that it recorded before it had to start again."""
         return (
@@ -214,13 +211,20 @@ class Scheduler:
             else None
         )
 
-    def _extend(self, sequence: _Sequence, count: int) -> Scheduled:
+    def _extend(self, sequence: _Sequence, count: int, *, draws: bool) -> Scheduled:
         request, table = sequence.requests[0], sequence.table
         start, stop = table.length, table.length + count
-        self._allocator.extend(table, self._keys(request, start, stop))
-        return Scheduled(
-            span=Span(start, stop, table.numbers),
-            tokens=request.tokens(start, stop),
-            routes=self._routes(request, start, stop),
-            drawing=[] if sequence.missing else sequence.requests,
-        )
+        tokens, routes = request.tokens(start, stop), self._routes(request, start, stop)
+        self._allocator.extend(table, _keys(tokens, routes))
+        span = Span(start, stop, table.numbers)
+        return Scheduled(span, tokens, routes, sequence.requests if draws else [])
+
+
+def _keys(tokens: list[int], routes: np.ndarray | None) -> list[int]:
+    """What pages know these positions by: the token, and the routes if they are replayed."""
+    if routes is None:
+        return tokens
+    keys = list(tokens)
+    for place, experts in enumerate(np.sort(routes)):
+        keys[place] += (1 + digest(experts.tobytes())) << 32
+    return keys

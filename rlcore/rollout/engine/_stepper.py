@@ -29,7 +29,7 @@ class Stepper:
             settings.max_batch, settings.reuse_prefixes, settings.records_routes
         )
         self.runner = ModelRunner(settings)
-        self._longest = 0
+        self._replica_number, self._longest = group_rank(settings.view.dp), 0
         # What `cache_bytes` holds, or None if that follows the free memory.
         self.fixed_page_limit = None if settings.cache_bytes is None else self._measure_page_limit()
 
@@ -98,7 +98,7 @@ class Stepper:
             request.finish_reason = reason
         if step.work:
             self.scheduler.end_pass()
-        self._longest = max([self._longest, *(request.length for request in requests)])
+        self._longest = max([self._longest, *[span.stop + 1 for _, span in drawing]])
 
     def _page_limit(self) -> int:
         return (
@@ -112,7 +112,7 @@ class Stepper:
         settings, uniform = self._settings, None
         if not settings.greedy:
             key = (
-                f"{settings.seed} {group_rank(settings.view.dp)} {request.request_id} "
+                f"{settings.seed} {self._replica_number} {request.request_id} "
                 f"{len(request.token_ids)}"
             )
             uniform = (digest(key) >> 11) / 2**53
@@ -123,13 +123,10 @@ class Stepper:
         reasons: list[str] = []
 
         def decide() -> Intent:
-            reasons.extend(
-                self._finish_reason(request, result.token)
-                for request, result in zip(requests, drawn)
-            )
+            reasons.extend(map(self._finish_reason, requests, [result.token for result in drawn]))
             return Intent({"stop functions' answers": reasons})
 
-        if not any(request.rules.stop is not None for request in requests):
+        if not any([request.rules.stop is not None for request in requests]):
             decide()
             return reasons
         try:  # the caller's code may fail, or answer differently, on one rank
