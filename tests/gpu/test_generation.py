@@ -43,10 +43,10 @@ def test_rollouts_with_adapters_are_as_accurate_as_pefts(run, checkpoint, case, 
         assert_as_accurate({"logprobs": logprobs}, exact, rounded)
 
 
-def count_calls(load, sequences):
+def count_calls(load):
     def count(model):
         engine = rlcore.MegatronGeneration(model, max_new_tokens=8)
-        engine.submit([[1, 2]] * sequences)
+        engine.submit([[1, 2]] * 128)
         return calls_of_a_step(engine, model).total
 
     model = load()
@@ -56,10 +56,7 @@ def count_calls(load, sequences):
 
 def test_a_step_of_36_dense_layers_makes_at_most_20000_python_calls(backend, tmp_path):
     t.save_tiny(tmp_path, "qwen3", num_hidden_layers=36)
-    sequences = 256 if backend == "gloo" else 32  # the stand-in has no launches of Triton to count
-    ((plain, with_ddps_hooks),) = run_ranks(
-        1, Case("qwen3").enter, str(tmp_path), count_calls, sequences, backend=backend
-    )
+    ((plain, with_ddps_hooks),) = run_ranks(1, Case("qwen3").enter, str(tmp_path), count_calls, backend=backend)
     assert max(plain, with_ddps_hooks) <= 20_000
 
 
