@@ -79,11 +79,8 @@ class _Direct:
             and (attention := self._attention(layer.self_attention))
         ):
             return None
-        norm, dtype, own_forward = (
-            self._callee(layer.input_layernorm),
-            layer.config.params_dtype,
-            layer.forward,
-        )
+        norm = self._callee(layer.input_layernorm)
+        dtype, own_forward = layer.config.params_dtype, layer.forward
         second_half = self._swiglu_half(layer)
         if second_half is None:  # experts, or another activation
             second_half = layer._forward_mlp
@@ -119,10 +116,8 @@ class _Direct:
         key_norm = self._callee(attention.k_layernorm)
         if qkv is None or projection is None:
             return None
-        core, core_has_hooks = (
-            attention.core_attention,
-            self._known.has_hooks(attention.core_attention),
-        )
+        core = attention.core_attention
+        core_has_hooks = self._known.has_hooks(core)
         options = {
             "attn_mask_type": self._read(attention, "attn_mask_type"),
             "attention_bias": None,
@@ -181,8 +176,6 @@ class _Direct:
 
     def _linear(self, layer: Any) -> Forward | None:
         read, is_one_of = functools.partial(self._read, layer), self._known.is_one_of
-        if layer._parameters.get("weight") is None:
-            return None
         if is_one_of(layer, _known.COLUMN, _known.ROW):
             is_row = is_one_of(layer, _known.ROW)
             if read("gather_output") or (is_row and not read("input_is_parallel")):
@@ -194,10 +187,11 @@ class _Direct:
             has_bias, returns_bias = read("use_bias"), read("te_return_bias")
         else:
             return None
-        if has_bias and "bias" not in layer._parameters:
-            return None
+        parameters = layer._parameters
+        if parameters.get("weight") is None or (has_bias and "bias" not in parameters):
+            return None  # a hook computes it
         gather, reduce = _collectives(mode, read("sequence_parallel"), read("tp_group"))
-        linear = _parallel_linear(layer._parameters, has_bias, returns_bias, gather, reduce)
+        linear = _parallel_linear(parameters, has_bias, returns_bias, gather, reduce)
         return (
             self._after_norm(layer, linear) if is_one_of(layer, _known.TE_NORM_COLUMN) else linear
         )

@@ -51,7 +51,7 @@ class Snapshot:
         if id(mapping) not in self._watched:
             self._watched.add(id(mapping))
             self._count(mapping)
-            for key in mapping:
+            for key in mapping.keys():  # noqa: SIM118 (a script module's are not iterable)
                 self._add(mapping, key)
 
     def is_current(self) -> bool:

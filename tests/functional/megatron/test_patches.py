@@ -189,6 +189,7 @@ def linear_autograd_calls(folder):
 
     rlcore.init_distributed(tp=dist.get_world_size())
     model = rlcore.load_pretrained(folder)
+    model[0].output_layer.register_forward_hook(lambda *_: None)  # so that it runs, and keeps its forward
     with mock.patch.object(Linear, "apply", wraps=Linear.apply) as apply:
         rlcore.MegatronGeneration(model, max_new_tokens=2).generate([[1, 2, 3]])
         decoding = apply.call_count

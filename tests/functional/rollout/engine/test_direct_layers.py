@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import warnings
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -104,8 +105,14 @@ CHANGES = {
     "clamp": lambda layer: mock.patch.object(layer.config, "activation_func_clamp_value", 0.1),
     "activation": lambda layer: mock.patch.object(layer.config, "activation_func", nn.functional.relu),
     "residual_sum": lambda layer: mock.patch.object(layer, "mlp_bda", lambda *_: lambda x, before, _: x[0] - before),
-    "child": lambda layer: mock.patch.dict(layer._modules, pre_cross_attn_layernorm=nn.Identity(), mlp=NoMLP()),
+    "child": lambda layer: mock.patch.dict(layer._modules, mlp=NoMLP()),
+    "scripted_child": lambda layer: mock.patch.dict(layer._modules, input_layernorm=scripted(nn.LayerNorm(32))),
 }
+
+
+def scripted(module):
+    with warnings.catch_warnings(action="ignore"):  # it is deprecated
+        return torch.jit.script(module)
 
 
 class NoMLP(nn.Module):
