@@ -17,4 +17,4 @@ from ._importing import (
 from ._record import Source, record_of
 from ._shards import weight_shards
 from ._view import ModelView, chunks_of, unwrap, view_or_raise, wrappers
-from ._weight_state import Checksums
+from ._weight_state import first_bytes

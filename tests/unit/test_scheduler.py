@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rlcore._attention import PAGE
+from rlcore._attention import PAGE, DevicePageTables
 from rlcore.rollout.engine import _pages, _scheduler
 from rlcore.rollout.engine._requests import Rules
 from rlcore.rollout.engine._scheduler import CacheTooSmallError, Scheduler
@@ -16,6 +16,7 @@ class Simulation:
     def __init__(self, pages, reuse=False, max_batch=256):
         self.scheduler, self.pages = Scheduler(max_batch, reuse, replay_routes=False), pages
         self.slots, self.weights, self.computed, self.largest = {}, 0, 0, 0
+        self.tables = DevicePageTables("cpu")
         self.born = {}  # the weights when each request first ran
 
     def submit(self, prompt, n=1, new_tokens=5):
@@ -25,6 +26,9 @@ class Simulation:
         step = self.scheduler.plan(lambda: self.pages)
         assert step.pages <= self.pages
         self.largest = max(self.largest, step.pages)
+        if pages := [work.span.pages for work in step.work if len(work.tokens) == 1]:
+            on_device = self.tables.of(pages).tolist()
+            assert [row[: len(own)] for row, own in zip(on_device, pages)] == pages
         written = [slot for work in step.work for slot in work.span.slots(work.span.start).tolist()]
         assert len({*written, *step.copies}) == len(written) + len(step.copies)
         for work in step.work:
@@ -65,7 +69,7 @@ class Simulation:
 @pytest.mark.parametrize("seed", range(60))
 def test_every_request_sees_its_own_tokens_whatever_else_happens(monkeypatch, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr(_scheduler, "_PREFILL_TOKENS", draw.choice([7, 40, 8192]))
+    monkeypatch.setattr(_scheduler, "PREFILL_TOKENS", draw.choice([7, 40, 8192]))
     run = Simulation(draw.choice([7, 9, 20, 1000]), reuse=draw.random() < 0.6, max_batch=draw.choice([2, 5, 256]))
     ids, histories = [], [[0]]
     for _ in range(60):

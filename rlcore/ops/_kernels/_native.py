@@ -186,14 +186,28 @@ def few_rows_product(input: Tensor, weight: Tensor) -> Tensor:
     """input @ weight.T for contiguous float32. Only this back end has it."""
     outputs, width = weight.shape
     out = input.new_empty(*input.shape[:-1], outputs)
-    _call(
-        "few_rows_product",
-        input,
-        input.numel() // width,
-        weight,
-        outputs,
-        width,
-        out,
-        torch.get_num_threads(),
+    # Decoding calls this four times a layer, so it goes without `_call`'s conversions.
+    _library.few_rows_product(
+        ctypes.c_void_p(input.data_ptr()),
+        ctypes.c_int64(input.numel() // width),
+        ctypes.c_void_p(weight.data_ptr()),
+        ctypes.c_int64(outputs),
+        ctypes.c_int64(width),
+        ctypes.c_void_p(out.data_ptr()),
+        ctypes.c_int64(torch.get_num_threads()),
+    )
+    return out
+
+
+def rms_norm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Over the last dimension of contiguous float32, on one thread. Only this back end has it."""
+    out, width = torch.empty_like(input), weight.numel()
+    _library.rms_norm(
+        ctypes.c_void_p(input.data_ptr()),
+        ctypes.c_int64(input.numel() // width),
+        ctypes.c_void_p(weight.data_ptr()),
+        ctypes.c_int64(width),
+        ctypes.c_double(eps),
+        ctypes.c_void_p(out.data_ptr()),
     )
     return out
