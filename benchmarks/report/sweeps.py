@@ -64,7 +64,8 @@ def decoding_kernel(sequences: int, length: int) -> list[Row]:
         arguments = page_table, lengths, None, query, cache, config.head_dim**-0.5, None
         return [_decode_kernel.decode_pages(*arguments) for _ in range(config.num_hidden_layers)][-1:]
 
-    rows = _sweep(_decode_kernel, {"_BLOCK_BYTES": [4 << 10, 8 << 10, 16 << 10]}, Contender(run))
+    choices = {"_BLOCK_BYTES": [8 << 10, 16 << 10, 32 << 10], "_LONGEST_BLOCK": [128], "_WARPS": [2, 4, 8]}
+    rows = _sweep(_decode_kernel, choices, Contender(run))
     read = config.num_hidden_layers * cache.nbytes
     return [row if "error" in row else row | {"gb_per_s": read / row["ms"] / 1e6} for row in rows]
 

@@ -15,6 +15,8 @@ from ._decode import PAGE
 
 _SMALLEST_PRODUCT = 16  # `tl.dot` takes no shorter side
 _BLOCK_BYTES = 16 << 10  # of the keys that a program reads at once
+_LONGEST_BLOCK = 64  # keys
+_WARPS = 4
 
 
 @triton.jit(do_not_specialize=["table_width", "window"])
@@ -107,9 +109,9 @@ def decode_pages(
             KEY_WIDTH=_padded(key_size),
             VALUE_WIDTH=_padded(value_size),
             PAGE=PAGE,
-            BLOCK=min(64, max(_SMALLEST_PRODUCT, block)),
-            # Without tensor cores, 4 would spill.
-            num_warps=8 if cache.dtype == torch.float32 else 4,
+            BLOCK=min(_LONGEST_BLOCK, max(_SMALLEST_PRODUCT, block)),
+            # Without tensor cores, as few would spill.
+            num_warps=2 * _WARPS if cache.dtype == torch.float32 else _WARPS,
             num_stages=2,
             # Left to itself, the assembler spills a few registers to fit more programs.
             maxnreg=168,
