@@ -34,6 +34,7 @@ def generated_with_adapters(load, path):
 
 @pytest.mark.parametrize("case", [Case("llama-biases", 2, {"tp": 2})], ids=["biases-tp2"])
 def test_rollouts_with_adapters_are_as_accurate_as_pefts(run, checkpoint, case, tmp_path):
+    pytest.importorskip("peft")
     folder = checkpoint(case.family)
     path = a.save_with_peft(folder, tmp_path)
     for rows, logprobs in run(case, generated_with_adapters, path)[0]:
@@ -54,6 +55,7 @@ def count_calls(load):
     return count(model), count(rlcore.wrap_ddp(model, t.ddp_config(distributed=True, overlap=True)))
 
 
+@pytest.mark.needs_te
 def test_a_step_of_36_dense_layers_makes_at_most_20000_python_calls(backend, tmp_path):
     t.save_tiny(tmp_path, "qwen3", num_hidden_layers=36)
     ((plain, with_ddps_hooks),) = run_ranks(1, Case("qwen3").enter, str(tmp_path), count_calls, backend=backend)
@@ -93,5 +95,6 @@ def own_forwards(load):
 
 
 @cases("dense")
+@pytest.mark.needs_te
 def test_unusual_layers_keep_transformer_engines_forward(run, case):
     assert run(case, own_forwards) == [[0, 1, 2, 2, 8]]
