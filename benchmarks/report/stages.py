@@ -27,7 +27,7 @@ STAGES: dict[str, Checks | Timings] = {
         "Every Triton kernel and the varlen call, against float64.",
         ["tests/unit"],
         "(triton and (temperature_applies or support_replaces or ties_by_the_lower_id or interpreter))"
-        " or one_varlen_call_serves_all_runs",
+        " or one_call_serves_all_runs",
     ),
     "passes": Checks(
         "Gradients of packs, trees and carried prefixes, and decoding, against transformers in float64.",

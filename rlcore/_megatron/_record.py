@@ -37,6 +37,7 @@ class ModelRecord:
     gradients_await_reduction: bool = False  # nobody has reduced or zeroed them since a backward
     # Its optimizer has `optimizer_cpu_offload`, and so a copy even of float32 weights.
     is_updated_on_host: bool = False
+    is_decoding: bool = False  # an engine's call is under way, with the attention replaced
 
     has_lora: bool = False  # also true on a pipeline stage that has no adapter
     adapters: list[Any] = field(default_factory=list)

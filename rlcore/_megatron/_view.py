@@ -154,6 +154,13 @@ class ModelView:
     def has_module(self, class_name: str) -> bool:
         return any(type(module).__name__ == class_name for module in self.modules())
 
+    def check_not_decoding(self) -> None:
+        if self.record.is_decoding:
+            raise RuntimeError(
+                "an engine is generating with this model, so a stop function cannot score or "
+                "train it; do that after the engine's call has returned"
+            )
+
     def check_resident(self, *, training: bool, loading: bool = False) -> None:
         """That the weights are fit for use.
 

@@ -38,6 +38,7 @@ def model_forward(
             f"model_forward runs one chunk, not {len(view.chunks)}; "
             "pass the one that the schedule gave"
         )
+    view.check_not_decoding()
     view.check_resident(training=False)
     traits = None if post_processor is None else read_processor(post_processor)
     if traits is not None and traits.needs_value_head is False:

@@ -91,6 +91,7 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
             f"model_fields must be a list of names, such as [{arguments.model_fields!r}]"
         )
 
+    view.check_not_decoding()
     view.check_resident(training=training)
     if training and torch.is_inference_mode_enabled():
         raise RuntimeError(

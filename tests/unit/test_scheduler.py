@@ -13,8 +13,8 @@ from rlcore.rollout.engine._scheduler import CacheTooSmallError, Scheduler
 class Simulation:
     """A request's next token follows from its id and its length alone."""
 
-    def __init__(self, pages, reuse=False, max_batch=256):
-        self.scheduler, self.pages = Scheduler(max_batch, reuse, replay_routes=False), pages
+    def __init__(self, pages, reuse=False, max_batch=256, reuse_share=1):
+        self.scheduler, self.pages = Scheduler(max_batch, reuse, False, reuse_share), pages
         self.slots, self.weights, self.computed, self.largest = {}, 0, 0, 0
         self.tables = DevicePageTables("cpu")
         self.born = {}  # the weights when each request first ran
@@ -134,3 +134,15 @@ def test_admission_does_not_look_at_every_earlier_prompt(monkeypatch):
         return len(looks)
 
     assert pages_looked_at(2000) < 6 * pages_looked_at(500)  # a sort for each admission takes 16 times as many
+
+
+def test_only_running_sequences_grow_the_cache_past_the_share_for_reuse():
+    simulation = Simulation(20, reuse=True, reuse_share=0.5)
+    for token in range(12):
+        simulation.submit([token] * 3 * PAGE, new_tokens=1)
+        simulation.step()
+    assert simulation.largest == 10
+    for token in range(20, 25):
+        simulation.submit([token] * 3 * PAGE, new_tokens=1)
+    simulation.step()
+    assert simulation.largest == 15 and simulation.scheduler.preemptions == 0

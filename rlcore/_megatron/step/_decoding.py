@@ -76,6 +76,7 @@ class DecodingModel:
         self._snapshot = snapshot = Snapshot(view)
         self._overrides = overrides = Overrides()
         snapshot.watch(vars(view.config))
+        overrides.add(view.record, is_decoding=True)
         for module in snapshot.modules:
             overrides.add(module, training=False)
         few_rows_products(view, overrides)
@@ -126,6 +127,7 @@ class DecodingModel:
                 yield self._attention.set_positions
         finally:
             self._attention.clear()
+            # In C, so that a step's Python calls do not grow with the number of adapters.
             list(map(operator.methodcaller("cache_clear"), self._fused_factors))
 
 
@@ -165,7 +167,8 @@ def few_rows_products(view: ModelView, overrides: Overrides) -> None:
     # else.
     if not view.config.sequence_parallel:
         for layer in view.modules():
-            if type(layer) in (ColumnParallelLinear, RowParallelLinear):
+            is_plain = type(layer) in (ColumnParallelLinear, RowParallelLinear)
+            if is_plain and "_forward_impl" not in vars(layer):
                 overrides.add(layer, _forward_impl=few_rows_linear)
 
 

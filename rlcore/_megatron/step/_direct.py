@@ -51,12 +51,13 @@ class _Direct:
 
     def replace_within(self, module: nn.Module) -> None:
         """For a module that Megatron's or the user's code calls."""
-        forward = self._layer(module) or self._linear(module) or self._norm(module)
-        if forward is not None:
+        if forward := self._layer(module):
             self._overrides.add(module, forward=forward)
-            return
-        for child in module.children():
-            self.replace_within(child)
+        elif forward := self._linear(module) or self._norm(module):
+            self._overrides.add(module, forward=_for_plain_calls(forward, module.forward))
+        else:
+            for child in module.children():
+                self.replace_within(child)
 
     def _callee(self, module: nn.Module | None) -> Forward | None:
         """What a stand-in calls in place of a norm or a linear layer. None for an identity."""
@@ -215,6 +216,15 @@ class _Direct:
             return ((output, normed), None) if bias is None else (output, bias, normed)
 
         return forward
+
+
+def _for_plain_calls(direct: Forward, own: Forward) -> Forward:
+    """A stand-in takes only the hidden states, by position. Any other call is the module's."""
+
+    def forward(*args: Any, **options: Any) -> Any:
+        return own(*args, **options) if options or len(args) != 1 else direct(*args)
+
+    return forward
 
 
 def _is_plain_swiglu(config: Any) -> bool:

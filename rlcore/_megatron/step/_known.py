@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 from typing import Any
 
@@ -55,7 +57,11 @@ class KnownModules:
     def __init__(self, view: ModelView, snapshot: Snapshot) -> None:
         self.read, self._watch = snapshot.read, snapshot.watch
         self._methods: dict[type, set[str] | None] = {}
-        self._knows_any = installed_version() <= NEWEST_TESTED and not is_autocasting(view.device)
+        self._knows_any = (
+            installed_version() <= NEWEST_TESTED
+            and not is_autocasting(view.device)
+            and self._is_usual(view.config)  # which a norm does not hold
+        )
         self._global_hooks = (
             nn.modules.module._global_forward_pre_hooks,
             nn.modules.module._global_forward_hooks,
@@ -116,9 +122,16 @@ class KnownModules:
         methods = {
             name: getattr(value, "__func__", value)
             for name, value in methods.items()
-            if callable(value) and not isinstance(value, type) and name != "__init__"
+            if _is_method(value) and name != "__init__"
         }
         return set(methods) if all(map(_is_by_its_makers, methods.values())) else None
+
+
+def _is_method(attribute: Any) -> bool:
+    """Some, such as a `partialmethod`, become callable only once they are bound."""
+    if isinstance(attribute, type | functools.cached_property):
+        return False
+    return callable(attribute) or inspect.ismethoddescriptor(attribute)
 
 
 def _is_by_its_makers(function: Any) -> bool:

@@ -146,6 +146,7 @@ def install(view: ModelView, sizes: Mapping[str, LoraSize]) -> None:
         adapter = Adapter(linear, sizes, view.tp)
         attach_adapter(linear.parent, linear.attribute, adapter)
         record_of(linear.core).adapters.append(adapter)
+    view.weights.note_change()  # so that an engine watches the new tensors too
 
 
 @contextlib.contextmanager

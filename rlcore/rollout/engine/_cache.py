@@ -68,12 +68,19 @@ class KVCache:
             restore_storage(storage)
 
 
-def default_budget(settings: EngineSettings, device_type: str, free: int) -> int:
-    """A GPU's free memory less a reserve, and never less than half of it.
+def fills_the_device(settings: EngineSettings, device_type: str) -> bool:
+    """Whether the cache may take more than half of the free memory without being told to.
 
-    A CPU shares its memory with other processes, and a kept cache shares it with training.
+    A CPU shares its memory with other processes. A cache that outlasts `sleep` shares it with
+    training, whose optimizer may not have its state yet.
     """
-    if device_type != "cuda" or settings.kv_cache == "keep":
+    is_freed_in_sleep = settings.kv_cache == "recompute"
+    return settings.cache_bytes is None and device_type == "cuda" and is_freed_in_sleep
+
+
+def default_budget(settings: EngineSettings, device_type: str, free: int) -> int:
+    """Half of the free memory, or all of it less a reserve."""
+    if not fills_the_device(settings, device_type):
         return free // 2
     # One layer's part exists twice while it grows, and while a prefill gathers its keys.
     layers = len(settings.view.layers())

@@ -57,12 +57,12 @@ class PageTable:
 class PageAllocator:
     """Hands out at most `limit` pages, the lowest numbers first.
 
-    Only the pages under `common_root` outlive their last user. They are evicted when no other page
-    is left, the longest unused first.
+    Only the pages under `common_root` outlive their last user. They are evicted, the longest unused
+    first, when the cache would otherwise grow past `reuse_share` of the limit.
     """
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, reuse_share: float = 1) -> None:
+        self.limit, self._reuse_share = limit, reuse_share
         self.size = 0  # the highest number handed out so far, plus 1
         self.common_root = Page(-1, None)
         self._private_roots: weakref.WeakValueDictionary[Hashable, Page] = (
@@ -152,7 +152,8 @@ class PageAllocator:
         self._private_roots.clear()
 
     def _add_page(self, table: PageTable, tokens: list[int]) -> Page:
-        if not self._free and self.size < self.limit:
+        largest = self.limit * (self._reuse_share if self._unused else 1)
+        if not self._free and self.size < largest:
             self._free.append(self.size)
             self.size += 1
         elif not self._free:

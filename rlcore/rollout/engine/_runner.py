@@ -70,8 +70,8 @@ class ModelRunner:
         """Sets the model up for any number of passes."""
         assert self._model is not None
         try:
-            with self._model.decoding(self._attend) as self._set_positions:
-                self._steerings = self._model.steerings
+            with self._model.decoding(self._attend) as set_positions:
+                self._set_positions, self._steerings = set_positions, self._model.steerings
                 yield
         finally:
             self._set_positions, self._steerings, self._runs = None, {}, None

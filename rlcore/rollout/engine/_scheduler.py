@@ -58,7 +58,10 @@ class Scheduler:
     When pages run out, the youngest sequences are preempted, to be computed again.
     """
 
-    def __init__(self, max_batch: int, reuse_prefixes: bool, replay_routes: bool) -> None:
+    def __init__(
+        self, max_batch: int, reuse_prefixes: bool, replay_routes: bool, reuse_share: float = 1
+    ) -> None:
+        self._reuse_share = reuse_share
         self._max_batch = max_batch
         self._reuse_prefixes = reuse_prefixes
         self._replay_routes = replay_routes
@@ -112,7 +115,7 @@ class Scheduler:
     def plan(self, page_limit: Callable[[], int]) -> Pass:
         """`page_limit` is asked whenever the cache starts empty."""
         if self._pages is None:
-            self._pages = PageAllocator(page_limit())
+            self._pages = PageAllocator(page_limit(), self._reuse_share)
         work: list[Scheduled] = []
         budget, preemptions = PREFILL_TOKENS, self.preemptions
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ..._checks import warn_once
 from ..._distributed import group_rank
 from ..._hashing import digest
+from ._cache import fills_the_device
 from ._draw import Draw, Drawn, NotFiniteError
 from ._lockstep import Intent, Lockstep
 from ._requests import Request
@@ -26,7 +27,11 @@ class Stepper:
     def __init__(self, settings: EngineSettings, ranks: Lockstep) -> None:
         self._settings, self._ranks = settings, ranks
         self.scheduler = Scheduler(
-            settings.max_batch, settings.reuse_prefixes, settings.records_routes
+            settings.max_batch,
+            settings.reuse_prefixes,
+            settings.records_routes,
+            # Pages that only wait for reuse should not crowd out the caller's other work.
+            reuse_share=0.5 if fills_the_device(settings, settings.view.device.type) else 1,
         )
         self.runner = ModelRunner(settings)
         self._replica_number, self._longest = group_rank(settings.view.dp), 0

@@ -15,6 +15,7 @@ from torch import nn
 
 import rlcore
 from rlcore import MegatronGeneration
+from rlcore._megatron.step import _direct
 from rlcore.rollout.engine import _cache
 from tests import tiny as t
 from tests.calls import calls_of_a_step
@@ -80,6 +81,20 @@ def subclass(path):
     return change
 
 
+def partial_method_of_class(layer):
+    kind = type(layer.mlp)
+    return mock.patch.object(kind, "forward", functools.partialmethod(halving(kind.forward)))
+
+
+def called_by_keyword(layer):
+    mlp = layer.mlp
+
+    def forward(hidden, **_):
+        return mlp.linear_fc2(input_=mlp.linear_fc1(input_=hidden)[0].chunk(2, -1)[0])
+
+    return mock.patch.dict(vars(mlp), forward=forward)
+
+
 def global_hook(layer):
     return nn.modules.module.register_module_forward_hook(
         lambda module, _, result: halved(result) if module is layer.mlp.linear_fc2 else None
@@ -99,6 +114,9 @@ CHANGES = {
     "method_of_one_attention": method_of_instance("self_attention", "get_query_key_value_tensors"),
     "method_of_all_layers": method_of_class("", "_forward_mlp"),
     "forward_of_all_row_parallel_layers": method_of_class("mlp.linear_fc2", "forward"),
+    "product_of_one_linear_layer": method_of_instance("mlp.linear_fc2", "_forward_impl"),
+    "partial_method_of_all_mlps": partial_method_of_class,
+    "called_by_keyword": called_by_keyword,
     "global_hook": global_hook,
     "pre_hook": lambda layer: layer.mlp.linear_fc1.register_forward_pre_hook(lambda _, args: halved(args)),
     "eps": lambda layer: mock.patch.object(layer.input_layernorm, "eps", 1.0),
@@ -196,6 +214,40 @@ def a_stop_function_may_call_another_engine(run):
 
 
 @checks.add
+def a_stop_function_may_not_score_the_model(run):
+    engine = MegatronGeneration(run.model, max_new_tokens=3)
+    rollouts = engine.generate(PROMPTS)
+    with pytest.raises(RuntimeError, match="an engine is generating with this model"):
+        engine.generate(PROMPTS, stop=lambda _: assert_on_policy(run.model, rollouts))
+    assert_on_policy(run.model, rollouts)
+
+
+@checks.add
+def an_unusual_setting_keeps_the_norms_too(run):
+    engine = MegatronGeneration(run.model, max_new_tokens=1)
+    with mock.patch.object(_direct, "few_rows_rms_norm", wraps=_direct.few_rows_rms_norm) as norm:
+        with mock.patch.object(run.layer.config, "fp32_residual_connection", True):
+            engine.generate(PROMPTS)
+        assert not norm.called
+        engine.generate(PROMPTS)
+        assert norm.called
+
+
+@checks.add
+def a_write_to_adapters_that_came_between_steps_outdates_the_cache(run):
+    model = rlcore.load_pretrained(run.folders["qwen3", 2])
+    engine = MegatronGeneration(model, max_new_tokens=4)
+    engine.submit(PROMPTS)
+    engine.step()
+    rlcore.add_lora(model, rank=2, alpha=2)
+    engine.step()
+    with torch.no_grad():
+        for parameter in filter(lambda x: x.requires_grad, model[0].parameters()):
+            parameter.normal_(0, 0.3)
+    assert_on_policy(model, engine.step() + engine.step(), first=2)
+
+
+@checks.add
 def a_call_leaves_the_modules_as_they_were_and_the_engine_is_freed_at_once(run):
     def attributes():
         return [(module.training, set(vars(module))) for module in run.model[0].modules()]
@@ -245,6 +297,7 @@ def the_default_cache_of_a_gpu_is_the_free_memory_less_a_reserve(run):
     assert 55 * GIB < budget("cuda", 60 * GIB) < 57 * GIB
     assert budget("cuda", 60 * GIB, max_batch=100_000) < budget("cuda", 60 * GIB)
     assert budget("cuda", 2 * GIB) == GIB
+    assert budget("cuda", 60 * GIB, kv_cache="offload") == 30 * GIB
     assert budget("cuda", 60 * GIB, kv_cache="keep") == budget("cpu", 60 * GIB) == 30 * GIB
 
 
