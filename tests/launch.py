@@ -9,14 +9,14 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import psutil
-
 ROOT = Path(__file__).parent.parent
 
 
 @contextlib.contextmanager
 def launched(*arguments, python=sys.executable, cwd=ROOT):
     """Yields the process of a two-rank job, and afterwards kills whatever is left of it."""
+    import psutil  # here, since the GPU report collects tests that import this module
+
     command = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *map(str, arguments)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}

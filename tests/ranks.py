@@ -1,6 +1,7 @@
-"""Runs a function on fresh ranks with real process groups. They fork from a server that has imported Megatron once."""
+"""Runs a function on fresh ranks with real process groups. They have imported Megatron beforehand."""
 
-import functools
+import collections
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import pickle
@@ -13,19 +14,34 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+_forking = multiprocessing.get_context("forkserver")
+_forking.set_forkserver_preload(["tests.preload"])
+_spawning = multiprocessing.get_context("spawn")
+_SPARES = 4
+_spares = collections.deque()  # of processes that import ahead of their use, each with its pipe
 
-@functools.cache
-def _context(backend):
-    """A fork cannot use CUDA if one of the server's imports has, as Transformer Engine's may. Ranks then start anew."""
-    forking = multiprocessing.get_context("forkserver")
-    forking.set_forkserver_preload(["tests.preload"])
-    if backend == "gloo":
-        return forking
-    probe = forking.Process(target=torch.cuda.init)
-    probe.start()
-    probe.join(60)
-    probe.kill()
-    return forking if probe.exitcode == 0 else multiprocessing.get_context("spawn")
+
+def _fork(*arguments):
+    process = _forking.Process(target=_main, args=arguments)
+    process.start()
+    return process
+
+
+def _spawn(*arguments):
+    """On a GPU, importing Megatron starts CUDA, which a fork then cannot use."""
+    while len(_spares) <= _SPARES:
+        receiver, sender = _spawning.Pipe(duplex=False)
+        process = _spawning.Process(target=_await_call, args=(receiver,), daemon=True)
+        process.start()
+        _spares.append((process, sender))
+    process, sender = _spares.popleft()
+    sender.send(arguments)
+    return process
+
+
+def _await_call(receiver):
+    importlib.import_module("tests.preload")
+    _main(*receiver.recv())
 
 
 def _main(rank, size, folder, backend, timeout):
@@ -47,11 +63,10 @@ def run_ranks(size, function, *args, timeout=150, backend="gloo", **kwargs):
     """Returns each rank's result. Fails if a rank does, or after `timeout` seconds."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function, args, kwargs)))
-        process_type = _context(backend).Process
-        ranks = [process_type(target=_main, args=(rank, size, folder, backend, timeout)) for rank in range(size)]
+        start, ranks = _spawn if backend == "nccl" else _fork, []
         try:
-            for process in ranks:
-                process.start()
+            for rank in range(size):
+                ranks.append(start(rank, size, folder, backend, timeout))
             deadline = time.monotonic() + timeout
             while (alive := [p.sentinel for p in ranks if p.exitcode is None]) and not any(p.exitcode for p in ranks):
                 assert multiprocessing.connection.wait(alive, max(0, deadline - time.monotonic())), "the ranks hung"

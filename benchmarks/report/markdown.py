@@ -70,6 +70,8 @@ def tally(items: list[Item]) -> str:
 
 def section(stage: str, subject: str, items: list[Item], seconds: float) -> str:
     parts = [f"## {stage}\n", f"{subject} In {seconds:.0f} s: **{tally(items)}**.\n"]
+    if not items:
+        parts.append("It was stopped before it had listed its items.\n")
     skips = collections.Counter(item.detail for item in items if item.outcome == "skipped")
     if skips:
         parts.append(table([{"Skipped": count, "Reason": reason} for reason, count in skips.items()]))

@@ -41,7 +41,7 @@ STAGES: dict[str, Checks | Timings] = {
     "state": Checks(
         "Offload, checkpoints and export change no bit.",
         _in_tests_gpu("state", "weights", "optimizers"),
-        "plain-dense] and (offload_changes or resuming_from_a_checkpoint)",
+        "plain-dense] and (offload_changes or resuming_from_a_checkpoint or state_on_the_host)",
     ),
     "heads": Timings("Logprobs from hidden states and from logits.", "heads"),
     "training": Timings("A training pass, with and without shared prefixes.", "passes"),

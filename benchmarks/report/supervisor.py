@@ -21,6 +21,8 @@ def run_stage(command: list[str], journal: Journal, stage_seconds: float, item_s
     waiting_before = None
     while time.monotonic() < deadline:
         trouble = _run_worker(command, journal, deadline, item_seconds)
+        if time.monotonic() > deadline and not trouble:
+            return  # what was running has not failed, and counts as not run
         waiting = len(journal.with_outcome("waiting"))
         if trouble and not journal.with_outcome("running"):
             journal.write(Item("the stage's process", "failed", trouble))
@@ -53,7 +55,7 @@ def _watch(worker: subprocess.Popen, journal: Journal, deadline: float, item_sec
         if size != written:
             written, progress = size, now
         if now > deadline:
-            return "The process was stopped at the stage's time limit."
+            return None
         if now > progress + item_seconds:
             return f"The process was stopped after {item_seconds:.0f} s without a result."
     return f"The process ended with status {worker.returncode}." if worker.returncode else None

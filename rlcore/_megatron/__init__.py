@@ -9,6 +9,7 @@ docstring. Megatron itself is imported by the first call that needs it.
 
 from ._cpu import on_cuda, run_megatron_on_cpu
 from ._importing import (
+    allow_optimizer_config_without_te,
     define_router_gemm,
     ignore_warnings_about_megatron,
     import_megatron,

@@ -21,7 +21,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._distributed import enter_cpu_mode, in_cpu_mode
 from .._import_hook import after_import
-from ._importing import define_router_gemm, ignore_warnings_about_megatron, import_megatron
+from ._importing import (
+    allow_optimizer_config_without_te,
+    define_router_gemm,
+    ignore_warnings_about_megatron,
+    import_megatron,
+)
 from ._versions import patch
 
 _CPU = torch.device("cpu")
@@ -161,8 +166,6 @@ class _TwoMemories(TorchFunctionMode):
 
 def _adapt_cpu_offload() -> None:
     """`optimizer_cpu_offload` divides the weights by `is_cuda`, and pins copies of some."""
-    from megatron.core import utils
-    from megatron.core.optimizer import optimizer_config
     from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
     divide = HybridDeviceOptimizer._get_sub_optimizer_param_groups
@@ -172,8 +175,7 @@ def _adapt_cpu_offload() -> None:
             return divide(*args)
 
     HybridDeviceOptimizer._get_sub_optimizer_param_groups = divide_between_two_memories
-    if utils.get_te_version() is None:  # the config would compare that with a version
-        optimizer_config.is_te_min_version = lambda *_: False
+    allow_optimizer_config_without_te()
 
 
 def on_cuda() -> bool:

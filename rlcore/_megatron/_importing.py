@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 
-from ._versions import installed_version, patch_before
+from ._versions import installed_version, patch, patch_before
 
 _FALLBACK_NOTES = r"(?is).*(apex|transformer.?engine|absl|falling back|not installed|deprecated)"
 _DEPRECATED_COLLECTIVES = (
@@ -42,3 +42,15 @@ def define_router_gemm() -> None:
     from megatron.core.transformer.moe import moe_utils
 
     vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+@patch
+def allow_optimizer_config_without_te() -> None:
+    """A precision-aware `OptimizerConfig` compares Transformer Engine's version, which may be None,
+    though under `optimizer_cpu_offload` it does not need that package.
+    """
+    from megatron.core import utils
+    from megatron.core.optimizer import optimizer_config
+
+    if utils.get_te_version() is None:
+        optimizer_config.is_te_min_version = lambda *_: False

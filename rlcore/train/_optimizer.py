@@ -10,7 +10,13 @@ import torch
 from .._checks import check_positive
 from .._distributed import collectively, differ_from_megatrons
 from .._entry import entry_point
-from .._megatron import ModelView, quiet_fallbacks, view_or_raise, weight_shards
+from .._megatron import (
+    ModelView,
+    allow_optimizer_config_without_te,
+    quiet_fallbacks,
+    view_or_raise,
+    weight_shards,
+)
 from .._megatron.step import (
     check_reduced,
     ddp_setting,
@@ -36,6 +42,7 @@ def make_optimizer(model: Any, *, lr: float, **optimizer_config: Any) -> Any:
     view = view_or_raise(model)
     with quiet_fallbacks():
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    allow_optimizer_config_without_te()
     with collectively(view.all_ranks) as ranks:
         check_positive("lr", lr, or_zero=True)
         if not all(hasattr(chunk, "ddp_config") for chunk in view.chunks):
@@ -88,10 +95,17 @@ def _with_memory_settings(settings: dict[str, Any]) -> dict[str, Any]:
     if needs_sharding and not settings["use_distributed_optimizer"]:
         name = "optimizer_cpu_offload" if offloads else "use_precision_aware_optimizer"
         raise ValueError(f"{name} needs a model from wrap_ddp(..., shard_optimizer=True)")
-    if offloads and "optimizer_offload_fraction" not in settings:
+    fraction = settings.get("optimizer_offload_fraction")
+    if (offloads and fraction is None) or (fraction and not offloads):
         warnings.warn(
-            "optimizer_cpu_offload moves nothing to the host unless you also pass "
-            "optimizer_offload_fraction, such as 1.0",
+            "the optimizer moves nothing to the host unless you pass both "
+            "optimizer_cpu_offload=True and an optimizer_offload_fraction, such as 1.0",
+            stacklevel=4,
+        )
+    elif fraction and not 0 <= fraction <= 1:
+        warnings.warn(
+            f"optimizer_offload_fraction={fraction} is not from 0 to 1, "
+            "so the optimizer moves all weights to the host or none",
             stacklevel=4,
         )
     return settings

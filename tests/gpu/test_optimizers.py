@@ -12,8 +12,6 @@ from tests.functional.checkpoint.recipes import offloading
 from tests.gpu.cases import CASES, LOSS, cases, on_host, own_batch
 from tests.ranks import same_error
 
-pytestmark = pytest.mark.needs_te
-
 AWARE = {"use_precision_aware_optimizer": True}
 # These compute what the plain optimizer does.
 EXACT = {
@@ -26,11 +24,12 @@ ROUNDING = {
     "fp16_state": AWARE | dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype", "main_params_dtype"), torch.float16),
 }
 KINDS = {"plain": {}} | EXACT | ROUNDING
+ON_HOST = {"verl": EXACT["verl"], "all_on_host": offloading(1.0)}
 
 
 def trainable(load, kind, **overrides):
     model = rlcore.wrap_ddp(load(**overrides), shard_optimizer=True)
-    return model, rlcore.make_optimizer(model, lr=1e-2, **KINDS[kind])
+    return model, rlcore.make_optimizer(model, lr=1e-2, **(KINDS | ON_HOST)[kind])
 
 
 def step_on_noise(model, optimizer, seed):
@@ -42,10 +41,10 @@ def step_on_noise(model, optimizer, seed):
     return on_host(rlcore.export_weights(model))
 
 
-def stored_state(folder, step):
-    """The whole moments and master weights that two ranks have saved."""
+def stored_state(folder, step, ranks=2):
+    """The whole moments and master weights that the ranks have saved."""
     state = {}
-    for key, blocks in read_index(folder / f"step-{step:06}", 2).items():
+    for key, blocks in read_index(folder / f"step-{step:06}", ranks).items():
         if key.startswith("optimizer."):
             state[key] = torch.empty(blocks.shape)
             blocks.fill(Shard(key, state[key], (0,) * len(blocks.shape), blocks.shape))
@@ -59,8 +58,8 @@ def assert_state_is_close(actual, wanted, tolerance):
         assert (actual[key][: len(values)] - values).abs().max() <= tolerance * values.abs().max(), key
 
 
-def train_and_resume(load, folder):
-    for kind in KINDS:
+def train_and_resume(load, folder, kinds=KINDS):
+    for kind in kinds:
         model, optimizer = trainable(load, kind)
         rlcore.save_checkpoint(folder / kind, 0, model, optimizer)
         first = [step_on_noise(model, optimizer, seed) for seed in range(2)]
@@ -90,6 +89,7 @@ def load_and_save_again(load, folder, moves):
         rlcore.save_checkpoint(folder / f"{saver}-{loader}", 3, model, optimizer, keep=None)
 
 
+@pytest.mark.needs_te
 def test_state_resumes_bit_for_bit_and_moves_between_optimizers_and_layouts(run, tmp_path):
     run(CASES["moe-ep2"], train_and_resume, tmp_path)
     saved = {kind: stored_state(tmp_path / kind, 2) for kind in KINDS}
@@ -108,6 +108,14 @@ def test_state_resumes_bit_for_bit_and_moves_between_optimizers_and_layouts(run,
         assert_state_is_close(stored_state(folder, 3), stepped, max(tolerances[saver], tolerances[loader]))
 
 
+@cases("dense")
+def test_state_on_the_host_resumes_bit_for_bit_and_equals_the_plain_one(run, case, tmp_path):
+    """One GPU suffices, with or without Transformer Engine."""
+    run(case, train_and_resume, tmp_path, ["plain", *ON_HOST])
+    for kind in ON_HOST:
+        assert_state_is_close(stored_state(tmp_path / kind, 2, 1), stored_state(tmp_path / "plain", 2, 1), 2e-6)
+
+
 def train_and_load_weights(load):
     for kind in ("remainders", "fp16_state", "verl"):
         model, optimizer = trainable(load, kind)
@@ -124,6 +132,7 @@ def train_and_load_weights(load):
 
 
 @cases("dense")
+@pytest.mark.needs_te
 def test_new_weights_reach_the_masters(run, case):
     run(case, train_and_load_weights)
 
@@ -145,6 +154,7 @@ def float32_weights_after_resuming(load, folder):
 
 
 @cases("dense")
+@pytest.mark.needs_te
 def test_float32_weights_train_and_fp8_moments_are_refused(run, case, tmp_path):
     (weights,) = run(case, float32_weights_after_resuming, tmp_path)
     for kind in ("remainders", "verl"):

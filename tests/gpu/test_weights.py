@@ -1,3 +1,4 @@
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -46,5 +47,6 @@ def check_residence_with_an_fp8_weight(load):
 
 
 @cases("dense")
+@pytest.mark.needs_te
 def test_an_fp8_weight_does_not_look_offloaded(run, case):
     run(case, check_residence_with_an_fp8_weight)

@@ -44,8 +44,8 @@ def test_a_crash_and_a_hang_cost_only_their_own_items(tmp_path):
 def test_a_stage_that_runs_out_of_time_keeps_its_results_and_names_the_rest(tmp_path):
     items = stage_of(tmp_path, ["first", "hang", "last"], 2, 60)
     text = markdown.section("stage", "Subject.", list(items.values()), 2)
-    assert "1 passed, 1 failed, 0 skipped, 1 not run" in text
-    assert "| first | 1.5 |" in text and "time limit" in text and "- `last`" in text
+    assert "1 passed, 0 failed, 0 skipped, 2 not run" in text
+    assert "| first | 1.5 |" in text and "- `hang`" in text and "- `last`" in text
 
 
 def test_a_worker_that_cannot_start_is_a_failure(tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -110,6 +109,8 @@ def pass_bytes(settings: EngineSettings) -> int:
 
 def _free_memory(device: torch.device) -> int:
     if device.type != "cuda":
+        import psutil  # here, so that a clone runs on a GPU without it
+
         return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused_by_torch

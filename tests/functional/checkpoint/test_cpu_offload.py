@@ -167,6 +167,10 @@ def make_optimizer_tells_at_once_what_will_not_work(job):
         rlcore.make_optimizer(model, lr=1.0, **offloading(1.0))
     with pytest.warns(UserWarning, match="moves nothing to the host"):
         rlcore.make_optimizer(model, lr=1.0, optimizer_cpu_offload=True)
+    with pytest.warns(UserWarning, match="moves nothing to the host"):
+        rlcore.make_optimizer(model, lr=1.0, optimizer_offload_fraction=1.0)
+    with pytest.warns(UserWarning, match="50 is not from 0 to 1"):
+        rlcore.make_optimizer(model, lr=1.0, **offloading(50))
     with mock.patch.object(model[0].config, "fp8", "hybrid"), pytest.warns(UserWarning, match="refuse .* FP8"):
         rlcore.make_optimizer(model, lr=1.0)
     layer = unwrap(model[0]).decoder.layers[0].mlp.linear_fc1

@@ -74,6 +74,18 @@ def test_the_router_gemm_is_defined_where_missing():
     run_ranks(1, check_router_gemm)
 
 
+def offloading_config_outside_cpu_mode():
+    from megatron.core.optimizer import OptimizerConfig
+
+    _megatron.allow_optimizer_config_without_te()
+    settings = ("use_distributed_optimizer", "use_precision_aware_optimizer", "optimizer_cpu_offload")
+    return OptimizerConfig(**dict.fromkeys(settings, True)).optimizer_cpu_offload
+
+
+def test_an_offloading_config_needs_no_transformer_engine():
+    assert run_ranks(1, offloading_config_outside_cpu_mode) == [True]
+
+
 def check_expert_bias_mask(folder):
     rlcore.init_distributed()
     settings = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
