@@ -229,11 +229,13 @@ def _gloo(store: Any, rank: int, size: int, timeout: timedelta, address: str) ->
 def _nccl(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    # By default torch's watchdog ends the process when a peer fails. Mode 2 only aborts the group,
-    # which reads it once.
-    variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    # When a peer fails or is late, a group's watchdog sets a flag for the whole process, in any
+    # mode of error handling. The default group's monitor then ends the process, minutes later.
+    # A group with blocking waits has no watchdog: its `wait` aborts it and raises. It reads the
+    # variable only here, so the job's other groups keep theirs.
+    variable = "TORCH_NCCL_BLOCKING_WAIT"
     before = os.environ.get(variable)
-    os.environ[variable] = "2"
+    os.environ[variable] = "1"
     try:
         return dist.ProcessGroupNCCL(store, rank, size, options)
     finally:
