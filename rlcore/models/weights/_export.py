@@ -7,42 +7,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._checks import check_type
-from ..._distributed import (
-    Bucket,
-    Group,
-    collectively,
-    default_bucket_bytes,
-    gather_objects,
-    group_rank,
-    group_size,
-)
+from ..._distributed import Group, group_rank, group_size
 from ..._entry import entry_point
 from ..._megatron import ModelView, view_or_raise
-from ..._megatron.step import gather_parameters
 from ..._memory import as_bytes
-from ._listing import Part, Whole, compare_models, is_tied, list_parts, list_pieces, list_wholes
-from ._naming import LM_HEAD, Piece
-
-# A full bucket has at least this many tensors. Packing larger ones costs more than it saves.
-_LEAST_TENSORS = 8
-
-
-class Planned(NamedTuple):
-    bucket: Bucket
-    stage: int
-    parts: list[Part]  # empty on the other stages
-
-    @property
-    def is_sharded(self) -> bool:
-        """If so, `assemble` holds one rank's shards beside the bucket."""
-        return any(group_size(part.piece.group) > 1 for part in self.parts)
+from ._listing import Part
+from ._naming import Piece
+from ._planning import Listed, Planned, plan_export
 
 
 @entry_point
@@ -52,83 +29,24 @@ def export_weights(model: Any, *, stack_experts: bool = False) -> Iterator[tuple
 
     transformers stacks experts in memory. With `stack_experts`, the names and shapes are those of
     its model's `named_parameters()`. Either way, a tied `lm_head` is left out and adapters are
-    merged.
+    merged. The embedding comes first, then the layers in order, then the final norm and the head.
 
     Every rank of the model must iterate to the end, and each gets every tensor, as a copy on its
     device. A model whose tensors are not laid out as its family's is refused. One that you built
     counts as a Llama or a Qwen.
     """
     view = view_or_raise(model)
-    plan = plan_buckets(view, default_bucket_bytes(view.device), stack_experts)
+    return _copies(view, plan_export(view, stack_experts))
 
-    def copies(planned: Planned) -> Iterator[tuple[str, Tensor]]:
+
+def _copies(view: ModelView, listing: list[Listed]) -> Iterator[tuple[str, Tensor]]:
+    """A bucket is assembled for the first of its tensors, and freed with the last."""
+    waiting: dict[str, Tensor] = {}
+    for name, _shape, planned in listing:
+        if name not in waiting:
+            waiting.update(planned.bucket.unpack(assemble(view, planned)))
         shares_memory = len(planned.bucket.names) > 1
-        for name, tensor in planned.bucket.unpack(assemble(view, planned)):
-            yield name, tensor.clone() if shares_memory else tensor.detach()
-
-    return (pair for planned in plan for pair in copies(planned))
-
-
-def exportable_pieces(view: ModelView) -> list[Piece]:
-    view.check_resident(training=False)
-    tied = is_tied(view)
-    return [piece for piece in list_pieces(view) if not (tied and piece.name == LM_HEAD)]
-
-
-def plan_buckets(
-    view: ModelView, bucket_bytes: int, stack_experts: bool, **agreed: int
-) -> list[Planned]:
-    """The same buckets on every rank of the model.
-
-    Only one with a single tensor may exceed `bucket_bytes`.
-    """
-
-    with collectively(view.all_ranks) as ranks:
-        check_type("stack_experts", stack_experts, bool)
-        pieces = exportable_pieces(view)
-        compare_models(
-            ranks,
-            view,
-            pieces,
-            {"stack_experts": stack_experts, "bucket_bytes": bucket_bytes, **agreed},
-        )
-    gather_parameters(view.chunks)
-
-    own = list(_fill_buckets(list_wholes(list_parts(view, pieces), stack_experts), bucket_bytes))
-    stages = gather_objects([bucket for bucket, _ in own], [view.pp])
-    return [
-        Planned(bucket, stage, own[index][1] if stage == group_rank(view.pp) else [])
-        for stage, buckets in enumerate(stages)
-        for index, bucket in enumerate(buckets)
-    ]
-
-
-def _fill_buckets(wholes: list[Whole], bucket_bytes: int) -> Iterator[tuple[Bucket, list[Part]]]:
-    # Neighbours of one kind share their collectives.
-    kinds: dict[tuple[object, ...], list[Whole]] = {}
-    for whole in wholes:
-        part = whole.parts[0]
-        kinds.setdefault((part.piece.view.dtype, part.ep_rank, part.piece.group), []).append(whole)
-    for dtype in dict.fromkeys(members[0].parts[0].piece.view.dtype for members in kinds.values()):
-        bucket, room = Bucket(dtype, [], []), bucket_bytes
-        parts: list[Part] = []
-        of_dtype = [
-            whole for kind, members in kinds.items() if kind[0] == dtype for whole in members
-        ]
-        for whole in of_dtype:
-            size = math.prod(whole.shape) * dtype.itemsize
-            if size * _LEAST_TENSORS >= bucket_bytes:
-                yield Bucket(dtype, [whole.name], [whole.shape]), whole.parts
-                continue
-            if size > room:
-                yield bucket, parts
-                bucket, parts, room = Bucket(dtype, [], []), [], bucket_bytes
-            bucket.names.append(whole.name)
-            bucket.shapes.append(whole.shape)
-            parts += whole.parts
-            room -= size
-        if parts:
-            yield bucket, parts
+        yield name, waiting.pop(name).clone() if shares_memory else waiting.pop(name).detach()
 
 
 def assemble(view: ModelView, planned: Planned, *, may_alias: bool = False) -> Tensor:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from .._family import Family, StoredTensor, TensorNames
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _LAYER = re.compile(r"decoder\.layers\.(?P<index>\d+)\.(?P<rest>.+)")
+_STORED_LAYER = re.compile(r"model\.layers\.(?P<index>\d+)\.")
 _EXPERT = re.compile(
     r"mlp\.experts\.(?:local_experts\.(?P<sequential>\d+)\.)?(?P<parameter>linear_fc\d\.(?:weight|bias))(?P<grouped>\d*)"
 )
@@ -83,6 +85,13 @@ class Piece(NamedTuple):
             self.view[: len(own)] = own
         else:
             self.view.copy_(own.reshape(self.view.shape))
+
+
+def depth_of(name: str) -> float:
+    """Where a Hugging Face tensor is in the model: before the layers, in one, or after them."""
+    if layer := _STORED_LAYER.match(name):
+        return int(layer["index"])
+    return -1 if name == EMBEDDING else math.inf
 
 
 def family_of(view: ModelView) -> Family | None:

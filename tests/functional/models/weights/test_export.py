@@ -1,14 +1,17 @@
 """The stored tensors come out of a sharded model unchanged, one by one or into a folder."""
 
+import itertools
 import json
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rlcore
+from rlcore.models.weights import _planning
 from tests import tiny as t
 from tests.checks import Checks
 from tests.ranks import same_error
@@ -36,6 +39,16 @@ def each_stored_tensor_comes_out_once_and_unchanged(run):
     exported = list(rlcore.export_weights(run.model))
     assert len(exported) == len(run.stored)
     t.assert_matches(dict(exported), run.stored, 0)
+
+
+@exports.each([1, 40_000, 1 << 24])
+def tensors_come_layer_by_layer(run, bucket_bytes):
+    with mock.patch.object(_planning, "default_bucket_bytes", return_value=bucket_bytes):
+        exported = dict(rlcore.export_weights(run.model))
+    t.assert_matches(exported, run.stored, 0)
+    modules = [name.split(".")[2 if ".layers." in name else -2] for name in exported]
+    places = [place for place, _ in itertools.groupby(modules)]
+    assert places == ["embed_tokens", "0", "1", "2", "3", "norm", *["lm_head"] * ("lm_head.weight" in exported)], places
 
 
 @exports.add

@@ -1,5 +1,6 @@
 """`load_weights` and what feeds it, on four ranks. The model is a tied MoE."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -149,6 +150,9 @@ def a_sharded_trainer_sends_to_two_receivers(run, bucket_bytes):
         rlcore.send_weights(run.model, None if run.rank else group, **options)
     if received:
         t.assert_matches(received.result(), in_memory(run.folder) if stacked else run.stored, 0)
+        if bucket_bytes == 1:  # a receiver that waits for all of a layer's experts holds no other layer's
+            layers = [name.split(".")[2] for name in received.result() if ".experts." in name]
+            assert [layer for layer, _ in itertools.groupby(layers)] == ["2", "3"], layers
 
 
 @loads.add
