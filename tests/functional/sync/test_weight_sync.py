@@ -1,5 +1,6 @@
 """Weights on their way between ranks that have only a weight group in common."""
 
+import contextlib
 import gc
 import json
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -18,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 import rlcore
-from rlcore.sync import _manifest, _send
+from rlcore.sync import _group, _manifest, _send
 from tests import tiny as t
 from tests.checks import Checks
 from tests.functional.ports import HOST, free_port, shared_port
@@ -313,6 +315,27 @@ def test_a_member_that_never_joins_costs_the_timeout_and_frees_the_port():
     with pytest.raises(RuntimeError, match="not all 2 members joined") as _held:
         rlcore.weight_group(HOST, port, 0, 2, timeout=0.3, device="cpu")
     socket.create_server((HOST, port)).close()
+
+
+@pytest.mark.parametrize("before", [{}, {"TORCH_NCCL_BLOCKING_WAIT": "0"}])
+@pytest.mark.parametrize("fails", [False, True])
+def test_only_the_weight_groups_nccl_is_built_without_a_watchdog(before, fails):
+    """torch reads the variable in the constructor, which a mock stands for."""
+
+    def build(*_):
+        seen.update(os.environ)
+        if fails:
+            raise RuntimeError("no GPU")
+
+    seen = {}
+    with (
+        mock.patch.dict(os.environ, before, clear=True),
+        mock.patch.object(dist, "ProcessGroupNCCL", mock.Mock(side_effect=build), create=True),
+    ):
+        with pytest.raises(RuntimeError, match="no GPU") if fails else contextlib.nullcontext():
+            _group._nccl(None, 0, 2, timedelta(seconds=1))
+        assert dict(os.environ) == before
+    assert seen == {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 
 
 def _one_job(folder, port, layout, sends):
