@@ -11,7 +11,7 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
 
 pytest.register_assert_rewrite(
-    "tests.functional", "tests.gpu", "tests.reference", "tests.tiny", "tests.unit", "tests.verl"
+    "tests.functional", "tests.gpu", "tests.reference", "tests.tiny", "tests.unit", "tests.verl", "tests.vllm"
 )
 
 

@@ -1,1 +1,1 @@
-"""Other frameworks' signatures over rlcore's ops."""
+"""rlcore in the terms of other frameworks. Each module is imported only by name."""

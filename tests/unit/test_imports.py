@@ -1,6 +1,9 @@
 import importlib
 import subprocess
 import sys
+from types import SimpleNamespace
+
+import pytest
 
 import rlcore
 
@@ -40,6 +43,14 @@ def test_a_receiver_of_weights_loads_none_of_the_trainer():
     assert loaded & {*CORE, *OPTIONAL, "_attention", "_megatron"} == {"sync"}
 
 
+@pytest.mark.parametrize("found", [None, SimpleNamespace(weight_transfer=SimpleNamespace())], ids=["absent", "old"])
+def test_the_source_for_vllm_says_which_vllm_it_needs(monkeypatch, found):
+    monkeypatch.setitem(sys.modules, "vllm", found)
+    monkeypatch.setitem(sys.modules, "vllm.distributed", found)
+    with pytest.raises(ImportError, match=r"needs vLLM 0\.33"):
+        importlib.import_module("rlcore.compat.vllm")
+
+
 def test_a_pickle_of_a_moved_class_opens_before_rlcore_is_imported():
     run_python("""
 import pickle
@@ -63,7 +74,7 @@ from rlcore import *
 import rlcore.compat.nemo
 assert state() == before
 assert token_logprobs(torch.zeros(1, 1), torch.tensor([0])).logprobs == 0
-assert not {"megatron", "triton", "transformers", "torch._dynamo"} & sys.modules.keys()
+assert not {"megatron", "triton", "transformers", "torch._dynamo", "vllm"} & sys.modules.keys()
 try:
     broadcast_tensor(None, 0)
 except RuntimeError as error:
