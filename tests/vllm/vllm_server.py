@@ -115,8 +115,10 @@ def make_app():
     from vllm.entrypoints.rl.online.api_router import router
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe_method
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.model_executor.models import registry
 
     replace_cuda()
+    registry._run_in_subprocess = lambda inspect: inspect()  # or each family would import vLLM anew
     cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight  # a compiled kernel
     moe_method.convert_to_unquantized_kernel_format = swap_gate_and_up
     app, worker = FastAPI(), Worker()
