@@ -77,8 +77,8 @@ def plan_buckets(
 ) -> list[Planned]:
     """Buckets to be sent as they are, the same on every rank of the model.
 
-    Tensors that are sharded alike follow each other, which takes the fewest collectives, and each
-    kind goes layer by layer. Only a bucket with a single tensor may exceed `bucket_bytes`.
+    Tensors that are sharded alike follow each other, which takes the fewest collectives. Each kind
+    fills its buckets layer by layer. Only a bucket with a single tensor may exceed `bucket_bytes`.
     """
     wholes = _own_wholes(view, bucket_bytes, stack_experts, **agreed)
     kinds = _grouped(wholes, lambda part: (part.ep_rank is None, part.piece.group))
