@@ -9,7 +9,7 @@ TORCHRUN = $(HIDE_GPU) $(BIN)/python -m torch.distributed.run --nproc-per-node 2
 	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
 .PHONY: install demo demo-score test test-slow test-mpi test-te test-bridge test-verl test-verl-bridge test-gpu \
-	gpu-report lint bench
+	test-vllm gpu-report lint bench
 
 install: $(VENV)/.installed
 
@@ -28,7 +28,7 @@ demo-score: install
 	$(TORCHRUN) examples/score.py --pp 2 $(ARGS)
 
 # Idle threads must not spin while another worker's ranks wait for a core.
-test test-slow test-verl: export OMP_WAIT_POLICY = PASSIVE
+test test-slow test-verl test-vllm: export OMP_WAIT_POLICY = PASSIVE
 
 # Two workers, whatever the cores: most tests start ranks of their own.
 test: install
@@ -97,9 +97,20 @@ test-verl-bridge: install $(TE)/.installed $(VERL_ENGINE)/.installed $(VERL_BRID
 		PYTHONPATH=$(abspath $(VERL_ENGINE)):$(abspath $(VERL_BRIDGE)) \
 		$(PYTEST) -p no:huggingface_hub -m bridge tests/verl/test_bridge_models.py $(ARGS)
 
+# The wheels of vLLM and SGLang are for CUDA, so only their Python runs. They want an older transformers.
+VLLM = $(VENV)/vllm
+$(VLLM)/.installed: tests/vllm/requirements.txt | $(VENV)/.installed
+	rm -rf $(VLLM)
+	$(BIN)/python -m pip install --quiet --target $(VLLM) --no-deps --no-compile --requirement $<
+	touch $@
+
+test-vllm: install $(VLLM)/.installed
+	CUDA_VISIBLE_DEVICES= VLLM_CACHE_ROOT=$(abspath $(VLLM))/cache SGLANG_CACHE_DIR=$(abspath $(VLLM))/cache \
+		PYTHONPATH=$(abspath $(VLLM)) $(PYTEST) -o testpaths=tests/vllm $(ARGS)
+
 # Transformer Engine's float32 products, such as a router's, would otherwise round their inputs to TF32.
 test-gpu: install
-	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) -m gpu -o norecursedirs=verl $(ARGS)
+	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) -m gpu -o norecursedirs="verl vllm" $(ARGS)
 
 # With $(PYTHON) as it is: this installs and downloads nothing.
 gpu-report:
