@@ -99,13 +99,14 @@ def one_rank_can_read_the_metadata_and_it_is_in_vllms_order(run):
 
 
 @checks.add
-def an_offloaded_model_is_refused_on_every_rank(run):
-    from rlcore.compat.vllm import WeightSource
-
-    source = WeightSource(model := load(run, "qwen3_moe"))
-    rlcore.offload_after_refit(model)
+def an_offloaded_model_is_refused_on_every_rank_before_the_server_hears_of_it(run):
+    recipe = connect(run, "qwen3_moe")
+    source = recipe.WeightSource(recipe.model)
+    rlcore.offload_after_refit(recipe.model)
     same_error(RuntimeError, "offloaded", source.iter_full)
-    rlcore.prepare_for_lp_inference(model)
+    same_error(RuntimeError, "offloaded", recipe.update_server)
+    rlcore.prepare_for_lp_inference(recipe.model)
+    update_and_compare(run, recipe, 1)
     assert len(list(source.iter_full())) == len(source.metadata)
 
 
