@@ -56,7 +56,7 @@ def attend_varlen(
     return output.unflatten(1, (batch, heads))
 
 
-class _Call(NamedTuple):
+class _KernelCall(NamedTuple):
     """The part of a layer that one call of the kernel computes."""
 
     group: RunGroup
@@ -81,7 +81,9 @@ class _Call(NamedTuple):
             heads.index_add_(0, index, grad.to(total.dtype))
 
 
-def _calls(groups: list[RunGroup], query: Tensor, key: Tensor, per_head: Footprint) -> list[_Call]:
+def _calls(
+    groups: list[RunGroup], query: Tensor, key: Tensor, per_head: Footprint
+) -> list[_KernelCall]:
     """Each takes a group, and as many key heads as fit."""
     key_heads, sharing = key.shape[1], query.shape[1] // key.shape[1]
     calls = []
@@ -93,7 +95,7 @@ def _calls(groups: list[RunGroup], query: Tensor, key: Tensor, per_head: Footpri
         step = max(1, min(_VARLEN_BYTES // size, MOST_HEADS // sharing))
         for first in range(0, key_heads, step):
             query_heads = slice(first * sharing, (first + step) * sharing)
-            calls.append(_Call(group, queries, query_heads, slice(first, first + step)))
+            calls.append(_KernelCall(group, queries, query_heads, slice(first, first + step)))
     return calls
 
 
@@ -116,7 +118,7 @@ class _Attention(torch.autograd.Function):
         scale: float,
         window: int | None,
     ) -> Tensor:
-        def run(call: _Call) -> tuple[Tensor, Tensor]:
+        def run(call: _KernelCall) -> tuple[Tensor, Tensor]:
             inputs = call.of_queries(query), call.of_keys(key), call.of_keys(value)
             return flash_forward(*inputs, call.group, scale, window)
 
@@ -142,7 +144,7 @@ class _Attention(torch.autograd.Function):
         query, key, value, sinks, output, logsumexp = ctx.saved_tensors
         calls = _calls(ctx.groups, query, key, backward_bytes(query, key))
 
-        def run(call: _Call) -> tuple[Tensor, Tensor, Tensor]:
+        def run(call: _KernelCall) -> tuple[Tensor, Tensor, Tensor]:
             return flash_backward(
                 aligned(call.of_queries(grad)),
                 call.of_queries(query),
@@ -176,7 +178,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _sink_gradient(
-    grad: Tensor, output: Tensor, logsumexp: Tensor, sinks: Tensor, calls: list[_Call]
+    grad: Tensor, output: Tensor, logsumexp: Tensor, sinks: Tensor, calls: list[_KernelCall]
 ) -> Tensor:
     """Raising a sink shrinks a query's whole output, at the rate of the sink's probability."""
     along_output = logsumexp.new_empty(grad.shape[:2])

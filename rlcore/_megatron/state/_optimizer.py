@@ -150,7 +150,8 @@ def _show_steppers_state(hybrid: Any) -> None:
         group.pop("step", None)  # it would overwrite FusedAdam's count
     for stepper in steppers_of(hybrid):
         # The next call adds a key to each state, and Adam would take an empty one for ready.
-        for updated in [updated for updated, state in stepper.state.items() if not state]:
+        without_state = [updated for updated, state in stepper.state.items() if not state]
+        for updated in without_state:
             del stepper.state[updated]
     hybrid._sync_sub_optimizers_state_to_hdo()
 

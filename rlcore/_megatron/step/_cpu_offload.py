@@ -25,15 +25,15 @@ def steppers_of(inner: Any) -> list[Any]:
     return inner.sub_optimizers if is_hybrid(inner) else [inner]
 
 
-class Placement(NamedTuple):
+class OptimizersByPlace(NamedTuple):
     """Torch optimizers, by where their tensors are. In CPU mode, no device would tell."""
 
     device: list[Any]
     host: list[Any]
 
 
-def placement_of(optimizer: Any) -> Placement:
-    placement = Placement([], [])
+def placement_of(optimizer: Any) -> OptimizersByPlace:
+    placement = OptimizersByPlace([], [])
     for inner in torch_optimizers(optimizer):
         placement.device.append(inner)
         if is_hybrid(inner):

@@ -19,7 +19,7 @@ from ..._megatron import ModelView, view_or_raise
 from ..._memory import as_bytes
 from ._listing import Part
 from ._naming import Piece
-from ._planning import Listed, Planned, plan_export
+from ._planning import Exported, Planned, plan_export
 
 
 @entry_point
@@ -39,7 +39,7 @@ def export_weights(model: Any, *, stack_experts: bool = False) -> Iterator[tuple
     return _copies(view, plan_export(view, stack_experts))
 
 
-def _copies(view: ModelView, listing: list[Listed]) -> Iterator[tuple[str, Tensor]]:
+def _copies(view: ModelView, listing: list[Exported]) -> Iterator[tuple[str, Tensor]]:
     """A bucket is assembled for the first of its tensors, and freed with the last."""
     waiting: dict[str, Tensor] = {}
     for name, _shape, planned in listing:

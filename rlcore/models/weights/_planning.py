@@ -38,7 +38,7 @@ class Planned(NamedTuple):
         return any(group_size(part.piece.group) > 1 for part in self.parts)
 
 
-class Listed(NamedTuple):
+class Exported(NamedTuple):
     """A tensor of an export, and the bucket that brings it."""
 
     name: str
@@ -52,7 +52,7 @@ def exportable_pieces(view: ModelView) -> list[Piece]:
     return [piece for piece in list_pieces(view) if not (tied and piece.name == LM_HEAD)]
 
 
-def plan_export(view: ModelView, stack_experts: bool) -> list[Listed]:
+def plan_export(view: ModelView, stack_experts: bool) -> list[Exported]:
     """All tensors, layer by layer. Every rank of the model calls it, and gets the same order.
 
     An inference server holds a layer's tensors until it has them all, so any other order could
@@ -63,7 +63,7 @@ def plan_export(view: ModelView, stack_experts: bool) -> list[Listed]:
         bucket_bytes //= group_size(view.pp)
     wholes = _own_wholes(view, bucket_bytes, stack_experts)
     listed = {
-        name: Listed(name, shape, planned)
+        name: Exported(name, shape, planned)
         for planned in _plan_all_stages(view, wholes, bucket_bytes)
         for name, shape in zip(planned.bucket.names, planned.bucket.shapes)
     }
