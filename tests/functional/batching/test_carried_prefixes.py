@@ -26,9 +26,9 @@ from tests.watch import GpuRules, Watch
 QUICK = {
     "one": (1, "llama", {}, {}, {}),
     "pp2-vpp2": (2, "qwen2", {"pp": 2, "vpp": 2}, RECOMPUTE, OVERLAP),
-    "windows-sinks-ep2": (2, "gpt_oss", {"ep": 2}, {}, OVERLAP),
 }
 WIDE = {
+    "windows-sinks-ep2": (2, "gpt_oss", {"ep": 2}, {}, OVERLAP),
     "tp2-sp-cp2": (4, "qwen3", {"tp": 2, "cp": 2}, SP | SELECTIVE, {}),
     "recompute": (1, "qwen3", {}, RECOMPUTE, {}),
     "latent": (1, "deepseek_v3", {}, {}, {}),

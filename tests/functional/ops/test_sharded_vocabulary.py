@@ -24,7 +24,7 @@ def check_properties(backend, count):
 
 @pytest.mark.parametrize(
     ("ranks", "backend", "count"),
-    [(2, "native", 60), (3, "native", 40), (3, "torch", 20), (2, "triton", 6)],
+    [(2, "native", 60), (3, "native", 40), (3, "torch", 20), pytest.param(2, "triton", 6, marks=pytest.mark.slow)],
 )
 def test_properties(ranks, backend, count):
     if backend == "triton" and torch.cuda.is_available():

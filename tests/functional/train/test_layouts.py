@@ -49,8 +49,9 @@ def check_layout(folder, layout, settings, ddp, batch, wanted):
     compare_gradient_norm(model, batch, wanted)
 
 
-# Llama has these layouts in the quick suite, and each of the Qwens has TP2 x PP2.
+# The quick suite has each kind of parallelism alone, and all at once.
 SLOW = [f"{family}-{name}" for family in ("qwen2", "qwen3") for name in ("tp2", "pp2", "dp2")]
+SLOW += ["llama-tp2-pp2", "qwen3-tp2-pp2", "cp3-per-token", "pp4", "cp2-dp2-overlap", "moe-cp2-ep4"]
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in LAYOUTS])
@@ -99,7 +100,11 @@ def check_cases(folder, layout, settings, cases):
 
 @pytest.mark.parametrize(
     ("layout", "settings"),
-    [({"cp": 2}, {}), ({"tp": 2}, SP | PER_TOKEN), ({"pp": 2, "vpp": 2}, {})],
+    [
+        pytest.param({"cp": 2}, {}, marks=pytest.mark.slow),
+        pytest.param({"tp": 2}, SP | PER_TOKEN, marks=pytest.mark.slow),
+        ({"pp": 2, "vpp": 2}, {}),
+    ],
     ids=["cp", "sp", "vpp"],
 )
 def test_ragged_batches_on_two_replicas(tiny, layout, settings):

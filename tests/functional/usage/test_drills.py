@@ -63,6 +63,7 @@ def test_memory_is_flat_over_200_steps(tiny):
         assert late.resident - early.resident < 2 << 20
 
 
+@pytest.mark.slow
 def test_the_same_seed_and_layout_give_the_same_bits(tiny):
     def final_weights():
         weights, _ = run_ranks(4, run_loop, tiny(), 3, {"tp": 2}, hidden_dropout=0.1)[0]
