@@ -44,9 +44,9 @@ class MegatronGeneration:
 
     At most `max_batch` sequences run at once, within `cache_bytes` on each rank. The default is a
     GPU's free memory less a reserve for a pass, and half of the free memory on a CPU or under
-    "keep". With `reuse_prefixes`, requests find the pages of earlier prompts and completions, until
-    the weights change. `kv_cache` says what `sleep` does with the cache: "recompute" it with the
-    new weights, "keep" it, or "offload" it.
+    "keep" or "offload". With `reuse_prefixes`, requests find the pages of earlier prompts and
+    completions, until the weights change. `kv_cache` says what `sleep` does with the cache:
+    "recompute" it with the new weights, "keep" it, or "offload" it.
 
     A token depends on `seed`, the data-parallel rank, the request and the weights, but not on what
     else is running.
