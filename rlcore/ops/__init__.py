@@ -1,6 +1,6 @@
 """Token math over a sharded vocabulary."""
 
-from ._api import linear_logprobs, linear_topk, token_logprobs, token_topk
+from ._api import linear_kl, linear_logprobs, linear_topk, token_logprobs, token_topk
 from ._gemm import few_rows_linear as few_rows_linear
 from ._kernels import default_backend
 from ._norm import few_rows_rms_norm as few_rows_rms_norm
@@ -14,6 +14,7 @@ __all__ = [
     "TopK",
     "VocabShard",
     "default_backend",
+    "linear_kl",
     "linear_logprobs",
     "linear_topk",
     "token_logprobs",

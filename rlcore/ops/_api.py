@@ -1,22 +1,33 @@
-"""The four ops: their arguments and the shapes of their results."""
+"""The ops: their arguments and the shapes of their results."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._checks import check_int, check_type, is_dtensor
-from ._head_tiles import HeadOptions
+from .._checks import check_int, check_positive
+from ._arguments import (
+    check_floats,
+    check_head,
+    flat_marks,
+    flat_mask,
+    flat_support,
+    flat_targets,
+    is_reverse,
+    make_head,
+    make_teacher,
+    whole_tensor,
+)
 from ._options import Options, make_options
 from ._scoring import Head, Logits, score_targets, score_top
 from ._tiles import as_three_dimensions
 from ._types import Sampling, TokenScores, TopK, VocabShard
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -47,6 +58,7 @@ def token_logprobs(
     backend: str | None = None,
     support: Tensor | None = None,
     untruncated: bool = False,
+    rest_of: Tensor | None = None,
 ) -> TokenScores:
     """`logits.float().log_softmax(-1).gather(-1, targets[..., None])`, over a sharded vocabulary.
 
@@ -59,10 +71,13 @@ def token_logprobs(
     then over those alone, in place of top-k and top-p, and no other logit is read. So
     `untruncated_logprobs` is None, unless `untruncated` asks for it.
 
+    `rest_of` has a bool for each target. `rest_logprobs` is then the log of the probability outside
+    the marked ids, however small. Under top-k, top-p or `support`, it stays None.
+
     One all-gather of per-token numbers in forward, a few more with top-p alone or a top-k above
     256, and none in backward.
     """
-    _check_floats("logits", logits)
+    check_floats("logits", logits)
     options = make_options(
         logits.shape[-1],
         logits.device,
@@ -74,7 +89,7 @@ def token_logprobs(
         backend=backend,
     )
     source = Logits(as_three_dimensions(logits), inplace_backward)
-    return _token_scores(source, logits, targets, mask, support, untruncated, options)
+    return _token_scores(source, logits, targets, mask, support, untruncated, rest_of, options)
 
 
 @_outside_compile
@@ -93,7 +108,7 @@ def token_topk(
 
     Otherwise as `token_logprobs`.
     """
-    _check_floats("logits", logits)
+    check_floats("logits", logits)
     options = make_options(
         logits.shape[-1],
         logits.device,
@@ -125,6 +140,12 @@ def linear_logprobs(
     backend: str | None = None,
     support: Tensor | None = None,
     untruncated: bool = False,
+    rest_of: Tensor | None = None,
+    teacher_hidden: Tensor | None = None,
+    teacher_weight: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    teacher_softcap: float | None = None,
+    kl_direction: str = "reverse",
 ) -> TokenScores:
     """`token_logprobs(F.linear(hidden, weight, bias), targets)`, with no work on rows that do not
     matter.
@@ -139,11 +160,14 @@ def linear_logprobs(
     keep few ids, unless a gradient flows through `untruncated_logprobs`. If one will, say so with
     `untruncated`, or their logits have to be recomputed.
 
+    With `teacher_hidden` and `teacher_weight`, `teacher_kl` is what `linear_kl` gives at the
+    sampling temperature, from the same GEMMs. Top-k, top-p and `support` do not truncate it.
+
     Forward has the collectives of `token_logprobs`. Backward has one all-reduce for the hidden
     gradient, which `reduce_hidden_grad=False` leaves to the caller.
     """
-    weight, bias = _whole_tensor("weight", weight, shard), _whole_tensor("bias", bias, shard)
-    _check_head(hidden, weight, bias)
+    weight, bias = whole_tensor("weight", weight, shard), whole_tensor("bias", bias, shard)
+    check_head(hidden, weight, bias)
     options = make_options(
         len(weight),
         hidden.device,
@@ -154,7 +178,24 @@ def linear_logprobs(
         chunk_size=chunk_size,
         backend=backend,
     )
-    head = _head(
+    reverse, teacher = is_reverse("kl_direction", kl_direction), None
+    if teacher_hidden is not None and teacher_weight is not None:
+        teacher = make_teacher(
+            teacher_hidden,
+            teacher_weight,
+            teacher_bias,
+            student=(hidden, weight),
+            shard=shard,
+            softcap=teacher_softcap,
+            reverse=reverse,
+            logits_dtype=logits_dtype,
+            options=options,
+        )
+    elif any(
+        x is not None for x in (teacher_hidden, teacher_weight, teacher_bias, teacher_softcap)
+    ):
+        raise ValueError("a teacher needs both teacher_hidden and teacher_weight")
+    head = make_head(
         hidden,
         weight,
         bias,
@@ -162,9 +203,73 @@ def linear_logprobs(
         logits_dtype,
         reduce_hidden_grad,
         untruncated=untruncated,
-        sparse=support is not None and not untruncated,
+        sparse=support is not None and not untruncated and teacher is None,
+        teacher=teacher,
     )
-    return _token_scores(head, hidden, targets, mask, support, untruncated, options)
+    return _token_scores(head, hidden, targets, mask, support, untruncated, rest_of, options)
+
+
+@_outside_compile
+def linear_kl(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    *,
+    direction: str = "reverse",
+    temperature: float = 1.0,
+    mask: Tensor | None = None,
+    shard: VocabShard | None = None,
+    bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    chunk_size: int | None = None,
+    cache_bytes: int = 2 << 30,
+    logits_dtype: torch.dtype | None = None,
+    reduce_hidden_grad: bool = True,
+    backend: str | None = None,
+) -> Tensor:
+    """The KL divergence between two heads over the whole vocabulary, as float32 [...].
+
+    "reverse" is KL(student || teacher), and "forward" the other way. `temperature` divides both
+    models' logits, after their soft caps; the result is not multiplied by its square.
+
+    The teacher may have another hidden size and dtype, and gets no gradient. Its weight holds the
+    same ids as the student's, with or without the padding rows. The two heads share `cache_bytes`.
+    Logits in 16 bits are rounded as `F.linear` rounds them, which blurs a KL below about 1e-3;
+    `logits_dtype=torch.float32` avoids that. Otherwise as `linear_logprobs`, with one all-gather.
+    """
+    check_positive("temperature", temperature)
+    weight, bias = whole_tensor("weight", weight, shard), whole_tensor("bias", bias, shard)
+    check_head(hidden, weight, bias)
+    options = make_options(
+        len(weight),
+        hidden.device,
+        shard=shard,
+        sampling=Sampling(temperature),
+        softcap=softcap,
+        chunk_size=chunk_size,
+        backend=backend,
+    )
+    teacher = make_teacher(
+        teacher_hidden,
+        teacher_weight,
+        teacher_bias,
+        student=(hidden, weight),
+        shard=shard,
+        softcap=teacher_softcap,
+        reverse=is_reverse("direction", direction),
+        logits_dtype=logits_dtype,
+        options=options,
+    )
+    head = make_head(
+        hidden, weight, bias, cache_bytes, logits_dtype, reduce_hidden_grad, teacher=teacher
+    )
+    options = dataclasses.replace(options, only_divergence=True)
+    kl = head.score(None, 0, flat_mask(mask, hidden), options).teacher_kl
+    assert kl is not None
+    return kl.view(hidden.shape[:-1])
 
 
 @_outside_compile
@@ -185,8 +290,8 @@ def linear_topk(
     backend: str | None = None,
 ) -> TopK:
     """`token_topk(F.linear(hidden, weight, bias), k)`. Otherwise as `linear_logprobs`."""
-    weight, bias = _whole_tensor("weight", weight, shard), _whole_tensor("bias", bias, shard)
-    _check_head(hidden, weight, bias)
+    weight, bias = whole_tensor("weight", weight, shard), whole_tensor("bias", bias, shard)
+    check_head(hidden, weight, bias)
     options = make_options(
         len(weight),
         hidden.device,
@@ -196,50 +301,8 @@ def linear_topk(
         chunk_size=chunk_size,
         backend=backend,
     )
-    head = _head(hidden, weight, bias, cache_bytes, logits_dtype, reduce_hidden_grad)
+    head = make_head(hidden, weight, bias, cache_bytes, logits_dtype, reduce_hidden_grad)
     return _top_k(head, hidden, k, mask, options)
-
-
-def _head(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    cache_bytes: int,
-    logits_dtype: torch.dtype | None,
-    reduce_hidden_grad: bool,
-    *,
-    untruncated: bool = False,
-    sparse: bool = False,
-) -> Head:
-    check_int("cache_bytes", cache_bytes, 0)
-    device_type = hidden.device.type
-    float32_head = logits_dtype == torch.float32
-    autocast = torch.is_autocast_enabled(device_type)
-    dtype = torch.get_autocast_dtype(device_type) if autocast else hidden.dtype
-    if not autocast and hidden.dtype != weight.dtype and not float32_head:
-        dtypes = f"hidden is {hidden.dtype} and weight {weight.dtype}"
-        raise TypeError(f"{dtypes}; pass logits_dtype=torch.float32 to mix")
-    if logits_dtype not in (None, dtype, torch.float32):
-        raise ValueError(
-            f"logits_dtype must be None, the inputs' dtype or torch.float32, not {logits_dtype}"
-        )
-    # Autocast does not reach GEMMs with `out=`, so cast as it would for `F.linear`. The sparse
-    # products read any dtype, and are spared a copy of the whole weight.
-    if autocast and not float32_head and not sparse:
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        bias = None if bias is None else bias.to(dtype)
-
-    requires_grad = any(x is not None and x.requires_grad for x in (hidden, weight, bias))
-    head_options = HeadOptions(
-        logits_dtype=logits_dtype or dtype,
-        cache_bytes=cache_bytes,
-        reduce_hidden_grad=reduce_hidden_grad,
-        differentiable=requires_grad and torch.is_grad_enabled(),  # grad mode is off inside `apply`
-        untruncated=bool(untruncated),
-    )
-    return Head(
-        hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1]), weight, bias, head_options
-    )
 
 
 def _token_scores(
@@ -249,19 +312,23 @@ def _token_scores(
     mask: Tensor | None,
     support: Tensor | None,
     untruncated: bool,
+    rest_of: Tensor | None,
     options: Options,
 ) -> TokenScores:
-    flat = (
-        _flat_targets(targets, inputs),
-        _flat_mask(mask, inputs),
-        _flat_support(support, inputs),
-    )
-    scores = score_targets(source, *flat, untruncated, options)
+    ids = flat_targets(targets, inputs)
+    flat = ids, flat_mask(mask, inputs), flat_support(support, inputs)
+    scores = score_targets(source, *flat, untruncated, flat_marks(rest_of, targets, ids), options)
+
+    def per_position(values: Tensor | None) -> Tensor | None:
+        return None if values is None else values.view(inputs.shape[:-1])
+
     whole = scores.untruncated_logprobs
     return TokenScores(
         logprobs=scores.logprobs.view(targets.shape),
         untruncated_logprobs=None if whole is None else whole.reshape(targets.shape),
-        entropy=None if scores.entropy is None else scores.entropy.view(inputs.shape[:-1]),
+        entropy=per_position(scores.entropy),
+        rest_logprobs=per_position(scores.rest_logprobs),
+        teacher_kl=per_position(scores.teacher_kl),
     )
 
 
@@ -271,102 +338,10 @@ def _top_k(
     check_int("k", k)
     if options.vocab_size is not None and k > options.vocab_size:
         raise ValueError(f"k = {k} is more than the vocabulary of {options.vocab_size}")
-    top = score_top(source, k, _flat_mask(mask, inputs), options)
+    top = score_top(source, k, flat_mask(mask, inputs), options)
     shape = (*inputs.shape[:-1], k)
     return TopK(
         logits=top.logits.view(shape),
         logprobs=top.logprobs.view(shape),
         indices=top.indices.view(shape),
     )
-
-
-def _check_floats(name: str, tensor: Tensor) -> None:
-    check_type(name, tensor, Tensor)
-    if is_dtensor(tensor):
-        raise TypeError(
-            f"{name} is a DTensor; pass its to_local(), with shard= if the vocabulary is split"
-        )
-    if tensor.dtype not in _FLOATS:
-        raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
-    if tensor.ndim == 0:
-        raise ValueError(f"{name} must have at least one dimension")
-
-
-def _check_device(name: str, tensor: Tensor, inputs: Tensor) -> None:
-    check_type(name, tensor, Tensor)
-    if tensor.device != inputs.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the input is on {inputs.device}")
-
-
-def _check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    _check_floats("hidden", hidden)
-    _check_floats("weight", weight)
-    _check_device("weight", weight, hidden)
-    if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:
-        raise ValueError(f"weight must be [V/tp, {hidden.shape[-1]}], not {list(weight.shape)}")
-    if bias is not None:
-        _check_floats("bias", bias)
-        _check_device("bias", bias, hidden)
-        if bias.shape != weight.shape[:1]:
-            raise ValueError(f"bias must be [{len(weight)}], not {list(bias.shape)}")
-
-
-def _check_ids(name: str, ids: Tensor, inputs: Tensor) -> None:
-    _check_device(name, ids, inputs)
-    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
-        raise TypeError(f"{name} must be integers, not {ids.dtype}")
-
-
-def _flat_targets(targets: Tensor, inputs: Tensor) -> Tensor:
-    _check_ids("targets", targets, inputs)
-    positions = inputs.shape[:-1]
-    if positions not in (targets.shape, targets.shape[:-1]):
-        raise ValueError(
-            f"targets must be {list(positions)}, or that and K, not {list(targets.shape)}"
-        )
-    per_position = 1 if targets.shape == positions else targets.shape[-1]
-    return targets.long().reshape(positions.numel(), per_position).contiguous()
-
-
-def _flat_support(support: Tensor | None, inputs: Tensor) -> Tensor | None:
-    if support is None:
-        return None
-    _check_ids("support", support, inputs)
-    positions = inputs.shape[:-1]
-    if support.ndim == 0 or support.shape[:-1] != positions:
-        raise ValueError(
-            f"support must be {list(positions)} and then a token's ids, not {list(support.shape)}"
-        )
-    return support.long().reshape(positions.numel(), support.shape[-1]).contiguous()
-
-
-def _flat_mask(mask: Tensor | None, inputs: Tensor) -> Tensor | None:
-    if mask is None:
-        return None
-    _check_device("mask", mask, inputs)
-    if mask.shape != inputs.shape[:-1]:
-        raise ValueError(f"mask must be {list(inputs.shape[:-1])}, not {list(mask.shape)}")
-    return mask.bool().flatten().contiguous()
-
-
-def _whole_tensor(name: str, value: Any, shard: VocabShard | None) -> Any:
-    """Gathers a DTensor.
-
-    Its gradient is the mean over its mesh, as FSDP's is. Anything else comes back as it is.
-
-    The module of a head that FSDP2 has sharded is never called, so nothing else gathers its
-    parameters.
-    """
-    if not is_dtensor(value):
-        return value
-    if getattr(shard, "group", None) is not None:
-        raise TypeError(
-            f"{name} is a DTensor, and shard= says that it is this rank's part; pass its to_local()"
-        )
-    from torch.distributed.tensor import Partial
-
-    mesh = value.device_mesh
-    whole = value.full_tensor(grad_placements=[Partial()] * mesh.ndim)
-    if whole.requires_grad:
-        whole.register_hook(lambda gradient: gradient / mesh.size())
-    return whole

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._distributed import all_gather, group_size
 from ._kernels import _ordering
-from ._kernels._types import Scan
+from ._kernels._types import RowStats, Scan
 from ._options import Options
 from ._tiles import Tokens
 
@@ -31,7 +31,7 @@ class _Message(NamedTuple):
 
 
 def gather_scans(local: Scan, targets: Tensor, k: int, tokens: Tokens, options: Options) -> Scan:
-    """Every rank's stats as [ranks, rows, 3], each target's logit, and the best
+    """Every rank's stats as [ranks, rows, 3 or more], each target's logit, and the best
     candidates, sorted.
     """
     spans = [[options.vocab_start, options.local_vocab_size]]
@@ -92,9 +92,12 @@ def _merge(received: _Message, spans: Tensor, targets: Tensor) -> Scan:
     columns = targets - starts
     held = (columns >= 0) & (columns < widths)  # [ranks, rows, K]
     asked = received.mask_and_targets
-    valid = (held.sum(0) == 1) & (asked == asked[0]).all(2, keepdim=True).all(0)
+    agreed = (asked == asked[0]).all(2, keepdim=True).all(0)
+    valid = (held.sum(0) == 1) & agreed
     target_logits = torch.where(held, received.target_logits, 0).sum(0)
     target_logits.masked_fill_(~valid, math.nan)
+    if received.stats.shape[2] > len(RowStats._fields):  # a follower's results need no target
+        received.stats[..., len(RowStats._fields) :].masked_fill_(~agreed, math.nan)
 
     # The best of the whole vocabulary are among the best of the shards.
     top_keys, spilled = received.top_keys[0], received.spilled[0]

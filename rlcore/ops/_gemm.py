@@ -73,10 +73,22 @@ class Scratch:
             self._buffer = self._buffer.new_empty(rows * columns)
         return self._buffer[: rows * columns].view(rows, columns)
 
-    def convert(self, matrix: Tensor) -> Tensor:
-        if matrix.dtype == self._buffer.dtype:
-            return matrix
-        return self.take(*matrix.shape).copy_(matrix)
+
+class ConvertedRows:
+    """Blocks of a matrix in the GEMMs' dtype, each valid until another is asked for."""
+
+    def __init__(self, matrix: Tensor, dtype: torch.dtype) -> None:
+        self._matrix, self._dtype = matrix, dtype
+        self._scratch = Scratch(dtype, matrix.device)
+        self._last: tuple[slice, Tensor] | None = None
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        if self._last is None or self._last[0] != rows:
+            block = self._matrix[rows]
+            if block.dtype != self._dtype:
+                block = self._scratch.take(*block.shape).copy_(block)
+            self._last = rows, block
+        return self._last[1]
 
 
 @functools.cache

@@ -14,10 +14,18 @@ from torch import Tensor
 
 from .._distributed import all_reduce_sum
 from .._memory import empty_large
-from ._gemm import Scratch, add_product
+from ._gemm import ConvertedRows, Scratch, add_product
 from ._head_tiles import HeadTiles
 from ._kernels import _ordering
-from ._kernels._types import Coefficients, LogitsGradient, OutputGrads, Scan, SparseMatrix, Tile
+from ._kernels._types import (
+    Coefficients,
+    DivergenceGradient,
+    LogitsGradient,
+    OutputGrads,
+    Scan,
+    SparseMatrix,
+    Tile,
+)
 from ._options import Options
 from ._support import find_slots
 from ._tiles import Tokens
@@ -96,14 +104,42 @@ class _RowGroup(NamedTuple):
     forward_block: slice | None = None  # to recompute whole, if their logits are not cached
 
 
+class _LogitsAtRows:
+    """A head's logits at the `rows` that have a gradient, which lie at `cache_index` in its cache."""
+
+    def __init__(self, head: HeadTiles, rows: Tensor, cache_index: Tensor) -> None:
+        self.head, self._rows, self._cache_index = head, rows, cache_index
+        self.hidden = head.hidden_blocks
+        if len(rows) < len(head.hidden):
+            self.hidden = ConvertedRows(head.hidden[rows], head.gemm_dtype)
+
+    def tile(self, group: _RowGroup, columns: slice) -> Tile:
+        """From the cache, or else recomputed."""
+        head, (part, forward_block) = self.head, group
+        cached = head.cached_logits(columns)
+        if cached is not None and len(cached) == len(self._rows):
+            logits = cached[part]
+        elif cached is not None:
+            index = self._cache_index[part]
+            logits = head.logits_scratch.take(len(index), cached.shape[1])
+            torch.index_select(cached, 0, index, out=logits)
+        elif forward_block is None:
+            logits = head.compute_logits(self.hidden[part], columns)
+        else:
+            logits = head.compute_logits(head.hidden_blocks[forward_block], columns)
+            logits = logits[self._rows[part] - forward_block.start]
+        return head.options.tile(logits[None], columns.start)
+
+
 def dense_backward(
     head: HeadTiles,
-    gradient: LogitsGradient,
+    gradient: LogitsGradient | None,
+    divergence: tuple[HeadTiles, DivergenceGradient] | None,
     rows: Tensor,
     cache_index: Tensor,
     needed: Sequence[bool],
 ) -> HeadGrads:
-    """Through GEMMs, with one tile of G at a time.
+    """Through GEMMs, with one tile of G at a time. `divergence` has the teacher's head.
 
     The hidden gradient has only the given `rows` of forward's.
 
@@ -116,48 +152,46 @@ def dense_backward(
     if not len(rows):
         return grads
     groups = list(_row_groups(head, rows))
-    hidden = head.hidden
-    if len(rows) < len(hidden):
-        hidden, gradient = hidden[rows], gradient.at(rows)
-    if len(groups) == 1:  # else a block at a time, to bound the memory
-        hidden = hidden.to(head.gemm_dtype)
-    hidden_scratch = Scratch(head.gemm_dtype, head.device)
+    student = _LogitsAtRows(head, rows, cache_index)
+    at = rows if len(rows) < len(head.hidden) else slice(None)
+    gradient = None if gradient is None else gradient.at(at)
+    # The gradient may go over recomputed logits, but never over the cache, which a second backward
+    # would read, nor where a second term has yet to read them.
+    grad_scratch = head.operand_scratch
+    if divergence is not None:
+        teacher = _LogitsAtRows(divergence[0], rows, cache_index)
+        kl_gradient = divergence[1].at(at)
+        if gradient is not None:
+            grad_scratch = Scratch(head.gemm_dtype, head.device)
 
     # A single product can go straight into the weight gradient. Several are summed in float32.
     single_product = len(groups) == 1 and head.weight.dtype == head.gemm_dtype
     sum_scratch = Scratch(torch.float32, head.device)
     for columns in head.column_blocks():
-        weight, cached = head.weight_block(columns), head.cached_logits(columns)
+        weight = head.weight_blocks[columns]
         weight_sum = None
         if grads.weight is not None and not single_product:
             weight_sum = sum_scratch.take(*weight.shape).zero_()
 
-        for part, forward_block in groups:
-            # 1. Take the tile's logits from the cache, or else recompute them.
-            block = hidden_scratch.convert(hidden[part])
-            if cached is not None and len(cached) == len(rows):
-                logits = cached[part]
-            elif cached is not None:
-                logits = head.logits_scratch.take(len(block), len(weight))
-                torch.index_select(cached, 0, cache_index[part], out=logits)
-            elif forward_block is None:
-                logits = head.compute_logits(block, weight, columns)
-            else:
-                logits = head.compute_logits(head.hidden_block(forward_block), weight, columns)
-                logits = logits[rows[part] - forward_block.start]
+        for group in groups:
+            # 1. Write the gradient of the tile's logits.
+            part, tile = group.part, student.tile(group, columns)
+            grad_logits = grad_scratch.take(*tile.logits.shape[1:])
+            if gradient is not None:
+                options.kernels.write_gradient(tile, gradient.at(part), grad_logits[None])
+            if divergence is not None:
+                tiles = tile, teacher.tile(group, columns)
+                options.kernels.write_divergence_gradient(
+                    *tiles, kl_gradient.at(part), grad_logits, add=gradient is not None
+                )
 
-            # 2. Write their gradient. Never over the cache, which a second backward would read.
-            grad_logits = head.operand_scratch.take(*logits.shape)
-            tile = options.tile(logits[None], columns.start)
-            options.kernels.write_gradient(tile, gradient.at(part), grad_logits[None])
-
-            # 3. Multiply it out.
+            # 2. Multiply it out.
             if grads.hidden is not None:
                 add_product(grads.hidden[part], grad_logits, weight)
             if weight_sum is not None:
-                add_product(weight_sum, grad_logits.T, block)
+                add_product(weight_sum, grad_logits.T, student.hidden[part])
             elif grads.weight is not None:
-                torch.mm(grad_logits.T, block, out=grads.weight[columns])
+                torch.mm(grad_logits.T, student.hidden[part], out=grads.weight[columns])
             if grads.bias is not None:
                 grads.bias[columns] += grad_logits.sum(0, dtype=torch.float32)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._memory import empty_large
-from ._gemm import Scratch, operand_dtype, write_product
+from ._gemm import ConvertedRows, Scratch, operand_dtype, write_product
 from ._kernels._types import Tile
 from ._options import Options
 from ._tiles import Tokens
@@ -95,18 +95,25 @@ class HeadTiles:
 
         # The cache holds the first blocks of columns, whole and one after another.
         self.cache: Tensor | None = None
-        column_bytes = len(hidden) * self.dtype.itemsize
+        self._column_bytes = len(hidden) * self.dtype.itemsize
         self._cacheable_columns = options.local_vocab_size
-        if self._cacheable_columns * column_bytes > budget:
-            self._cacheable_columns = budget // (self.width * column_bytes) * self.width
         self._cached_columns = 0
+        self.limit_cache(budget)
 
-        self._hidden_scratch = Scratch(self.gemm_dtype, self.device)
-        self._converted_rows: tuple[slice, Tensor] | None = None
-        self._weight_scratch = Scratch(self.gemm_dtype, self.device)
+        self.hidden_blocks = ConvertedRows(hidden, self.gemm_dtype)
+        self.weight_blocks = ConvertedRows(weight, self.gemm_dtype)
         self.logits_scratch = self.operand_scratch = Scratch(self.dtype, self.device)
         if self.gemm_dtype != self.dtype:
             self.operand_scratch = Scratch(self.gemm_dtype, self.device)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._cacheable_columns * self._column_bytes
+
+    def limit_cache(self, budget: int) -> None:
+        """Before caching starts or resumes."""
+        if self.cache_bytes > budget:
+            self._cacheable_columns = budget // (self.width * self._column_bytes) * self.width
 
     def start_caching(self) -> None:
         self.cache = self._new_cache(len(self.hidden))
@@ -146,20 +153,9 @@ class HeadTiles:
     def row_blocks(self) -> Iterator[slice]:
         return _blocks(len(self.hidden), self.height)
 
-    def weight_block(self, columns: slice) -> Tensor:
-        """In the GEMMs' dtype, and valid until the next call."""
-        return self._weight_scratch.convert(self.weight[columns])
-
-    def hidden_block(self, rows: slice) -> Tensor:
-        """In the GEMMs' dtype, and valid until the next call."""
-        if self._converted_rows is None or self._converted_rows[0] != rows:
-            self._converted_rows = rows, self._hidden_scratch.convert(self.hidden[rows])
-        return self._converted_rows[1]
-
-    def compute_logits(
-        self, hidden: Tensor, weight: Tensor, columns: slice, out: Tensor | None = None
-    ) -> Tensor:
-        """From a block of each operand. Without `out`, the result is valid until the next call."""
+    def compute_logits(self, hidden: Tensor, columns: slice, out: Tensor | None = None) -> Tensor:
+        """For a block of rows. Without `out`, the result is valid until the next call."""
+        weight = self.weight_blocks[columns]
         if out is None:
             out = self.logits_scratch.take(len(hidden), len(weight))
         bias = None if self.bias is None else self.bias[columns]
@@ -178,10 +174,9 @@ class HeadTiles:
                     yield rows, self.options.tile(cached[None, rows], columns.start)
                 continue
             caching = self.cache is not None and columns.stop <= self._cacheable_columns
-            weight = self.weight_block(columns)
             for rows in self.row_blocks():
                 out = self._slot(self.cache, columns)[rows] if caching else None
-                logits = self.compute_logits(self.hidden_block(rows), weight, columns, out)
+                logits = self.compute_logits(self.hidden_blocks[rows], columns, out)
                 yield rows, self.options.tile(logits[None], columns.start)
             if caching:
                 self._cached_columns = columns.stop

@@ -28,6 +28,7 @@ class Options:
     most_elements: int | None  # in a temporary with a vocabulary dimension
     # The targets from this slot on are a kept set's ids; for messages.
     support_from: int | None = None
+    only_divergence: bool = False  # nobody reads the student's own softmax
 
     @property
     def truncated(self) -> bool:

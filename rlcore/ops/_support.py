@@ -79,5 +79,5 @@ def score_support(
         entropy=options.entropy,
         most_elements=None,
     )
-    *outputs, _ = ScoreLogits.apply(logits[None], slots, 0, mask, own, False)
+    *outputs, _, _ = ScoreLogits.apply(logits[None], slots, 0, mask, None, own, False)
     return Outputs(*outputs)

@@ -15,11 +15,14 @@ from ._forward import read_logits, top_ids
 from ._kernels._torch import gather_targets
 from ._kernels._types import OutputGrads, Softmax
 from ._options import Options
+from ._rest import Rest
 from ._tiles import GivenLogits
 
 
 class ScoreLogits(torch.autograd.Function):
-    """The fields of `Outputs` at `targets` or else the top `k`, then the ids of those `k`."""
+    """The fields of `Outputs` at `targets` or else the top `k`, the ids of those `k`, and the
+    logprob of the rest outside the `marked` targets.
+    """
 
     @staticmethod
     def forward(
@@ -28,34 +31,42 @@ class ScoreLogits(torch.autograd.Function):
         targets: Tensor | None,
         k: int,
         mask: Tensor | None,
+        marked: Tensor | None,
         options: Options,
         inplace: bool,
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | None, ...]:
         tiles = GivenLogits(logits, mask, options)
-        softmax, outputs = read_logits(tiles, options, targets=targets, k=k).finish(mask, options)
+        reading = read_logits(tiles, options, targets, k, marked=marked)
+        softmax, outputs = reading.finish(mask, options)
         ids = top_ids(softmax, k, tiles.tokens)
 
-        ctx.save_for_backward(logits, mask, *softmax)
+        ctx.save_for_backward(logits, mask, *softmax, *(reading.rest or ()))
         ctx.options, ctx.memory = options, _GradientMemory(inplace)
         ctx.set_materialize_grads(False)  # so that unused outputs cost nothing in backward
         ctx.mark_non_differentiable(ids)
-        return *outputs, ids
+        return *outputs, ids, reading.rest_logprobs(softmax, mask, options)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.memory.check_intact()
-        logits, mask, *softmax = ctx.saved_tensors
+        logits, mask, *saved = ctx.saved_tensors
+        softmax, rest = Softmax(*saved[: len(Softmax._fields)]), saved[len(Softmax._fields) :]
+        *upstream, _, rest_grad = grads
         options = ctx.options
         gradient = options.kernels.logits_gradient(
-            Softmax(*softmax), OutputGrads(*grads[:-1]), mask, options.transform, options.truncated
+            softmax, OutputGrads(*upstream), mask, options.transform, options.truncated
         )
+        if rest_grad is not None:
+            gradient = Rest(*rest).add_gradient(
+                gradient, softmax, rest_grad, mask, options.transform
+            )
         out = ctx.memory.take(logits)
         for _, tile in GivenLogits(logits, gradient.active, options):
             options.kernels.write_gradient(tile, gradient, out[..., : options.local_vocab_size])
         if options.local_vocab_size < out.shape[2]:
             out[..., options.local_vocab_size :].zero_()
-        return out, None, None, None, None, None
+        return out, *[None] * 6
 
 
 class PickLogits(torch.autograd.Function):

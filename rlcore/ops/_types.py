@@ -61,13 +61,16 @@ class VocabShard:
 class TokenScores:
     """float32, and 0 where masked.
 
-    Logprobs have the targets' shape; `entropy` has one value per position.
+    Logprobs have the targets' shape. The other fields have one value per position, if asked for.
     """
 
     logprobs: Tensor
     # Over the whole vocabulary; with `support`, only if asked for.
     untruncated_logprobs: Tensor | None
     entropy: Tensor | None = None
+    # An old pickle lacks these two, and reads the class's defaults.
+    rest_logprobs: Tensor | None = None
+    teacher_kl: Tensor | None = None
 
 
 @dataclass(frozen=True)

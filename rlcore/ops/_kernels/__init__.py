@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from ._types import (
+    DivergenceGradient,
     LogitsGradient,
     OutputGrads,
     Outputs,
@@ -83,6 +84,17 @@ class Kernels(Protocol):
         """Each row's first column at which the kept probability so far reaches a fraction, above 0,
         of the tile's.
         """
+
+    # One pass over a tile from each of two heads: [1, rows, columns], with contiguous rows, no mask,
+    # and any two dtypes.
+
+    def accumulate_divergence(self, p: Tile, q: Tile, stats: Tensor) -> None:
+        """Updates the packed `DivergenceStats` of KL(p || q)."""
+
+    def write_divergence_gradient(
+        self, student: Tile, teacher: Tile, gradient: DivergenceGradient, out: Tensor, add: bool
+    ) -> None:
+        """Writes the student's dL/dx to `out` [rows, columns], or with `add` adds it."""
 
     # A few numbers per row, in float64.
 

@@ -14,7 +14,7 @@ from ._rows import finish_softmax as finish_softmax
 from ._rows import logits_gradient as logits_gradient
 from ._rows import truncate_candidates as truncate_candidates
 from ._torch import draw_columns as draw_columns
-from ._types import LogitsGradient, Scan, SparseMatrix, Tile
+from ._types import DivergenceGradient, LogitsGradient, Scan, SparseMatrix, Tile
 
 NAME = "native"
 DEVICE_TYPES = ("cpu",)
@@ -129,6 +129,17 @@ def write_gradient(tile: Tile, gradient: LogitsGradient, out: Tensor) -> None:
     _call("write_gradient", *tiles, gradient.coefficients, gradient.softmax_only, *targets)
     if written is not out:
         out.copy_(written)
+
+
+def accumulate_divergence(p: Tile, q: Tile, stats: Tensor) -> None:
+    _call("accumulate_divergence", _describe(p, p.logits), _describe(q, q.logits), stats)
+
+
+def write_divergence_gradient(
+    student: Tile, teacher: Tile, gradient: DivergenceGradient, out: Tensor, add: bool
+) -> None:
+    tiles = (_describe(student, student.logits), _describe(teacher, teacher.logits))
+    _call("write_divergence_gradient", *tiles, *gradient, _matrix(out), add)
 
 
 def accumulate_histogram(

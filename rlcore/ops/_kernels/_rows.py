@@ -165,7 +165,7 @@ def logits_gradient(
     #    float32 would lose it.
     shifted = _shifted(target_logits, state.max_logit, transform)
     factor = softmax[:, None] + target_is_kept * (kept[:, None] + entropy[:, None] * shifted)
-    target_grads = _sum_over_repeats(one_hot, state.targets) + shifted.exp() * factor * slope
+    target_grads = sum_over_repeats(one_hot, state.targets) + shifted.exp() * factor * slope
 
     # 6. If every column is kept and s_j does not appear, one coefficient does, and a faster kernel.
     softmax_only = not truncated and grads.entropy is None
@@ -189,7 +189,7 @@ def logits_gradient(
     )
 
 
-def _sum_over_repeats(values: Tensor, targets: Tensor) -> Tensor:
+def sum_over_repeats(values: Tensor, targets: Tensor) -> Tensor:
     """Gives each target the sum over its row's targets of the same id, since kernels overwrite."""
     if targets.shape[1] <= 1:
         return values

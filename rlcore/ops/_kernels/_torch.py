@@ -6,13 +6,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from . import _ordering
+from . import _divergence, _ordering
 from ._rows import finish_softmax as finish_softmax
 from ._rows import logits_gradient as logits_gradient
 from ._rows import truncate_candidates as truncate_candidates
 from ._types import (
     FIXED_POINT_ONE,
     Coefficients,
+    DivergenceCoefficients,
+    DivergenceGradient,
+    DivergenceStats,
     LogitsGradient,
     RowStats,
     Scan,
@@ -48,8 +51,8 @@ def _chunks(tile: Tile) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor], Tensor]
         yield rows, index, logits
 
 
-def _shifted(tile: Tile, logits: Tensor, max_logits: Tensor) -> Tensor:
-    """z - max z, kept finite so that exp(shifted) * shifted is 0 at a logit of -inf."""
+def _shifted(tile: Tile, logits: Tensor, max_logits: Tensor, lowest: float = -200) -> Tensor:
+    """z - max z, by default kept finite so that exp(shifted) * shifted is 0 at a logit of -inf."""
     scale, softcap = tile.transform.scale, tile.transform.softcap
     if softcap is None:
         # While a row is all -inf, subtracting its max would give NaN.
@@ -57,7 +60,7 @@ def _shifted(tile: Tile, logits: Tensor, max_logits: Tensor) -> Tensor:
     else:
         shifted = torch.tanh(logits / softcap) - torch.tanh(max_logits / softcap)[:, None]
         scale *= softcap
-    return shifted.mul_(scale).clamp_(min=-200)
+    return shifted.mul_(scale).clamp_(min=lowest)
 
 
 def accumulate_scan(tile: Tile, targets: Tensor, entropy: bool, scan: Scan) -> None:
@@ -134,6 +137,59 @@ def write_gradient(tile: Tile, gradient: LogitsGradient, out: Tensor) -> None:
         out[index] = values[:, :width].to(out.dtype)
     if tile.mask is not None:
         out.masked_fill_(~tile.mask.view(*out.shape[:2], 1), 0)
+
+
+def _log_ratio(a: Tensor, b: Tensor) -> Tensor:
+    return (a - b).masked_fill_(a == b, 0)  # both may be -inf
+
+
+def _exp_gap(exp_a: Tensor, exp_b: Tensor, log_ratio: Tensor) -> Tensor:
+    """exp_b - exp_a, without cancelling."""
+    return torch.where(log_ratio.abs() < 1, log_ratio.neg().expm1_().mul_(exp_a), exp_b - exp_a)
+
+
+def accumulate_divergence(p: Tile, q: Tile, stats: Tensor) -> None:
+    for (rows, _, x), (_, _, y) in zip(_chunks(p), _chunks(q)):
+        # 1. Move the sums so far to the new maxima.
+        old = DivergenceStats(*stats[rows].unbind(1))
+        p_max, q_max = torch.maximum(old.p_max, x.amax(1)), torch.maximum(old.q_max, y.amax(1))
+        old = _divergence.move_to(old, p_max, q_max, p.transform, q.transform)
+
+        # 2. Add this tile's terms.
+        a = _shifted(p, x, p_max.float(), -math.inf)
+        b = _shifted(q, y, q_max.float(), -math.inf)
+        log_ratio, exp_a, exp_b = _log_ratio(a, b), a.exp_(), b.exp_()
+        ratio = (exp_a * log_ratio).masked_fill_(exp_a == 0, 0)
+        at_peak = x == p_max.float()[:, None]
+        new = old._replace(
+            peak=old.peak + exp_a.where(at_peak, 0).sum(1),
+            tail=old.tail + exp_a.masked_fill(at_peak, 0).sum(1),
+            peak_ratio=old.peak_ratio + ratio.where(at_peak, 0).sum(1),
+            tail_ratio=old.tail_ratio + ratio.masked_fill(at_peak, 0).sum(1),
+            q_sum=old.q_sum + exp_b.sum(1),
+            gap=old.gap + _exp_gap(exp_a, exp_b, log_ratio).sum(1),
+        )
+        stats[rows] = torch.stack(new, 1)
+
+
+def write_divergence_gradient(
+    student: Tile, teacher: Tile, gradient: DivergenceGradient, out: Tensor, add: bool
+) -> None:
+    softcap = student.transform.softcap
+    for (rows, _, x), (_, _, y) in zip(_chunks(student), _chunks(teacher)):
+        row = DivergenceCoefficients(*gradient.coefficients[rows, :, None].unbind(1))
+        a = _shifted(student, x, row.student_max[:, 0], -math.inf)
+        b = _shifted(teacher, y, row.teacher_max[:, 0], -math.inf)
+        centred, exp_a = _log_ratio(a, b).sub_(row.centre), a.exp_()
+        if gradient.reverse:
+            values = torch.where(exp_a > row.peak_floor, row.peak_centred, centred).mul_(exp_a)
+            values.masked_fill_(exp_a == 0, 0)
+        else:
+            values = _exp_gap(exp_a, b.add_(row.centre).exp_(), centred).neg_()
+        if softcap is not None:
+            values *= 1 - torch.tanh(x / softcap).square()
+        values.mul_(row.weight).masked_fill_(row.weight == 0, 0)
+        out[rows] = (values.add_(out[rows]) if add else values).to(out.dtype)
 
 
 def draw_columns(

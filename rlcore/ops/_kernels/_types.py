@@ -135,6 +135,48 @@ class LogitsGradient(NamedTuple):
         )
 
 
+class DivergenceStats(NamedTuple):
+    """The running sums for KL(p || q), which _divergence.py explains.
+
+    Kernels take them packed in this order, as float64 [rows, 8].
+    """
+
+    p_max: Tensor  # raw, as is the next
+    q_max: Tensor
+    peak: Tensor  # the sum of exp(a) over the columns at p's max: their number
+    tail: Tensor  # the same over all other columns
+    peak_ratio: Tensor  # these two sum exp(a) d likewise
+    tail_ratio: Tensor
+    q_sum: Tensor  # of exp(b)
+    gap: Tensor  # the sum of exp(b) - exp(a)
+
+
+class DivergenceCoefficients(NamedTuple):
+    """The gradient of a row's divergence. With a and b the student's and teacher's shifted logits:
+
+        reverse   weight * exp(a) * (a - b - centre) * d(soft cap)/dx
+        forward   weight * (exp(a) - exp(b + centre)) * d(soft cap)/dx
+
+    Kernels take them packed in this order, as float32 [rows, 6].
+    """
+
+    student_max: Tensor  # raw, as is the next
+    teacher_max: Tensor
+    weight: Tensor  # where it is 0, so is the gradient, whatever the logits hold
+    centre: Tensor
+    # In reverse, `peak_centred` stands for a - b - centre where exp(a) is above `peak_floor`.
+    peak_floor: Tensor
+    peak_centred: Tensor
+
+
+class DivergenceGradient(NamedTuple):
+    coefficients: Tensor  # packed `DivergenceCoefficients`
+    reverse: bool
+
+    def at(self, rows: Tensor | slice) -> DivergenceGradient:
+        return self._replace(coefficients=self.coefficients[rows])
+
+
 class SparseMatrix(NamedTuple):
     """Its entries, as three vectors, sorted by row."""
 

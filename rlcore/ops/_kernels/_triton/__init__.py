@@ -2,6 +2,8 @@
 
 import triton
 
+from ._divergence import accumulate_divergence as accumulate_divergence
+from ._divergence import write_divergence_gradient as write_divergence_gradient
 from ._rows import finish_softmax as finish_softmax
 from ._rows import logits_gradient as logits_gradient
 from ._rows import truncate_candidates as truncate_candidates

@@ -4,6 +4,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "divergence.h"
 #include "few_rows.h"
 #include "rows.h"
 #include "sparse.h"
@@ -15,6 +16,9 @@ struct Tile {
   int64_t first_id, format, threads;
   const bool* mask;
   double scale, softcap;
+
+  // Only for one outer row, and contiguous rows.
+  Matrix matrix() const { return {data, inner, columns, inner_stride, format}; }
 };
 
 namespace {
@@ -70,12 +74,12 @@ void for_each_row(const Tile& tile, Body body) {
   });
 }
 
-// Calls body(first, end, buffers) for batches of `count` items, with two rows of floats to work in.
+// Calls body(first, end, buffers) for batches of `count` items, with three rows of floats to work in.
 template <class Body>
 void for_each_batch(int64_t count, int64_t batch, int64_t width, int64_t threads, Body body) {
   std::atomic<int64_t> next{0};
   run_on_threads(count > batch ? threads : 1, [&] {
-    std::vector<float> buffers(2 * width);
+    std::vector<float> buffers(3 * width);
     for (int64_t first; (first = next.fetch_add(batch)) < count;)
       body(first, std::min(count, first + batch), buffers.data());
   });
@@ -146,6 +150,36 @@ void write_gradient(const Tile* tile, const Tile* out, const Coefficients* coeff
         if (column >= 0 && column < tile->columns) gradient[column] = Format::encode(target_grads[i]);
       }
     });
+  });
+}
+
+void accumulate_divergence(const Tile* p, const Tile* q, DivergenceStats* stats) {
+  const int64_t width = p->columns;
+  for_each_batch(p->inner, 16, width, p->threads, [&](int64_t first, int64_t end, float* buffers) {
+    for (int64_t row = first; row < end; row++)
+      row_divergence(p->matrix().floats(row, buffers), q->matrix().floats(row, buffers + width), width,
+                     {p->scale, p->softcap}, {q->scale, q->softcap}, stats[row]);
+  });
+}
+
+void write_divergence_gradient(const Tile* student, const Tile* teacher, const DivergenceCoefficients* coefficients,
+                               int64_t reverse, const Matrix* out, int64_t add) {
+  const int64_t width = student->columns;
+  const auto row_gradient = reverse ? row_divergence_gradient<true> : row_divergence_gradient<false>;
+  for_each_batch(student->inner, 16, width, student->threads, [&](int64_t first, int64_t end, float* buffers) {
+    for (int64_t row = first; row < end; row++) {
+      const DivergenceCoefficients own = coefficients[row];
+      auto shifted = [&](const Tile* tile, float* buffer, float max_logit) {
+        return ShiftedRow(tile->matrix().floats(row, buffer), width, {tile->scale, tile->softcap}, max_logit);
+      };
+      float* gradient = out->floats(row, buffers + 2 * width);
+      if (own.weight != 0)
+        row_gradient(shifted(student, buffers, own.student_max), shifted(teacher, buffers + width, own.teacher_max),
+                     own, add, gradient);
+      else if (!add)
+        std::fill_n(gradient, width, 0);
+      out->write_back(row, gradient);
+    }
   });
 }
 
