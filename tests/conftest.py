@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -5,6 +6,10 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # Ranks outnumber the cores, and by default each message wakes a thread of gloo's that takes the sender's core.
+    # Under this policy of Linux, which child processes inherit, a woken thread waits its turn.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Torch's log of recent collectives grows to a fixed size of 2 to 3 MB, which the memory drill would take for a leak.

@@ -4,10 +4,14 @@ import gc
 import os
 
 import pytest  # noqa: F401
-import transformers.models.auto.configuration_auto
-import transformers.models.llama.configuration_llama  # noqa: F401
+import transformers
 
+from rlcore import *  # noqa: F403  # it loads each package on first use, which would be once per rank
 from rlcore._megatron import import_megatron
+from tests.tiny import MODELS
+
+for name, fields in MODELS.items():
+    transformers.CONFIG_MAPPING[fields.get("model_type", name)]
 
 if "RLCORE_TEST_TE" in os.environ:
     from tests.te import stand_in
