@@ -4,8 +4,11 @@ import os
 import pytest
 import torch
 
+from tests.interpreter import speed_up_interpreter
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    speed_up_interpreter()
     # Ranks outnumber the cores, and by default each message wakes a thread of gloo's that takes the sender's core.
     # Under this policy of Linux, which child processes inherit, a woken thread waits its turn.
     with contextlib.suppress(AttributeError, OSError):

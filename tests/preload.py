@@ -8,10 +8,12 @@ import transformers
 
 from rlcore import *  # noqa: F403  # it loads each package on first use, which would be once per rank
 from rlcore._megatron import import_megatron
+from tests.interpreter import speed_up_interpreter
 from tests.tiny import MODELS
 
+speed_up_interpreter()
 for name, fields in MODELS.items():
-    transformers.CONFIG_MAPPING[fields.get("model_type", name)]
+    transformers.CONFIG_MAPPING[fields.get("model_type", name)]  # imports the family's configuration
 
 if "RLCORE_TEST_TE" in os.environ:
     from tests.te import stand_in
