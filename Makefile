@@ -8,6 +8,9 @@ HIDE_GPU = $(if $(filter 1,$(shell nvidia-smi -L 2>/dev/null | wc -l)),CUDA_VISI
 TORCHRUN = $(HIDE_GPU) $(BIN)/python -m torch.distributed.run --nproc-per-node 2 \
 	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
+# The folders below are installed without bytecode. Each new process would otherwise compile them and rlcore anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo demo-score test test-slow test-mpi test-te test-bridge test-verl test-verl-bridge test-gpu \
 	test-vllm gpu-report lint bench
 
@@ -15,8 +18,10 @@ install: $(VENV)/.installed
 
 # SETUP_VENV lets another tool make the environment.
 SETUP_VENV ?= $(PYTHON) -m venv $(VENV)
-$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard rlcore/ops/_kernels/csrc/*)
-	test -x $(BIN)/python || $(SETUP_VENV)
+$(BIN)/python:
+	$(SETUP_VENV)
+
+$(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard rlcore/ops/_kernels/csrc/*) | $(BIN)/python
 	$(PIP) --editable '.[dev]'
 	touch $@
 
@@ -38,7 +43,7 @@ test: install
 VERL = $(VENV)/verl
 $(VERL)/.installed: constraints.txt | $(VENV)/.installed
 	rm -rf $(VERL)
-	$(PIP) --target $(VERL) --no-deps verl
+	$(PIP) --target $(VERL) --no-deps --no-compile verl
 	touch $@
 
 test-slow: install $(VERL)/.installed
@@ -48,8 +53,8 @@ test-slow: install $(VERL)/.installed
 TE = $(VENV)/transformer-engine
 $(TE)/.installed: constraints.txt | $(VENV)/.installed
 	rm -rf $(TE)
-	$(PIP) --target $(TE) transformer-engine einops pydantic
-	$(PIP) --target $(TE) --no-deps onnxscript onnx onnx_ir ml_dtypes protobuf
+	$(PIP) --target $(TE) --no-compile transformer-engine einops pydantic
+	$(PIP) --target $(TE) --no-deps --no-compile onnxscript onnx onnx_ir ml_dtypes protobuf
 	touch $@
 
 test-te test-bridge test-verl-bridge test-gpu: export CUDA_DEVICE_MAX_CONNECTIONS = 1
@@ -76,7 +81,7 @@ test-bridge: install $(TE)/.installed $(BRIDGE)/.installed
 VERL_ENGINE = $(VENV)/verl-engine
 $(VERL_ENGINE)/.installed: tests/verl/requirements.txt | $(VENV)/.installed
 	rm -rf $(VERL_ENGINE)
-	$(BIN)/python -m pip install --quiet --target $(VERL_ENGINE) --no-deps --requirement $<
+	$(BIN)/python -m pip install --quiet --target $(VERL_ENGINE) --no-deps --no-compile --requirement $<
 	touch $@
 
 WITH_VERL = CUDA_VISIBLE_DEVICES= VERL_ENGINE_VENDOR=rlcore RLCORE_TEST_VERL_ENGINE=1
