@@ -85,6 +85,8 @@ $(VERL_ENGINE)/.installed: tests/verl/requirements.txt | $(VENV)/.installed
 	touch $@
 
 WITH_VERL = CUDA_VISIBLE_DEVICES= VERL_ENGINE_VENDOR=rlcore RLCORE_TEST_VERL_ENGINE=1
+# verl's entropy compiles one product, for which Inductor would first build its probes and headers.
+test-verl: export TORCH_COMPILE_DISABLE = 1
 test-verl: install $(VERL_ENGINE)/.installed
 	$(WITH_VERL) PYTHONPATH=$(abspath $(VERL_ENGINE)) $(PYTEST) -p no:huggingface_hub -o testpaths=tests/verl \
 		-n 2 --dist loadfile $(ARGS)
