@@ -13,19 +13,20 @@ __version__ = "0.3.0"
 _EXPORTS = {
     # The core
     "ops": (
-        "Sampling TokenScores TopK VocabShard default_backend linear_logprobs linear_topk "
-        "token_logprobs token_topk"
+        "Sampling TokenScores TopK VocabShard default_backend linear_kl linear_logprobs "
+        "linear_topk token_logprobs token_topk"
     ),
     "parallel": """broadcast_loss_metrics_from_last_stage broadcast_object_across_pp
         broadcast_rollouts broadcast_tensor broadcast_tensors_from_last_stage scatter_rollouts""",
     "losses": """ClippedPolicyLoss ClippedValueLoss DPOLoss DPPOLoss DistillationLoss Max Min
         NLLLoss ReinforceLoss SAPOLoss SamplerCorrection Scores Totals BradleyTerryLoss gae
-        group_advantages whiten""",
+        FullDistillationLoss group_advantages whiten""",
     "batching": "Microbatch balance_rows distinct_tokens pad_kept_ids",
     "train": """LogprobsPostProcessor LossPostProcessor ModelOutput PostProcessor
         TopkLogitsPostProcessor ValueLossPostProcessor ValuesPostProcessor count_totals
         megatron_forward_backward model_forward SequenceLossPostProcessor SequenceScorePostProcessor
-        StepReport RefusedCallError make_optimizer optimizer_step""",
+        StepReport RefusedCallError make_optimizer optimizer_step HiddenStatesPostProcessor
+        head_weight""",
     # Around it
     "models": """ValueHead export_weights init_distributed layer_spec load_pretrained load_weights
         add_lora load_adapter save_adapter without_lora

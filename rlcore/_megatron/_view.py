@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._checks import check_int
 from .._distributed import collectively, group_size, megatron_group
@@ -128,6 +128,13 @@ class ModelView:
         """On the last stage."""
         layer = getattr(self.cores[-1], "output_layer", None)
         return 1 in (getattr(layer, "out_features", None), getattr(layer, "output_size", None))
+
+    @property
+    def output_weight(self) -> Tensor:
+        """On the last stage: [V/tp, H], padding included. A tied head may hold none of its own."""
+        core = self.cores[-1]
+        own = core.output_layer.weight
+        return core.shared_embedding_or_output_weight() if own is None else own
 
     def modules(self) -> Iterator[Any]:
         for chunk in self.chunks:

@@ -114,6 +114,11 @@ def find_non_finite(rows: Rows, name: str) -> str | None:
     if value.element_size() == 1:  # few operations take FP8
         value = value.float()
     is_log = any(word in str(name).lower() for word in ("logp", "log_p", "logit"))
+    if rows.is_per_token(name) and value.ndim == 3 and value.numel():
+        # The field may be large, and a token's extremes show any NaN or infinity.
+        highest = value.amax(2)
+        lowest = highest if is_log else value.amin(2)
+        value = highest.where(lowest.isfinite(), lowest)
     bad = value.isnan() | value.isposinf() if is_log else ~value.isfinite()
     scored = rows.mask.to(value.device)
     if not rows.is_per_token(name):

@@ -247,7 +247,7 @@ class MicrobatchLayout:
         index = np.stack([row, (self._column + shift) * inside, ~inside])
         rows, columns, outside = torch.as_tensor(index, device=value.device)
         outside = outside.bool().view(*outside.shape, *[1] * (value.ndim - 2))
-        return value[rows, columns].masked_fill(outside, fill).to(self.device)
+        return value[rows, columns].masked_fill_(outside, fill).to(self.device)
 
     def _packed_seq_params(self) -> Any:
         """Megatron's description of a pack. It has none for a tree."""

@@ -4,10 +4,10 @@ A loss is `loss_fn(scores, batch, totals) -> (loss, metrics)` on whole sequences
 """
 
 from ._advantages import gae, group_advantages, whiten
-from ._contract import LossFn, Max, Metrics, Min, MissingScoresError, Scores, Totals
+from ._contract import KL_DIRECTIONS, LossFn, Max, Metrics, Min, MissingScoresError, Scores, Totals
 from ._correction import SamplerCorrection
 from ._policy import ClippedPolicyLoss, DPPOLoss, ReinforceLoss, SAPOLoss
-from ._supervised import BradleyTerryLoss, DistillationLoss, DPOLoss, NLLLoss
+from ._supervised import BradleyTerryLoss, DistillationLoss, DPOLoss, FullDistillationLoss, NLLLoss
 from ._value import ClippedValueLoss
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "DPOLoss",
     "DPPOLoss",
     "DistillationLoss",
+    "FullDistillationLoss",
     "Max",
     "Min",
     "NLLLoss",

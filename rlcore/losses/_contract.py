@@ -12,6 +12,7 @@ from torch import Tensor
 from .._checks import check_positive
 
 LOG_RATIO_LIMIT = 20.0  # keeps exp finite
+KL_DIRECTIONS = ("forward", "reverse")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,13 @@ class Scores:
     support: str | None = None
     # [b], from a sequence classifier. `mask` then marks the last token of each scored row.
     sequence_scores: Tensor = None  # type: ignore[assignment]
+    # The log of the probability outside the candidates, or -inf if nothing is outside. Computed if
+    # the loss declares `rest_logprobs = True`, but not under top-k, top-p or `support`.
+    rest_logprobs: Tensor = None  # type: ignore[assignment]
+    # Over the whole vocabulary, if the post-processor has a `teacher_weight`. "reverse" is
+    # KL(model || teacher), and "forward" the other way.
+    teacher_kl: Tensor = None  # type: ignore[assignment]
+    kl_direction: str | None = None
 
 
 class MissingScoresError(ValueError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -11,7 +12,10 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from .._checks import check_choice, check_int, check_positive
-from ._contract import Metrics, MissingScoresError, Scores, Totals, masked, reachable
+from ._contract import KL_DIRECTIONS, Metrics, MissingScoresError, Scores, Totals, masked, reachable
+
+_LOG_OF_NOTHING = -1e4  # its exp is 0, and unlike -inf it brings no NaN into a gradient
+_SMALLEST_REST = 1e-6  # of one less a sum of probabilities; anything below is rounding error
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,10 @@ class DistillationLoss:
     def candidate_vocab_size(self) -> int | None:
         return self.teacher_vocab_size
 
+    @property
+    def rest_logprobs(self) -> bool:
+        return not self.renormalize
+
     def __call__(
         self, scores: Scores, batch: Mapping[str, Any], totals: Totals
     ) -> tuple[Tensor, Metrics]:
@@ -180,7 +188,14 @@ class DistillationLoss:
         # A candidate that either side has truncated away, or that the model lacks, joins the rest
         # of the vocabulary.
         shared = mask & ~(teacher.isneginf() | student.isneginf())
+        rest = None
+        if not self.renormalize and scores.rest_logprobs is not None:
+            joining = mask & _not_shared_once(batch["topk_indices"], shared)
+            outside = masked(scores.rest_logprobs[..., None], mask)
+            rest = torch.cat([outside, student.where(joining, -math.inf)], -1)
         teacher, student = (self._distribution(side, shared) for side in (teacher, student))
+        if rest is not None:
+            student = torch.cat([student[..., :-1], _summed_rest(rest, teacher[..., -1:])], -1)
         forward = {"forward": 1.0, "reverse": 0.0, "mixed": self.forward_weight}[self.direction]
         # KL(teacher || student) weighs the log ratio by the teacher; the reverse weighs its
         # negative by the student.
@@ -188,9 +203,67 @@ class DistillationLoss:
         return (weights * (teacher - student)).sum() / totals.tokens, metrics
 
     def _distribution(self, logprobs: Tensor, shared: Tensor) -> Tensor:
-        logprobs = torch.where(shared, logprobs, -1e4)
+        logprobs = torch.where(shared, logprobs, _LOG_OF_NOTHING)
         if self.renormalize:
             return logprobs.log_softmax(-1)
-        # A smaller rest is rounding error.
-        rest = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=1e-6)
+        rest = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=_SMALLEST_REST)
         return torch.cat([logprobs, rest.log()], -1)
+
+
+def _not_shared_once(ids: Tensor, shared: Tensor) -> Tensor:
+    """Marks one candidate for each id that is not among the shared ones.
+
+    A teacher with fewer than k tokens fills up with -inf, and with ids that may repeat.
+    """
+    keys, order = (2 * ids.long() + ~shared).sort(-1)  # of equal ids, a shared one comes first
+    is_first = (keys // 2).diff(dim=-1, prepend=keys[..., :1] // 2 - 1) != 0
+    return torch.zeros_like(shared).scatter(-1, order, is_first) & ~shared
+
+
+def _summed_rest(parts: Tensor, teachers: Tensor) -> Tensor:
+    """The log of the model's rest, from the logs of its parts.
+
+    One less the candidates' sum would cancel, and lose its gradient, when the model is confident.
+    """
+    rest = parts.clamp(min=_LOG_OF_NOTHING).logsumexp(-1, keepdim=True)
+    # The teacher's rest is still such a difference. Where it is at its floor, or can only be
+    # rounding error, the model's gets the same floor, so that equal models have no loss.
+    floor = teachers.new_full((), _SMALLEST_REST).log()
+    is_unknown = (teachers <= floor + 1e-3) | parts.isneginf().all(-1, keepdim=True)
+    return torch.where(is_unknown, rest.maximum(floor), rest)
+
+
+@dataclass(frozen=True)
+class FullDistillationLoss:
+    """The mean KL divergence between the model and a teacher, over the whole vocabulary.
+
+    "reverse" is KL(model || teacher), and "forward" the other way. It reads `scores.teacher_kl`, so
+    give `LossPostProcessor` a `teacher_weight`, and the batch "teacher_hidden_states".
+    """
+
+    direction: str = "reverse"
+
+    teacher_kl: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_choice("direction", self.direction, KL_DIRECTIONS)
+
+    @property
+    def kl_direction(self) -> str:
+        return self.direction
+
+    def __call__(
+        self, scores: Scores, batch: Mapping[str, Any], totals: Totals
+    ) -> tuple[Tensor, Metrics]:
+        if scores.teacher_kl is None:
+            raise MissingScoresError(
+                "FullDistillationLoss needs scores.teacher_kl; "
+                "pass teacher_weight=rlcore.head_weight(teacher) to LossPostProcessor"
+            )
+        if scores.kl_direction not in (None, self.direction):
+            raise MissingScoresError(
+                f"FullDistillationLoss needs the {self.direction} KL, but got the "
+                f"{scores.kl_direction} one; pass kl_direction={self.direction!r} to "
+                "LossPostProcessor"
+            )
+        return masked(scores.teacher_kl, scores.mask.bool()).sum() / totals.tokens, {}

@@ -11,6 +11,7 @@ from ._forward import model_forward
 from ._optimizer import make_optimizer, optimizer_step
 from ._output import ModelOutput, check_softcap
 from ._processors import (
+    HiddenStatesPostProcessor,
     LogprobsPostProcessor,
     LossPostProcessor,
     PostProcessor,
@@ -23,6 +24,7 @@ from ._processors import (
 from ._report import StepReport
 from ._schedule import megatron_forward_backward
 from ._sharing import why_experts_count_tokens
+from ._teacher import head_weight
 from ._totals import count_totals
 
 # Release 0.2.0 had checkpoints here.
@@ -36,6 +38,7 @@ keep_module("train._checkpoint._load", {"Checkpoint": "checkpoint"})
 
 __all__ = [
     "Checkpoint",
+    "HiddenStatesPostProcessor",
     "LogprobsPostProcessor",
     "LossPostProcessor",
     "ModelOutput",
@@ -48,6 +51,7 @@ __all__ = [
     "ValueLossPostProcessor",
     "ValuesPostProcessor",
     "count_totals",
+    "head_weight",
     "load_checkpoint",
     "make_optimizer",
     "megatron_forward_backward",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from ..batching import (
 )
 from ..losses import Totals
 from ._sharing import choose_work, common_savings
+from ._teacher import distinct_shards, shard_sample, teacher_settings
 from ._totals import count_rows, sum_counts
 from ._validation import Arguments, Call, check_call
 
@@ -82,6 +84,9 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
             ranks.compare(_replica_settings(call))
             ranks.compare(step_settings)
             ranks.compare({"batch": _fingerprint(call)}, rule=same_batch)
+            teacher = call.traits.teacher if view.is_last_stage else None
+            ranks.compare(shard_sample(view, teacher), rule=distinct_shards)
+            fields_by_rank = ranks.gather(call.traits.target_fields)  # one stage has the teacher
             savings_by_rank = ranks.gather(call.savings)
             settings_by_rank = ranks.gather(step_settings)  # each stage has some of its own
         # So that every rank of a replica words a disagreement between replicas alike.
@@ -89,7 +94,8 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
 
         # 3. Each of them makes the same plan.
         savings = common_savings(savings_by_rank)
-        work = choose_work(call.rows, savings, call.traits, arguments.model_fields)
+        target_fields = list(dict.fromkeys(itertools.chain(*fields_by_rank)))
+        work = choose_work(call.rows, savings, arguments.model_fields, target_fields)
         alignment = _alignment(view)
         planner = StepPlanner(
             work,
@@ -183,6 +189,8 @@ def _replica_settings(call: Call) -> Settings:
         settings["the loss"] = traits.loss_name
         settings["untruncated"] = traits.untruncated
         settings["logits_dtype"] = traits.logits_dtype or view.config.params_dtype
+        settings["rest_logprobs"] = traits.rest_logprobs
+        settings |= teacher_settings(traits.teacher)
     return settings
 
 

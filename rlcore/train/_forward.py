@@ -13,6 +13,7 @@ from .._megatron.step import run_chunk
 from ..batching import Microbatch
 from ._output import ModelOutput, check_softcap, warn_if_unlike_sampler
 from ._processors import PostProcessor
+from ._teacher import check_teacher_head
 from ._traits import read_processor
 
 
@@ -44,6 +45,8 @@ def model_forward(
     if traits is not None and traits.needs_value_head is False:
         check_softcap(view, traits.softcap)
         warn_if_unlike_sampler(view, traits.softcap)
+    if traits is not None and traits.teacher is not None and view.is_last_stage:
+        check_teacher_head(view, traits.teacher)
     fused_head = traits is not None and traits.fused_head
     output = run_microbatch(view, view.chunks[0], microbatch, fused_head, model_kwargs)
     if isinstance(output, Tensor):

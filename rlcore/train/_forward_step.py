@@ -24,6 +24,7 @@ from ._outcome import Outcome
 from ._output import ModelOutput
 from ._report import MicrobatchSize
 from ._router_replay import Routing
+from ._validation import fields_for_loss, lacking_hidden_states
 
 
 class ForwardStep:
@@ -70,7 +71,8 @@ class ForwardStep:
 
     def _forward(self, layout: MicrobatchLayout, chunk: Any) -> Tensor:
         step, call, auxiliary, routing = self._step, self._call, self.auxiliary, self.routing
-        microbatch = layout.microbatch(call.traits.target_fields)
+        is_last = unwrap(chunk).post_process  # no other chunk reads the target fields
+        microbatch = layout.microbatch(call.traits.target_fields if is_last else ())
         model_kwargs = {name: layout.model_field(name) for name in call.arguments.model_fields}
         if auxiliary is not None:
             total = step.totals.sequences if call.traits.per_sequence else step.totals.tokens
@@ -139,12 +141,16 @@ class ForwardStep:
     ) -> Tensor:
         """Stores the scores or takes the loss. Returns what Megatron is to differentiate."""
         call = self._call
-        own_outputs = call.arguments.post_processor.token_outputs(output, microbatch)
         outputs = None
-        with self._keeping_refusals():
-            _check_outputs(own_outputs, microbatch)
-            gathered = layout.gather(own_outputs)
-            outputs = gathered if joiner is None else joiner.join_all(gathered)
+        # That a model works on its logits may show only when it first runs.
+        if call.traits.needs_hidden_states and output.hidden_states is None:
+            self.outcome.refuse(lacking_hidden_states(call.traits))
+        else:
+            own_outputs = call.arguments.post_processor.token_outputs(output, microbatch)
+            with self._keeping_refusals():
+                _check_outputs(own_outputs, microbatch)
+                gathered = layout.gather(own_outputs)
+                outputs = gathered if joiner is None else joiner.join_all(gathered)
         if outputs is None:  # the earlier stages still wait for a gradient
             return output.logits[:0].sum().float()
 
@@ -174,7 +180,8 @@ class ForwardStep:
         columns = layout.columns(which, from_first_scored=not call.traits.reads_any_field)
         sequences, mask = layout.unpack(outputs, which, columns)
         members = layout.members[which]
-        batch = {name: rows.take(name, members, columns, mask.device) for name in rows.fields}
+        names = fields_for_loss(rows, call.traits)
+        batch = {name: rows.take(name, members, columns, mask.device) for name in names}
         try:
             result = call.traits.loss(sequences | {"mask": mask}, batch, self._step.totals)
         except MissingScoresError as error:

@@ -23,6 +23,10 @@ from ..ops import (
 NEEDS_FUSED_HEAD = (
     "logits_dtype needs the fused head, which is off or which this model does not allow"
 )
+NEEDS_HIDDEN_STATES = (
+    "needs the fused head, which is off or which this model does not allow: its logits must be a "
+    "plain product of its hidden states, with no hook, adapter, scale or value head"
+)
 
 
 class ModelOutput:
@@ -39,6 +43,11 @@ class ModelOutput:
     def logits(self) -> Tensor:
         """[b, s, V/tp] in the model's dtype, padding columns included."""
         return self._result if isinstance(self._result, Tensor) else self._result.logits()
+
+    @property
+    def hidden_states(self) -> Tensor | None:
+        """[b, s, H]: what the head reads, the same on all TP ranks. None without the fused head."""
+        return None if isinstance(self._result, Tensor) else self._result.hidden
 
     def logprobs(self, targets: Tensor, **options: Any) -> TokenScores:
         """Takes the keywords of `linear_logprobs`, less `shard`, `bias` and
@@ -58,6 +67,8 @@ class ModelOutput:
             options.pop("cache_bytes", None)
             if options.pop("logits_dtype", None) not in (None, head.dtype):
                 raise ValueError(NEEDS_FUSED_HEAD)
+            if options.get("teacher_weight") is not None:
+                raise ValueError(f"teacher_weight {NEEDS_HIDDEN_STATES}")
             return from_logits(head, argument, shard=self.shard, **options)
         keep_autograd_weight_gradient(head.weight)
         options |= {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from .._checks import check_choice, check_int, check_positive, check_type
 from ..batching import Microbatch
-from ..losses import BradleyTerryLoss, LossFn, Metrics, Scores, Totals
+from ..losses import KL_DIRECTIONS, BradleyTerryLoss, LossFn, Metrics, Scores, Totals
 from ..ops import Sampling, TokenScores
-from ._output import ModelOutput
+from ._output import NEEDS_HIDDEN_STATES, ModelOutput
+from ._teacher import TEACHER_FIELD, Teacher
 from ._traits import if_instance
 
 
@@ -87,16 +88,18 @@ class _TokenScorer(_LanguageHead):
         return self.untruncated
 
     def _scores(
-        self, output: ModelOutput, microbatch: Microbatch, ids: Tensor, entropy: bool
+        self, output: ModelOutput, microbatch: Microbatch, ids: Tensor, entropy: bool, **more: Any
     ) -> TokenScores:
-        options = self._options(microbatch)
+        options = self._options(microbatch) | more
         if self._support_field is not None:
-            if self.support not in microbatch.fields:
-                raise ValueError(
-                    f"the microbatch has no field {self.support!r}, only {list(microbatch.fields)}"
-                )
-            options["support"] = microbatch.fields[self._support_field]
+            options["support"] = _field(microbatch, self._support_field)
         return output.logprobs(ids, entropy=entropy, untruncated=self._wants_untruncated, **options)
+
+
+def _field(microbatch: Microbatch, name: str) -> Tensor:
+    if name not in microbatch.fields:
+        raise ValueError(f"the microbatch has no field {name!r}, only {list(microbatch.fields)}")
+    return microbatch.fields[name]
 
 
 class _Loss:
@@ -136,18 +139,35 @@ class LogprobsPostProcessor(_TokenScorer):
 
     `support` names a [B, S, K] field of kept sets, padded with -1, which take the place of top-k
     and top-p. Without it, a `sampling` that truncates also gives "untruncated_logprobs".
+
+    `candidates` names a [B, S, k] field of further ids, which are scored as "candidate_logprobs".
     """
 
     entropy: bool = False
+    candidates: str | None = None  # an old pickle lacks it, and reads this default
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_type("candidates", self.candidates, str, optional=True)
+
+    @property
+    def _head_field(self) -> str | None:
+        """Not `target_fields`, which a user's subclass may assign to."""
+        return if_instance(self.candidates, str)
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
-        scores = self._scores(output, microbatch, microbatch.targets, self.entropy)
-        outputs = {"logprobs": scores.logprobs}
+        ids = microbatch.targets[..., None]
+        if self._head_field is not None:
+            ids = torch.cat([ids, _field(microbatch, self._head_field).to(ids.dtype)], -1)
+        scores = self._scores(output, microbatch, ids, self.entropy)
+        outputs = {"logprobs": scores.logprobs[..., 0]}
+        if self._head_field is not None:
+            outputs["candidate_logprobs"] = scores.logprobs[..., 1:]
         truncates = self.sampling is not None and (
             self.sampling.top_k is not None or self.sampling.top_p < 1
         )
         if scores.untruncated_logprobs is not None and (self.untruncated or truncates):
-            outputs["untruncated_logprobs"] = scores.untruncated_logprobs
+            outputs["untruncated_logprobs"] = scores.untruncated_logprobs[..., 0]
         return outputs if scores.entropy is None else outputs | {"entropy": scores.entropy}
 
 
@@ -170,6 +190,22 @@ class TopkLogitsPostProcessor(_LanguageHead):
         }
 
 
+class HiddenStatesPostProcessor:
+    """Gives "hidden_states" [B, S, H] in the model's dtype, without computing any logits.
+
+    Entry t is what the head reads to predict token t.
+    """
+
+    fused_head: ClassVar[bool] = True
+    _needs_hidden_states: ClassVar[bool] = True
+
+    def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
+        states, mask = output.hidden_states, microbatch.mask
+        if states is None:
+            raise ValueError(f"{type(self).__name__} {NEEDS_HIDDEN_STATES}")
+        return {"hidden_states": states if mask is None else states.where(mask[..., None] != 0, 0)}
+
+
 @dataclass
 class LossPostProcessor(_Loss, _TokenScorer):
     """Trains on `loss_fn(scores, batch, totals)`.
@@ -179,17 +215,37 @@ class LossPostProcessor(_Loss, _TokenScorer):
     `support` names a [B, S, K] field of kept sets, padded with -1, which take the place of top-k
     and top-p. `scores.untruncated_logprobs` is then None unless `untruncated` is set.
 
-    `entropy`, `candidates` and `untruncated` are also read from attributes of `loss_fn`.
+    With `teacher_weight`, from `head_weight(teacher)`, and the field "teacher_hidden_states", it
+    fills `scores.teacher_kl`. That is over the whole vocabulary, with both models at the
+    temperature of `sampling`. `kl_direction` is "reverse" by default: KL(model || teacher).
+
+    `entropy`, `candidates`, `untruncated` and `kl_direction` are also read from attributes of
+    `loss_fn`.
     """
 
     loss_fn: LossFn
     _: KW_ONLY
     entropy: bool = False
     candidates: str | None = None
+    # An old pickle lacks these four, and reads the class's defaults.
+    teacher_weight: Tensor | None = field(default=None, repr=False, compare=False)
+    teacher_bias: Tensor | None = field(default=None, repr=False, compare=False)
+    teacher_softcap: float | None = None
+    kl_direction: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_loss()
+        check_type("teacher_weight", self.teacher_weight, Tensor, optional=True)
+        check_type("teacher_bias", self.teacher_bias, Tensor, optional=True)
+        check_positive("teacher_softcap", self.teacher_softcap, optional=True)
+        check_choice("kl_direction", self.kl_direction, (None, *KL_DIRECTIONS))
+        declared = getattr(self.loss_fn, "kl_direction", None)
+        if self.kl_direction and declared in KL_DIRECTIONS and declared != self.kl_direction:
+            raise ValueError(
+                f"kl_direction is {self.kl_direction!r}, but the loss's is {declared!r}; "
+                "leave it to the loss"
+            )
         self.entropy = self.entropy or bool(getattr(self.loss_fn, "entropy", False))
         self.candidates = self.candidates or getattr(self.loss_fn, "candidates", None)
         check_type("candidates", self.candidates, str, optional=True)
@@ -208,24 +264,54 @@ class LossPostProcessor(_Loss, _TokenScorer):
             if_instance(getattr(self.loss_fn, "untruncated", False), int)
         )
 
+    @property
+    def _wants_rest(self) -> bool:
+        return getattr(self.loss_fn, "rest_logprobs", False) is True
+
+    @property
+    def _wants_teacher(self) -> bool:
+        return getattr(self.loss_fn, "teacher_kl", False) is True
+
+    @property
+    def _teacher(self) -> Teacher | None:
+        """None also before the last stage, where `head_weight` gives None."""
+        if not isinstance(self.teacher_weight, Tensor):
+            return None
+        direction = self.kl_direction or getattr(self.loss_fn, "kl_direction", None) or "reverse"
+        check_choice("the loss's kl_direction", direction, KL_DIRECTIONS)
+        return Teacher(self.teacher_weight, self.teacher_bias, self.teacher_softcap, direction)
+
+    @property
+    def _head_field(self) -> str | None:
+        return TEACHER_FIELD if isinstance(self.teacher_weight, Tensor) else None
+
     def loss(
         self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals
     ) -> tuple[Tensor, Metrics]:
-        return self.loss_fn(Scores(**outputs, support=self._support_field), batch, totals)
+        direction = None if (teacher := self._teacher) is None else teacher.direction
+        scores = Scores(**outputs, support=self._support_field, kl_direction=direction)
+        return self.loss_fn(scores, batch, totals)
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:
-        ids = microbatch.targets[..., None]
+        ids, more = microbatch.targets[..., None], {}
+        if (teacher := self._teacher) is not None:
+            more = teacher.options(_field(microbatch, TEACHER_FIELD))
         if self.candidates is not None:
             candidates = microbatch.fields[self.candidates].to(ids.dtype)
             lacking = self._lacking(candidates, output.shard.vocab_size, microbatch.mask)
             ids = torch.cat([ids, candidates.masked_fill(lacking, 0)], -1)
-        scores = self._scores(output, microbatch, ids, self.entropy)
+            if self._wants_rest:  # the token itself is in the rest, unless it is a candidate too
+                more["rest_of"] = torch.nn.functional.pad(~lacking, (1, 0))
+        scores = self._scores(output, microbatch, ids, self.entropy, **more)
         outputs = {"logprobs": scores.logprobs[..., 0]}
         if scores.untruncated_logprobs is not None:
             outputs["untruncated_logprobs"] = scores.untruncated_logprobs[..., 0]
         if self.candidates is not None:
             outputs["candidate_logprobs"] = scores.logprobs[..., 1:].masked_fill(lacking, -math.inf)
-        return outputs if scores.entropy is None else outputs | {"entropy": scores.entropy}
+        for name in ("entropy", "rest_logprobs", "teacher_kl"):
+            if getattr(scores, name) is not None:
+                outputs[name] = getattr(scores, name)
+        return outputs
 
     def _lacking(self, candidates: Tensor, vocab_size: int | None, mask: Tensor | None) -> Tensor:
         """The scored candidates that are in the loss's larger vocabulary, and not in

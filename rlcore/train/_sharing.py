@@ -134,10 +134,10 @@ def common_savings(replica: Sequence[Savings]) -> Savings:
 
 
 def choose_work(
-    rows: Rows, savings: Savings, traits: ProcessorTraits, model_fields: Sequence[str]
+    rows: Rows, savings: Savings, model_fields: Sequence[str], target_fields: Sequence[str]
 ) -> Work:
     if savings.why_not_shared is None:
-        return Work.shared(rows, model_fields, traits.target_fields)
+        return Work.shared(rows, model_fields, target_fields)
     return Work.trimmed(rows) if savings.trimming else Work.whole(rows)
 
 

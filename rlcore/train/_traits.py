@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..ops import Sampling
+from ._teacher import Teacher
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class ProcessorTraits:
     sampling: Sampling | None
     softcap: float | None
     k: int | None
+    rest_logprobs: bool
+    teacher: Teacher | None  # earlier stages may lack it; its field is one of `target_fields`
+    wants_teacher: bool  # its loss cannot do without one
+    needs_hidden_states: bool  # so logits will not do
 
 
 def read_processor(processor: Any) -> ProcessorTraits:
@@ -45,7 +50,8 @@ def read_processor(processor: Any) -> ProcessorTraits:
         wanted = "an object with token_outputs, such as LossPostProcessor(...)"
         raise TypeError(f"post_processor must be {wanted}, not {processor!r}")
     support = getattr(processor, "_support_field", None)
-    target_fields = getattr(processor, "target_fields", ())
+    own_fields = filter(None, [support, getattr(processor, "_head_field", None)])
+    teacher = if_instance(getattr(processor, "_teacher", None), Teacher)
     return ProcessorTraits(
         required_fields=getattr(processor, "required_fields", ()),
         optional_fields=getattr(processor, "optional_fields", {}),
@@ -63,7 +69,7 @@ def read_processor(processor: Any) -> ProcessorTraits:
         reads_any_field=_has_users_loss(processor),
         fused_head=bool(getattr(processor, "fused_head", False)),
         cache_bytes=if_instance(getattr(processor, "cache_bytes", None), int) or 0,
-        target_fields=target_fields if support is None else (*target_fields, support),
+        target_fields=tuple(dict.fromkeys([*getattr(processor, "target_fields", ()), *own_fields])),
         support=support,
         needs_value_head=getattr(processor, "_needs_value_head", None),
         per_sequence=getattr(processor, "_per_sequence", False),
@@ -71,6 +77,10 @@ def read_processor(processor: Any) -> ProcessorTraits:
         sampling=if_instance(getattr(processor, "sampling", None), Sampling),
         softcap=getattr(processor, "_softcap", None),
         k=if_instance(getattr(processor, "k", None), int),
+        rest_logprobs=getattr(processor, "_wants_rest", False),
+        teacher=teacher,
+        wants_teacher=getattr(processor, "_wants_teacher", False),
+        needs_hidden_states=teacher is not None or hasattr(processor, "_needs_hidden_states"),
     )
 
 

@@ -33,9 +33,10 @@ from ..batching import (
     warn_of_foreign_masks,
 )
 from ..losses import Totals
-from ._output import NEEDS_FUSED_HEAD, check_softcap, warn_if_unlike_sampler
-from ._processors import TopkLogitsPostProcessor
+from ._output import NEEDS_FUSED_HEAD, NEEDS_HIDDEN_STATES, check_softcap, warn_if_unlike_sampler
+from ._processors import LossPostProcessor, TopkLogitsPostProcessor
 from ._sharing import Savings, allowed_savings
+from ._teacher import TEACHER_FIELD, check_teacher_head, check_teacher_states
 from ._traits import ProcessorTraits, read_processor
 
 DEFAULT_ROUTES = "routed_experts"
@@ -114,6 +115,8 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
     _check_replay(view, rows, arguments)
     if traits.support is not None:
         check_kept_sets(rows, traits.support, view.vocab_size)
+    if view.is_last_stage and isinstance(arguments.post_processor, LossPostProcessor):
+        _check_teacher(view, rows, traits)
     _check_declared_fields(rows, traits)
     _check_model_fields(view, rows, arguments.model_fields, traits)
     non_finite = _check_finite(rows, traits) if has_loss else None
@@ -145,6 +148,34 @@ def _check_head(view: ModelView, processor: Any, traits: ProcessorTraits) -> Non
     wider = traits.logits_dtype not in (None, view.config.params_dtype)
     if wider and not (traits.fused_head and can_defer_head(view.chunks[-1])):
         raise ValueError(NEEDS_FUSED_HEAD)
+    if traits.needs_hidden_states and not (traits.fused_head and can_defer_head(view.chunks[-1])):
+        raise lacking_hidden_states(traits)
+
+
+def lacking_hidden_states(traits: ProcessorTraits) -> ValueError:
+    name = traits.name if traits.teacher is None else "teacher_weight"
+    return ValueError(f"{name} {NEEDS_HIDDEN_STATES}")
+
+
+def _check_teacher(view: ModelView, rows: Rows, traits: ProcessorTraits) -> None:
+    """Only the last stage knows whether there is one."""
+    declared = {*traits.required_fields, *traits.optional_fields, *traits.target_fields}
+    remedy = "pass teacher_weight=rlcore.head_weight(teacher) to LossPostProcessor"
+    if traits.teacher is not None:
+        if not (traits.wants_teacher or traits.reads_any_field):
+            raise ValueError(
+                "this built-in loss does not read scores.teacher_kl, so teacher_weight would have "
+                "no effect; use FullDistillationLoss, or add the KL in a loss of your own"
+            )
+        check_teacher_head(view, traits.teacher)
+        check_teacher_states(rows, traits.teacher)
+    elif traits.wants_teacher:
+        raise ValueError(f"{traits.loss_name} needs scores.teacher_kl; {remedy}")
+    elif traits.reads_any_field and TEACHER_FIELD in rows.fields.keys() - declared:
+        warn_once(
+            f"the batch has {TEACHER_FIELD!r}, but scores.teacher_kl will be None; {remedy}, "
+            "or name the field in the loss's required_fields if the loss reads it"
+        )
 
 
 def _check_recording(view: ModelView, record_routes: bool, training: bool) -> None:
@@ -217,11 +248,19 @@ def _check_model_fields(
 ) -> None:
     check_fields(rows, names)
     dimensions = {name: getattr(rows.fields.get(name), "ndim", None) for name in names}
-    check_model_fields(view, dimensions, needs_logits=traits.needs_value_head is not None)
+    needs_logits = traits.needs_value_head is not None or traits.needs_hidden_states
+    check_model_fields(view, dimensions, needs_logits=needs_logits)
     declared = {*traits.required_fields, *traits.optional_fields, *traits.target_fields, *names}
     warn_of_foreign_masks(rows, declared)
     is_rotary = getattr(view.cores[0], "position_embedding_type", None) in ("rope", "yarn")
     check_positions(rows, model_reads_them="position_ids" in names and not is_rotary)
+
+
+def fields_for_loss(rows: Rows, traits: ProcessorTraits) -> list[str]:
+    """A teacher's hidden states are large, so they are copied only for a loss that names them."""
+    is_named = TEACHER_FIELD in {*traits.required_fields, *traits.optional_fields}
+    left_out = None if traits.teacher is None or is_named else TEACHER_FIELD
+    return [name for name in rows.fields if name != left_out]
 
 
 def _check_finite(rows: Rows, traits: ProcessorTraits) -> str | None:
@@ -230,7 +269,9 @@ def _check_finite(rows: Rows, traits: ProcessorTraits) -> str | None:
     Returns a place that the user's own might read.
     """
     may_be_read = [
-        name for name in rows.fields if traits.reads_any_field or name in traits.required_fields
+        name
+        for name in fields_for_loss(rows, traits)
+        if traits.reads_any_field or name in traits.required_fields
     ]
     for name in may_be_read:
         if found := find_non_finite(rows, name):
