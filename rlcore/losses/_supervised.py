@@ -172,7 +172,8 @@ class DistillationLoss:
 
     @property
     def rest_logprobs(self) -> bool:
-        return not self.renormalize
+        # A subclass's own `__call__` may drop candidates, whose mass the head's rest would lack.
+        return not self.renormalize and type(self).__call__ is DistillationLoss.__call__
 
     def __call__(
         self, scores: Scores, batch: Mapping[str, Any], totals: Totals

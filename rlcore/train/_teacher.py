@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._checks import is_dtensor
+from .._checks import is_dtensor, warn_once
 from .._distributed import RankPair, Settings, group_rank, group_size
 from .._entry import entry_point, lasting_tensors
 from .._hashing import row_checksums
@@ -19,13 +18,38 @@ from ..batching import Rows, check_fields, find_non_finite
 
 TEACHER_FIELD = "teacher_hidden_states"
 
-# The attribute in which `head_weight` notes the vocabulary, the TP size and the TP rank. Shapes
-# alone cannot tell a whole head from one half of a head that is twice as large.
-_CUT = "rlcore_cut"
+_ORIGIN = "rlcore_origin"  # the attribute of `head_weight`'s result that holds its `_Origin`
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
+class _Origin(NamedTuple):
+    """The head that a weight was taken from.
+
+    Shapes alone cannot tell a whole head from one half of a head that is twice as large.
+    """
+
+    vocab_size: int
+    tp_size: int
+    tp_rank: int
+    is_value_head: bool
+    has_bias: bool
+    softcap: float | None  # as its model's config declares it
+
+    @staticmethod
+    def of(view: ModelView) -> _Origin:
+        return _Origin(
+            vocab_size=int(view.vocab_size),
+            tp_size=group_size(view.tp),
+            tp_rank=group_rank(view.tp),
+            is_value_head=view.has_value_head,
+            has_bias=view.cores[-1].output_layer.bias is not None,
+            softcap=getattr(view.config, "final_logit_softcapping", None),
+        )
+
+
 class Teacher(NamedTuple):
+    """What `LossPostProcessor` knows of a teacher, on the last stage."""
+
     weight: Tensor
     bias: Tensor | None
     softcap: float | None
@@ -59,21 +83,15 @@ def head_weight(model: Any) -> Tensor | None:
     view.check_resident(training=False)
     if not view.is_last_stage:
         return None
-    if view.has_value_head:
-        raise ValueError("head_weight needs a language model, and this one has a value head")
-    if view.cores[-1].output_layer.bias is not None:
-        warnings.warn("the output layer also has a bias; pass it as teacher_bias", stacklevel=3)
+    # The step refuses a head that does not fit. An error here would leave earlier stages waiting.
     with whole_parameters(view.chunks), lasting_tensors():
         weight = view.output_weight.detach()[: _own_ids(view)].clone()
-    setattr(weight, _CUT, _cut(view))
+    setattr(weight, _ORIGIN, tuple(_Origin.of(view)))  # `torch.load` accepts only a plain tuple
     return weight
 
 
-def _cut(view: ModelView) -> tuple[int, int, int]:
-    return int(view.vocab_size), group_size(view.tp), group_rank(view.tp)
-
-
 def _own_ids(view: ModelView) -> int:
+    """How many of this rank's rows of the head are not padding."""
     width = len(view.output_weight)
     return max(0, min(width, view.vocab_size - group_rank(view.tp) * width))
 
@@ -84,27 +102,42 @@ def check_teacher_head(view: ModelView, teacher: Teacher) -> None:
         if value is not None:
             _check_usable(name, value, view.device)
     weight, bias = teacher.weight, teacher.bias
-    vocab_size, size, rank = _cut(view)
-    its_vocab_size, its_size, its_rank = getattr(weight, _CUT, (vocab_size, size, rank))
-    if its_vocab_size != vocab_size:
-        raise ValueError(
-            f"teacher_weight is of a vocabulary of {its_vocab_size}, but the model has "
-            f"{vocab_size}; if the two have one tokenizer, call rlcore.set_vocab_size on both "
-            "before head_weight"
-        )
-    if (its_size, its_rank) != (size, rank):
-        raise ValueError(
-            f"teacher_weight was cut for rank {its_rank} of tp={its_size}, but this is rank {rank} "
-            f"of tp={size}; load the teacher with the student's tensor parallelism"
-        )
+    student = _Origin.of(view)
+    if hasattr(weight, _ORIGIN):
+        _check_origin(_Origin(*getattr(weight, _ORIGIN)), student, teacher)
     if weight.ndim != 2 or len(weight) != _own_ids(view):
         raise ValueError(
             f"teacher_weight must be [{_own_ids(view)}, H], for this rank's part of the vocabulary "
-            f"of {vocab_size} at tp={size} without padding, not {list(weight.shape)}; the teacher "
-            "has another vocabulary, other padding or another tensor-parallel size"
+            f"of {student.vocab_size} at tp={student.tp_size} without padding, not "
+            f"{list(weight.shape)}; the teacher has another vocabulary, other padding or another "
+            "tensor-parallel size"
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"teacher_bias must be [{len(weight)}], not {list(bias.shape)}")
+
+
+def _check_origin(origin: _Origin, student: _Origin, teacher: Teacher) -> None:
+    if origin.is_value_head:
+        raise ValueError("teacher_weight is a value head; the teacher must be a language model")
+    if origin.vocab_size != student.vocab_size:
+        raise ValueError(
+            f"teacher_weight is of a vocabulary of {origin.vocab_size}, but the model has "
+            f"{student.vocab_size}; if the two have one tokenizer, call rlcore.set_vocab_size on "
+            "both before head_weight"
+        )
+    if (origin.tp_size, origin.tp_rank) != (student.tp_size, student.tp_rank):
+        raise ValueError(
+            f"teacher_weight was cut for rank {origin.tp_rank} of tp={origin.tp_size}, but this is "
+            f"rank {student.tp_rank} of tp={student.tp_size}; load the teacher with the student's "
+            "tensor parallelism"
+        )
+    if origin.has_bias and teacher.bias is None:
+        warn_once("the teacher's output layer has a bias; pass it as teacher_bias")
+    if origin.softcap and teacher.softcap is None:
+        warn_once(
+            f"the teacher's config has final_logit_softcapping={origin.softcap}; "
+            f"pass teacher_softcap={origin.softcap}"
+        )
 
 
 def _check_usable(name: str, value: Tensor, device: torch.device) -> None:
@@ -150,7 +183,7 @@ def teacher_settings(teacher: Teacher | None) -> Settings:
 
 
 def shard_sample(view: ModelView, teacher: Teacher | None) -> Settings:
-    """For `distinct_shards`, since a tensor that has been moved or cut by hand has no note.
+    """For `distinct_shards`, since a tensor that was moved or cut by hand has no `_Origin`.
 
     One row will do. A row of zeros tells nothing.
     """
@@ -161,6 +194,7 @@ def shard_sample(view: ModelView, teacher: Teacher | None) -> Settings:
 
 
 def distinct_shards(pair: RankPair) -> str | None:
+    """The rule for comparing samples: they are equal exactly where the TP ranks are."""
     (first_shard, first_row), (shard, row) = pair.first, pair.value
     ranks = f"ranks {pair.first_rank} and {pair.rank}"
     if shard != first_shard and row == first_row:

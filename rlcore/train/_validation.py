@@ -115,8 +115,8 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
     _check_replay(view, rows, arguments)
     if traits.support is not None:
         check_kept_sets(rows, traits.support, view.vocab_size)
-    if view.is_last_stage and isinstance(arguments.post_processor, LossPostProcessor):
-        _check_teacher(view, rows, traits)
+    if view.is_last_stage:
+        _check_teacher(view, rows, arguments.post_processor, traits)
     _check_declared_fields(rows, traits)
     _check_model_fields(view, rows, arguments.model_fields, traits)
     non_finite = _check_finite(rows, traits) if has_loss else None
@@ -157,9 +157,10 @@ def lacking_hidden_states(traits: ProcessorTraits) -> ValueError:
     return ValueError(f"{name} {NEEDS_HIDDEN_STATES}")
 
 
-def _check_teacher(view: ModelView, rows: Rows, traits: ProcessorTraits) -> None:
+def _check_teacher(view: ModelView, rows: Rows, processor: Any, traits: ProcessorTraits) -> None:
     """Only the last stage knows whether there is one."""
     declared = {*traits.required_fields, *traits.optional_fields, *traits.target_fields}
+    is_unused = TEACHER_FIELD in rows.fields.keys() - declared
     remedy = "pass teacher_weight=rlcore.head_weight(teacher) to LossPostProcessor"
     if traits.teacher is not None:
         if not (traits.wants_teacher or traits.reads_any_field):
@@ -171,7 +172,7 @@ def _check_teacher(view: ModelView, rows: Rows, traits: ProcessorTraits) -> None
         check_teacher_states(rows, traits.teacher)
     elif traits.wants_teacher:
         raise ValueError(f"{traits.loss_name} needs scores.teacher_kl; {remedy}")
-    elif traits.reads_any_field and TEACHER_FIELD in rows.fields.keys() - declared:
+    elif is_unused and traits.reads_any_field and isinstance(processor, LossPostProcessor):
         warn_once(
             f"the batch has {TEACHER_FIELD!r}, but scores.teacher_kl will be None; {remedy}, "
             "or name the field in the loss's required_fields if the loss reads it"
@@ -257,10 +258,13 @@ def _check_model_fields(
 
 
 def fields_for_loss(rows: Rows, traits: ProcessorTraits) -> list[str]:
-    """A teacher's hidden states are large, so they are copied only for a loss that names them."""
+    """A teacher's hidden states are large, so they are copied only for a loss that may read them.
+
+    Without a `teacher_weight`, the field is like any other to a loss of the user's.
+    """
     is_named = TEACHER_FIELD in {*traits.required_fields, *traits.optional_fields}
-    left_out = None if traits.teacher is None or is_named else TEACHER_FIELD
-    return [name for name in rows.fields if name != left_out]
+    may_be_read = is_named or (traits.reads_any_field and traits.teacher is None)
+    return [name for name in rows.fields if may_be_read or name != TEACHER_FIELD]
 
 
 def _check_finite(rows: Rows, traits: ProcessorTraits) -> str | None:
