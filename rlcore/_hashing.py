@@ -40,6 +40,25 @@ def row_checksums(value: Tensor) -> np.ndarray:
     return (torch.cat([_sum_words(part, places) for part in parts]) * _MIXER).cpu().numpy()
 
 
+def checksums_at(value: Tensor, where: np.ndarray) -> np.ndarray:
+    """int64 [B, S], of the entries of `value` [B, S, ...] that `where` marks, and 0 elsewhere.
+
+    It suits a large tensor: it copies a few entries at a time, and reads them in the widest words.
+    """
+    checksums, entry_bytes = np.zeros(where.shape, np.int64), value[:1, :1].nbytes
+    if not (entry_bytes and where.any()):
+        return checksums
+    size = next(size for size in _INTEGERS if entry_bytes % size == 0)
+    places = _places(entry_bytes // size, value.device)
+    index = torch.as_tensor(np.stack(np.nonzero(where)), device=value.device)
+    sums = []
+    for rows, columns in index.split(max(1, _words_at_once(value.device) // len(places)), 1):
+        words = as_bytes(value[rows, columns]).view(_INTEGERS[size])
+        sums.append(_sum_words(words.view(len(rows), -1), places))
+    checksums[where] = (torch.cat(sums) * _MIXER).cpu().numpy()
+    return checksums
+
+
 def tensor_checksums(tensors: Iterable[Tensor], device: torch.device) -> list[int]:
     """One for each piece of each tensor, in a single wait for the device."""
     places = _places(_words_at_once(device), device)

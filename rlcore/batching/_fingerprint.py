@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections import UserDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._distributed import RankPair
-from .._hashing import digest, row_checksums
+from .._hashing import checksums_at, digest, row_checksums
 from .._memory import as_bytes
 from ._route_field import route_checksums
 from ._rows import Rows
@@ -89,13 +89,14 @@ def _item_checksums(items: Sequence[Any]) -> np.ndarray:
 
 
 def fingerprint(
-    rows: Rows, *, with_lists: bool, routes: str | None = None
+    rows: Rows, *, with_lists: bool, routes: str | None = None, scored_only: Collection[str] = ()
 ) -> dict[str, FieldPrint]:
     """The shape and per-row checksums of each field.
 
     Lists that nothing will read count only by their length.
 
-    The field that `routes` names counts as it will be replayed, whatever its form.
+    The field that `routes` names counts as it will be replayed, whatever its form. Those in
+    `scored_only` count at the scored tokens alone.
     """
     prints: dict[str, FieldPrint] = {}
     for name, value in rows.fields.items():
@@ -104,6 +105,9 @@ def fingerprint(
         if name == routes and rows.routes is not None:
             by_token = torch.from_numpy(route_checksums(rows.routes))
             prints[name] = FieldPrint(tuple(rows.routes.shape), row_checksums(by_token))
+        elif name in scored_only and rows.is_per_token(name):
+            by_token = torch.from_numpy(checksums_at(value, rows.host_mask))
+            prints[name] = FieldPrint(tuple(value.shape), row_checksums(by_token))
         elif isinstance(value, Tensor):
             prints[name] = FieldPrint(tuple(value.shape), row_checksums(value))
         else:

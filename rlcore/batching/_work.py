@@ -17,11 +17,9 @@ import numpy as np
 import torch
 
 from .._attention import common_length
-from .._hashing import row_checksums
+from .._hashing import checksums_at, row_checksums
 from ._route_field import route_checksums
 from ._rows import Rows
-
-_NUMBERS_AT_ONCE = 1 << 26  # of a field, copied in order to take their checksums
 
 
 class Tree(NamedTuple):
@@ -96,7 +94,7 @@ class Work:
 
         tokens = rows.fields["input_ids"].cpu().numpy()
         if model_fields:
-            tokens = tokens + _token_checksums(rows, model_fields)
+            tokens = tokens + _token_checksums(rows, model_fields, np.ones(tokens.shape, bool))
         if rows.per_sequence:  # entry j + 1 of a key completes position j
             tokens = np.pad(tokens, ((0, 0), (1, 0)))
         if rows.routes is not None:
@@ -111,7 +109,7 @@ class Work:
             return work
         # A target field enters a key only where it conflicts, so a turn that one row masks can
         # still be shared.
-        targets = _checksums_at(rows, target_fields, _contested(work, rows.host_mask))
+        targets = _token_checksums(rows, target_fields, _contested(work, rows.host_mask))
         conflicts = _find_conflicts(work, targets, rows.host_mask)
         return (
             Work(lengths, _Forest.of_keys(tokens + targets * conflicts, lengths))
@@ -155,10 +153,10 @@ class Work:
         return Work(lengths, _Forest(Tree(order.tolist(), shared.tolist()), len(rows)))
 
 
-def _token_checksums(rows: Rows, names: Collection[str]) -> np.ndarray:
-    """int64 [B, S], over per-token fields."""
-    by_field = np.stack([row_checksums(rows.fields[name].flatten(0, 1)) for name in names], axis=1)
-    return row_checksums(torch.from_numpy(by_field)).reshape(rows.mask.shape)
+def _token_checksums(rows: Rows, names: Collection[str], where: np.ndarray) -> np.ndarray:
+    """int64 [B, S], over per-token fields. They are read only at `where`."""
+    by_field = np.stack([checksums_at(rows.fields[name], where).ravel() for name in names], axis=1)
+    return row_checksums(torch.from_numpy(by_field)).reshape(where.shape)
 
 
 def _contested(work: Work, scored: np.ndarray) -> np.ndarray:
@@ -167,23 +165,6 @@ def _contested(work: Work, scored: np.ndarray) -> np.ndarray:
     reach = np.zeros(len(scored), np.int64)
     reach[order] = np.maximum(shared, [*shared[1:], 0][: len(order)])
     return scored & (np.arange(scored.shape[1]) <= reach[:, None])
-
-
-def _checksums_at(rows: Rows, names: Collection[str], where: np.ndarray) -> np.ndarray:
-    """As `_token_checksums`, but 0 outside `where`. A field of hidden states is large, and most of
-    it is not read.
-    """
-    checksums, index = np.zeros(where.shape, np.int64), np.stack(np.nonzero(where))
-    if not index.size:
-        return checksums
-    by_field = []
-    for name in names:
-        value = rows.fields[name]
-        at_once = max(1, _NUMBERS_AT_ONCE // max(1, value.shape[2:].numel()))
-        parts = torch.as_tensor(index, device=value.device).split(at_once, 1)
-        by_field.append(np.concatenate([row_checksums(value[tuple(part)]) for part in parts]))
-    checksums[where] = row_checksums(torch.from_numpy(np.stack(by_field, axis=1)))
-    return checksums
 
 
 def _find_conflicts(work: Work, targets: np.ndarray, scored: np.ndarray) -> np.ndarray:

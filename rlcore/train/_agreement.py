@@ -22,7 +22,7 @@ from ..batching import (
 )
 from ..losses import Totals
 from ._sharing import choose_work, common_savings
-from ._teacher import distinct_shards, shard_sample, teacher_settings
+from ._teacher import TEACHER_FIELD, distinct_shards, shard_sample, teacher_settings
 from ._totals import count_rows, sum_counts
 from ._validation import Arguments, Call, check_call
 
@@ -198,4 +198,6 @@ def _fingerprint(call: Call) -> dict[str, Any]:
     if max(map(group_size, call.view.replica)) == 1:
         return {}
     with_lists = call.traits.reads_any_field or bool(call.arguments.model_fields)
-    return fingerprint(call.rows, with_lists=with_lists, routes=call.arguments.routes)
+    return fingerprint(
+        call.rows, with_lists=with_lists, routes=call.arguments.routes, scored_only=[TEACHER_FIELD]
+    )

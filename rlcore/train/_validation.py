@@ -263,7 +263,8 @@ def fields_for_loss(rows: Rows, traits: ProcessorTraits) -> list[str]:
     Without a `teacher_weight`, the field is like any other to a loss of the user's.
     """
     is_named = TEACHER_FIELD in {*traits.required_fields, *traits.optional_fields}
-    may_be_read = is_named or (traits.reads_any_field and traits.teacher is None)
+    is_the_heads = traits.wants_teacher or traits.teacher is not None
+    may_be_read = is_named or (traits.reads_any_field and not is_the_heads)
     return [name for name in rows.fields if may_be_read or name != TEACHER_FIELD]
 
 
