@@ -38,15 +38,16 @@ def on_cuda() -> bool:
     return dist.get_backend() == "nccl"
 
 
-def load_model(args: argparse.Namespace, head: str = "lm") -> list[Any]:
+def load_model(args: argparse.Namespace, head: str = "lm", name: str | None = None) -> list[Any]:
+    name = name or args.model
     if args.dtype != "auto":
-        return rlcore.load_pretrained(args.model, dtype=getattr(torch, args.dtype), head=head)
+        return rlcore.load_pretrained(name, dtype=getattr(torch, args.dtype), head=head)
     if on_cuda():
-        model = rlcore.load_pretrained(args.model, dtype="auto", head=head)
+        model = rlcore.load_pretrained(name, dtype="auto", head=head)
         if not model[0].config.fp16:
             return model
         del model  # in float16, loss scaling would skip a short run's steps while it looks for a scale
-    return rlcore.load_pretrained(args.model, dtype=torch.float32, head=head)
+    return rlcore.load_pretrained(name, dtype=torch.float32, head=head)
 
 
 def limit_vocabulary(model: list[Any], args: argparse.Namespace, tokenizer: Any) -> None:

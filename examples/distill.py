@@ -1,6 +1,5 @@
 """On-policy distillation, with the exact KL to a teacher: torchrun --nproc-per-node 2 examples/distill.py"""
 
-import argparse
 from pathlib import Path
 
 from common import (
@@ -31,10 +30,10 @@ args = parser.parse_args()
 student, tokenizer = start(args)
 from transformers import AutoTokenizer  # noqa: E402 (as in start, after the ranks have met)
 
-if AutoTokenizer.from_pretrained(args.teacher).get_vocab() != tokenizer.get_vocab():
-    parser.error(f"{args.teacher} and {args.model} have different tokenizers")
-teacher = load_model(argparse.Namespace(**vars(args) | {"model": args.teacher}))
-for model in (student, teacher):
+if not tokenizer.get_vocab().items() <= AutoTokenizer.from_pretrained(args.teacher).get_vocab().items():
+    parser.error(f"{args.teacher} does not give every token of {args.model} the same id")
+teacher = load_model(args, name=args.teacher)
+for model in (student, teacher):  # the KL is over the student's tokens, though either may have more embeddings
     limit_vocabulary(model, args, tokenizer)
 student, optimizer = make_trainable(student, args.lr)
 

@@ -49,7 +49,7 @@ def set_up(student_folder, teacher_folder, layout, settings, wanted):
     from megatron.core import parallel_state
 
     model = start(student_folder, layout, **settings)
-    teacher = rlcore.load_pretrained(teacher_folder, **settings)
+    teacher = rlcore.load_pretrained(teacher_folder, expert_model_parallel_size=1, **settings)
     rlcore.train._costs._MICROBATCH_ON_CPU = 0  # so that even these short prefixes are worth carrying
     width = math.ceil(t.VOCAB / layout.get("tp", 1))
     first = parallel_state.get_tensor_model_parallel_rank() * width
@@ -119,6 +119,16 @@ def a_penalty_goes_through_carried_prefixes(run):
 
 
 @everywhere.add
+def left_padded_rows_go_into_plain_packs(run):
+    width, lengths = BATCH["input_ids"].shape[1], BATCH["input_lengths"][run.rows]
+    columns = (torch.arange(width) + lengths[:, None]) % width
+    batch = {name: BATCH[name][run.rows].gather(1, columns) for name in ("input_ids", "token_mask", "advantages")}
+    batch = with_states(run.teacher, batch | {"attention_mask": columns < lengths[:, None]}, micro_batch_size=8)
+    processor = LossPostProcessor(penalised, teacher_weight=run.weight)
+    assert_trains(run.model, batch, processor, run.wanted.penalised, max_tokens=400, share_prefixes=False)
+
+
+@everywhere.add
 def one_replica_may_have_all_rows(run):
     batch = BATCH | {FIELD: run.wanted.states} if run.rows[0] == 0 else {"input_ids": []}
     processor = LossPostProcessor(FullDistillationLoss(), teacher_weight=run.weight)
@@ -179,6 +189,35 @@ def bad_teachers_are_refused(run):
     refused(run, "pass kl_direction='forward'", None, lambda *a: FullDistillationLoss("forward")(*a), ValueError)
     with run.teacher[-1].output_layer.register_forward_hook(lambda *_: None):
         same_error(RefusedCallError, "HiddenStatesPostProcessor needs", lambda: with_states(run.teacher, BATCH))
+
+
+@two_shards.add
+def a_value_head_cannot_teach(run):
+    critic = rlcore.load_pretrained(run.folders[1], head="value")
+    refused(run, "teacher_weight is a value head", teacher_weight=rlcore.head_weight(critic))
+    same_error(RefusedCallError, "HiddenStatesPostProcessor needs", lambda: with_states(critic, BATCH))
+
+
+@two_shards.add
+def the_ranks_compare_the_states_of_scored_tokens(run):
+    states = run.batch[FIELD].masked_fill(~t.scored(run.batch)[..., None], dist.get_rank())
+    processor = LossPostProcessor(FullDistillationLoss(), teacher_weight=run.weight)
+    megatron_forward_backward(run.model, run.batch | {FIELD: states}, processor, max_tokens=400, forward_only=True)
+    row, token = t.scored(run.batch).nonzero()[-1].tolist()
+    states[row, token, -1] *= (-1) ** dist.get_rank()
+    refused(run, f"batches differ in field '{FIELD}', row {row}", run.batch | {FIELD: states})
+
+
+@two_shards.add
+def a_penalty_adds_only_the_teachers_product(run):
+    def multiply_adds(loss_fn, **teacher):
+        t.zero_gradients(run.model)
+        with Watch() as watch:
+            megatron_forward_backward(run.model, run.batch, LossPostProcessor(loss_fn, **teacher), micro_batch_size=8)
+        return watch.multiply_adds
+
+    extra = multiply_adds(penalised, teacher_weight=run.weight) - multiply_adds(rlcore.NLLLoss())
+    assert extra == int(t.scored(run.batch).sum()) * run.weight.numel()
 
 
 @two_shards.add
