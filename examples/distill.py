@@ -8,7 +8,6 @@ from common import (
     load_model,
     make_parser,
     make_trainable,
-    mean_everywhere,
     replica,
     say,
     start,
@@ -19,7 +18,8 @@ from task import PROMPTS_HELP, Task
 import rlcore
 
 parser = make_parser(__doc__)
-parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="with the student's tokenizer")
+parser.set_defaults(model="HuggingFaceTB/SmolLM2-135M")
+parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M", help="with the student's tokenizer")
 parser.add_argument("--direction", choices=["reverse", "forward"], default="reverse", help="of the KL")
 parser.add_argument("--prompts", type=Path, help=PROMPTS_HELP)
 parser.add_argument("--steps", type=int, default=8, help="optimizer steps")
@@ -37,7 +37,7 @@ for model in (student, teacher):  # the KL is over the student's tokens, though 
     limit_vocabulary(model, args, tokenizer)
 student, optimizer = make_trainable(student, args.lr)
 
-task = Task(args.prompts, tokenizer, held_out=1)
+task = Task(args.prompts, tokenizer, held_out=1)  # only its prompts are used: distillation needs no reward
 limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(args, tokenizer)}
 engine = rlcore.MegatronGeneration(student, seed=args.seed, **limits)
 # With the teacher's head, the loss can make the teacher's logits from its hidden states, a tile at a time.
@@ -60,5 +60,4 @@ for step in range(args.steps):
 
     # The student learns. The loss is from before the update, so it is the KL on samples that are new to the student.
     metrics = train_step(student, optimizer, batch, distill, max_tokens=args.max_tokens)
-    right = mean_everywhere(list(map(task.reward, rollouts)))  # only shown: no reward enters the loss
-    say(f"step {step}: KL {metrics['loss']:.4f} a token, gradient norm {metrics['grad_norm']:.2f}, {right:.0%} right")
+    say(f"step {step}: KL {metrics['loss']:.4f} a token, gradient norm {metrics['grad_norm']:.2f}")

@@ -236,6 +236,14 @@ class LossPostProcessor(_Loss, _TokenScorer):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_loss()
+        # A user's subclass may use these names for something else, such as a term's coefficient.
+        if type(self) is LossPostProcessor or isinstance(self.teacher_weight, Tensor):
+            self._check_teacher()
+        self.entropy = self.entropy or bool(getattr(self.loss_fn, "entropy", False))
+        self.candidates = self.candidates or getattr(self.loss_fn, "candidates", None)
+        check_type("candidates", self.candidates, str, optional=True)
+
+    def _check_teacher(self) -> None:
         check_type("teacher_weight", self.teacher_weight, Tensor, optional=True)
         check_type("teacher_bias", self.teacher_bias, Tensor, optional=True)
         check_positive("teacher_softcap", self.teacher_softcap, optional=True)
@@ -246,9 +254,6 @@ class LossPostProcessor(_Loss, _TokenScorer):
                 f"kl_direction is {self.kl_direction!r}, but the loss's is {declared!r}; "
                 "leave it to the loss"
             )
-        self.entropy = self.entropy or bool(getattr(self.loss_fn, "entropy", False))
-        self.candidates = self.candidates or getattr(self.loss_fn, "candidates", None)
-        check_type("candidates", self.candidates, str, optional=True)
 
     @property
     def target_fields(self) -> tuple[str, ...]:

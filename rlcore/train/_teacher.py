@@ -106,11 +106,12 @@ def check_teacher_head(view: ModelView, teacher: Teacher) -> None:
     if hasattr(weight, _ORIGIN):
         _check_origin(_Origin(*getattr(weight, _ORIGIN)), student, teacher)
     if weight.ndim != 2 or len(weight) != _own_ids(view):
+        first = student.tp_rank * len(view.output_weight)
         raise ValueError(
-            f"teacher_weight must be [{_own_ids(view)}, H], for this rank's part of the vocabulary "
-            f"of {student.vocab_size} at tp={student.tp_size} without padding, not "
-            f"{list(weight.shape)}; the teacher has another vocabulary, other padding or another "
-            "tensor-parallel size"
+            f"teacher_weight must be [{_own_ids(view)}, H], not {list(weight.shape)}: this rank's "
+            f"rows, from id {first} on and without padding, of a vocabulary of "
+            f"{student.vocab_size} at tp={student.tp_size}. The teacher has another vocabulary, "
+            "other padding or another tensor-parallel size"
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"teacher_bias must be [{len(weight)}], not {list(bias.shape)}")

@@ -1,6 +1,7 @@
 """The KL to a teacher through whole calls, against transformers in float64."""
 
 import contextlib
+import dataclasses
 import math
 from types import SimpleNamespace
 from unittest import mock
@@ -333,3 +334,14 @@ def test_a_model_in_training_and_the_base_of_an_adapter_can_teach(tiny):
 def test_a_direction_that_contradicts_the_loss_is_refused():
     with pytest.raises(ValueError, match="kl_direction is 'forward', but the loss's is 'reverse'"):
         LossPostProcessor(FullDistillationLoss(), kl_direction="forward")
+
+
+def test_a_subclass_may_have_a_teacher_weight_of_its_own():
+    @dataclasses.dataclass
+    class Mixed(LossPostProcessor):
+        teacher_weight: float = 0.5
+        kl_direction: str = "mixed"
+
+    assert Mixed(rlcore.NLLLoss()).teacher_weight == 0.5
+    with pytest.raises(TypeError, match="teacher_weight must be a Tensor"):
+        LossPostProcessor(rlcore.NLLLoss(), teacher_weight=0.5)

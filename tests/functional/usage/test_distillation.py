@@ -47,7 +47,7 @@ def printed_by_the_guide(student, teacher):
     load = rlcore.load_pretrained
 
     def load_tiny(name):
-        return load(teacher if name.endswith("Instruct") else student)
+        return load(teacher if name.endswith("360M") else student)
 
     with mock.patch.object(rlcore, "load_pretrained", load_tiny), contextlib.redirect_stdout(io.StringIO()) as output:
         exec("\n".join(code_of("docs/distillation.md")), {})
