@@ -38,6 +38,8 @@ SUITES = {
     "head-sweep": ("head_sweep", "run", 1, KEEP_MEMORY | HUGE_PAGES),
     "head": ("head", "run", 1, KEEP_MEMORY | HUGE_PAGES),
     "head-memory": ("head", "ten_times_the_tokens", 1, {}),
+    "kl": ("divergence", "run", 1, KEEP_MEMORY | HUGE_PAGES),
+    "kl-memory": ("divergence", "ten_times_the_tokens", 1, RETURN_MEMORY),
     "step": ("step", "samples_of_a_prompt", 1, KEEP_MEMORY),
     "step-turns": ("step", "turns_and_strangers", 1, KEEP_MEMORY),
     "carry": ("carry", "times", 1, KEEP_MEMORY),

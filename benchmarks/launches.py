@@ -48,6 +48,15 @@ def from_hidden(**options: Any) -> Passes:
     return score(rlcore.linear_logprobs, [meta(TOKENS, WIDTH), meta(VOCAB, WIDTH)], **options)
 
 
+def divergence(**options: Any) -> Passes:
+    student = [meta(rows, WIDTH).requires_grad_() for rows in (TOKENS, VOCAB)]
+    with counting() as forward:
+        kl = rlcore.linear_kl(*student, meta(TOKENS, WIDTH), meta(VOCAB, WIDTH), **options)
+    with counting() as backward:
+        torch.autograd.grad(kl, student, torch.empty_like(kl))
+    return Passes(forward, backward, meta(TOKENS, VOCAB).nbytes)
+
+
 def sample(sampling: Sampling | None = None, *, greedy: bool = False) -> Passes:
     logits = meta(SAMPLED_ROWS, VOCAB)
     uniforms = None if greedy else meta(SAMPLED_ROWS, dtype=torch.float64)
@@ -84,6 +93,11 @@ CALLS: dict[str, dict[str, Callable[[], Passes]]] = {
         # Its backward depends on the data.
         "top_k=50": partial(from_hidden, sampling=Sampling(top_k=50), backward=False),
     },
+    "linear_kl": {
+        "default": divergence,
+        "mask": partial(divergence, mask=_MASK),
+        "cache_bytes=0": partial(divergence, cache_bytes=0),
+    },
 }
 
 
@@ -93,6 +107,7 @@ def run() -> list[Row]:
         "token_logprobs": f"{TOKENS} x {VOCAB}",
         "sampling": f"{SAMPLED_ROWS} x {VOCAB}",
         "linear_logprobs": f"{TOKENS} x {WIDTH} x {VOCAB}",
+        "linear_kl": f"{TOKENS} x {WIDTH} x {VOCAB}",
     }
     rows = []
     for op, calls in CALLS.items():

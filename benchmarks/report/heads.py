@@ -7,7 +7,7 @@ from torch import Tensor
 
 import rlcore
 
-from .. import scorers
+from .. import divergence, scorers
 from ..measure import Contender, Row, device
 from ..scorers import KEPT, Scorer, bare_gemms, both_passes, make_problem
 from .timing import HAS_LIGER, Items, compiled, model_config, race, scaled, tolerance
@@ -54,6 +54,19 @@ def top_k() -> list[Row]:
     return race(contenders | {"floor: one GEMM": bare_gemms(problem, None, backward=False)}, ROUNDS, tolerance(0.1))
 
 
+def full_kl() -> list[Row]:
+    heads = divergence.make_heads(*QWEN)
+    named = {
+        "rlcore": divergence.ours(),
+        "torch.compile": compiled(divergence.plain),
+        "rlcore, cache_bytes=0": divergence.ours(cache_bytes=0),
+    }
+    if HAS_LIGER:
+        named["Liger-Kernel"] = divergence.liger(1024)
+    contenders = {name: divergence.both_passes(loss, heads) for name, loss in named.items()}
+    return race(contenders | {"floor: four GEMMs": divergence.four_gemms(heads, None)}, ROUNDS, tolerance(0.05))
+
+
 def on_logits(score: Scorer, tokens: int, vocab: int) -> Contender:
     """Both passes of `score(logits, targets)`, on the same inputs whenever the sizes are the same."""
     torch.manual_seed(0)
@@ -87,5 +100,6 @@ def items() -> Items:
         f"Logprob and entropy, forward, {published}": partial(forward_alone, PUBLISHED),
         f"Logprob, both passes, {qwen}": partial(forward_and_backward, QWEN, entropy=False),
         f"Logprob under top_k={KEPT}, both passes, {qwen}": top_k,
+        f"KL over the whole vocabulary, both passes, {qwen}": full_kl,
         f"Logprob from given logits, both passes, {scaled(4096)} x {QWEN[2]}": given_logits,
     }

@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import rlcore
 from rlcore._attention._decode_kernel import decode_pages
-from rlcore.ops import sample_tokens
+from rlcore.ops import _gemm, sample_tokens
 from rlcore.ops._kernels import _triton
 from rlcore.ops._kernels._types import SparseMatrix
 
@@ -47,6 +47,7 @@ def compile_instead_of_running(kernel, *args, grid, warmup, **kwargs):
 
 JITFunction.run = compile_instead_of_running
 _triton.DEVICE_TYPES = ("cpu",)
+_gemm._cpu_multiplies = lambda dtype: True  # so that a head's tiles keep their 16 bits, as on a GPU
 everything = {"softcap": 30.0, "entropy": True}
 cases = [
     (torch.bfloat16, 1, {}),
@@ -80,6 +81,14 @@ for tokens, (dtype, per_token, options) in itertools.product((32, 1, 7), cases):
     entries = SparseMatrix(torch.arange(tokens), torch.arange(tokens), torch.ones(tokens))
     _triton.add_sparse_product(hidden.float(), entries, weight)
     _triton.add_sparse_product(weight, entries, hidden)
+
+    teacher = {"teacher_hidden": hidden, "teacher_weight": weight, "backend": "triton"}
+    softcaps = dict.fromkeys(("softcap", "teacher_softcap"), options.get("softcap"))
+    head = hidden.clone().requires_grad_(), weight
+    for direction in ("reverse", "forward"):
+        rlcore.linear_kl(*head, direction=direction, **teacher, **softcaps).sum().backward()
+        scores = rlcore.linear_logprobs(*head, targets[:, 0], kl_direction=direction, **teacher, **softcaps)
+        (scores.logprobs + scores.teacher_kl).sum().backward()
 
     # Heads, key heads, the sizes of a key and a value, and sinks. The last two are gpt-oss and DeepSeek-V3.
     shapes = [(32, 8, 128, 128, 0), (9, 3, 64, 64, 0), (8, 1, 256, 256, 0), (64, 8, 64, 64, 1), (16, 16, 192, 128, 0)]

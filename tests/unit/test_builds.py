@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from rlcore.ops._kernels import _native
+from tests.kl_cases import check_kl_case
 from tests.op_cases import check_native_products, check_token_case
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -34,6 +35,8 @@ def test_each_built_variant(monkeypatch, variant):
     monkeypatch.setattr(_native, "_library", _native._open(variant))
     for seed in range(200, 260):
         check_token_case(seed, "native")
+    for seed in range(200, 215):
+        check_kl_case(seed, "native")
     check_native_products()
 
 
@@ -62,11 +65,14 @@ def test_under_address_sanitizer(tmp_path, variant):
     code = f"""
 import ctypes
 from rlcore.ops._kernels import _native
+from tests.kl_cases import check_kl_case
 from tests.op_cases import check_linear_case, check_native_products, check_token_case
 _native._library = ctypes.CDLL({str(library)!r})
 check_native_products()
 for seed in range(300):
     (check_token_case if seed % 4 else check_linear_case)(seed, "native")
+for seed in range(40):
+    check_kl_case(seed, "native")
 """
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
@@ -80,6 +86,7 @@ def test_triton_compiles_once_and_without_spills(capability):
     kernels = [json.loads(line) for line in output.splitlines()]
     streaming = {f"_{name}_kernel" for name in ("scan", "gradient", "histogram", "draw", "decode")}
     streaming |= {"_sampled_product_kernel", "_sparse_product_kernel"}
+    streaming |= {"_divergence_kernel", "_divergence_gradient_kernel"}
     per_row = {"_truncate_kernel", "_finish_kernel", "_coefficients_kernel"}
     assert {kernel["kernel"] for kernel in kernels} == streaming | per_row
     for kernel in kernels:

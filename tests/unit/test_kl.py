@@ -35,6 +35,14 @@ def test_kl_properties_as_if_on_cuda(monkeypatch):
             check_rest_case(seed, "torch")
 
 
+@pytest.mark.gpu
+def test_the_torch_back_end_on_a_gpu():
+    with torch.device("cuda"):
+        for seed in range(30):
+            check_kl_case(seed, "torch")
+            check_rest_case(seed, "torch")
+
+
 def kl_of_logits(logits, teacher_logits, **options):
     """One row's KL and its gradient. As biases, the logits reach the kernels unrounded, -inf included."""
     bias, zeros = logits.clone().requires_grad_(), (torch.zeros(1, 1), torch.zeros(len(logits), 1))

@@ -67,9 +67,12 @@ def test_launches_from_logits(name, most):
         assert counts.launches <= most, counts.by_name
 
 
-@pytest.mark.parametrize(("name", "most"), [("default", 200), ("chunk_size=256", 400)])
-def test_launches_of_the_head_over_both_passes(name, most):
-    passes = counted("linear_logprobs", name)
+@pytest.mark.parametrize(
+    ("op", "name", "most"),
+    [("linear_logprobs", "default", 200), ("linear_logprobs", "chunk_size=256", 400), ("linear_kl", "default", 250)],
+)
+def test_launches_of_the_head_over_both_passes(op, name, most):
+    passes = counted(op, name)
     by_name = passes.forward.by_name + passes.backward.by_name
     assert by_name.total() <= most, by_name
 
@@ -87,4 +90,4 @@ def test_bytes_moved_as_a_multiple_of_the_logits(op, name, most):
 def test_only_the_head_waits_for_the_device(op, name):
     """It does so to find the rows that need work, however many tiles follow."""
     for counts in each_way(op, name):
-        assert counts.syncs <= (2 if op == "linear_logprobs" else 0), counts.by_name
+        assert counts.syncs <= (2 if op in ("linear_logprobs", "linear_kl") else 0), counts.by_name

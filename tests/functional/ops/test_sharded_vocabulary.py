@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from rlcore import Sampling, VocabShard, linear_logprobs, token_logprobs, token_topk
+from rlcore import Sampling, VocabShard, linear_kl, linear_logprobs, token_logprobs, token_topk
 from rlcore.ops import sample_tokens
 from tests import reference
+from tests.kl_cases import check_kl_case, check_rest_case
 from tests.op_cases import as_if_on_cuda, check_linear_case, check_token_case
 from tests.ranks import run_ranks, same_error
 from tests.watch import Watch
@@ -20,6 +21,9 @@ def check_properties(backend, count):
     for seed in range(1000, 1000 + count):
         check_token_case(seed, backend, dist.group.WORLD)
         check_linear_case(seed, backend, dist.group.WORLD)
+    for seed in range(1000, 1000 + count // 2):
+        check_kl_case(seed, backend, dist.group.WORLD)
+        check_rest_case(seed, backend, dist.group.WORLD)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +181,33 @@ def check_support(rank, shard):
 
 def test_support_takes_one_collective_and_all_ranks_refuse_a_bad_one():
     on_two_ranks(check_support)
+
+
+def check_teacher(rank, shard):
+    hidden, weight = torch.ones(16, 4, requires_grad=True), torch.randn(5000, 4, requires_grad=True)
+    teacher = {"teacher_hidden": torch.ones(16, 6), "teacher_weight": torch.randn(5000, 6), "shard": shard}
+    for score in (
+        lambda: linear_kl(hidden, weight, **teacher),
+        lambda: linear_logprobs(hidden, weight, torch.arange(16), entropy=True, **teacher).teacher_kl,
+    ):
+        with Watch() as forward:
+            kl = score()
+        with Watch() as backward:
+            kl.sum().backward()
+        assert len(forward.collectives) == len(backward.collectives) == 1
+
+    def with_different_masks():
+        return linear_kl(hidden, weight, mask=torch.arange(16) >= rank, **teacher)
+
+    same_error(ValueError, "masks", with_different_masks)
+    with as_if_on_cuda():
+        first, *others = with_different_masks().tolist()
+    assert first == 0 if rank == 1 else math.isnan(first)
+    assert_close(torch.tensor(others), kl[1:])
+
+
+def test_a_teacher_takes_one_collective_and_masks_must_agree():
+    on_two_ranks(check_teacher)
 
 
 def check_ties_and_draws(rank, shard):
