@@ -87,7 +87,7 @@ def is_reverse(name: str, direction: str) -> bool:
 
 
 def _constant(tensor: Tensor) -> Tensor:
-    """Autograd refuses to save what `torch.inference_mode` made, as a teacher's states often are."""
+    """Autograd refuses to save a tensor from `torch.inference_mode`, as a teacher's often is."""
     return tensor.clone() if tensor.is_inference() and torch.is_grad_enabled() else tensor.detach()
 
 

@@ -105,7 +105,7 @@ class _RowGroup(NamedTuple):
 
 
 class _LogitsAtRows:
-    """A head's logits at the `rows` that have a gradient, which lie at `cache_index` in its cache."""
+    """A head's logits at the `rows` with a gradient, which lie at `cache_index` in its cache."""
 
     def __init__(self, head: HeadTiles, rows: Tensor, cache_index: Tensor) -> None:
         self.head, self._rows, self._cache_index = head, rows, cache_index

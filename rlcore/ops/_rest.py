@@ -94,8 +94,8 @@ class Rest(NamedTuple):
         marked_mass = -self.logprobs(softmax, transform).expm1()
         factor = (grad * marked_mass / self.sum_exp).masked_fill_(empty, 0)
 
-        # 1. Away from the targets, measure from the rest's max, or 1 / r could overflow. The kernels
-        #    overwrite the columns that lie above it, which are all targets.
+        # 1. Away from the targets, measure from the rest's max, or 1 / r could overflow. The
+        #    kernels overwrite the columns that lie above it, which are all targets.
         old = Coefficients(*gradient.coefficients.double().T)
         shift = self._below_max(softmax, transform)
         rescale = shift.exp()

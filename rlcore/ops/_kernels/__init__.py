@@ -85,8 +85,8 @@ class Kernels(Protocol):
         of the tile's.
         """
 
-    # One pass over a tile from each of two heads: [1, rows, columns], with contiguous rows, no mask,
-    # and any two dtypes.
+    # One pass over a tile from each of two heads: [1, rows, columns], with contiguous rows, no
+    # mask, and any two dtypes.
 
     def accumulate_divergence(self, p: Tile, q: Tile, stats: Tensor) -> None:
         """Updates the packed `DivergenceStats` of KL(p || q)."""
