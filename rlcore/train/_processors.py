@@ -15,7 +15,7 @@ from ..batching import Microbatch
 from ..losses import KL_DIRECTIONS, BradleyTerryLoss, LossFn, Metrics, Scores, Totals
 from ..ops import Sampling, TokenScores
 from ._output import NEEDS_HIDDEN_STATES, ModelOutput
-from ._teacher import TEACHER_FIELD, Teacher
+from ._teacher import TEACHER_FIELD, TeacherHead
 from ._traits import if_instance
 
 
@@ -124,7 +124,7 @@ class _Loss:
     def loss(
         self, outputs: Mapping[str, Tensor], batch: Mapping[str, Any], totals: Totals
     ) -> tuple[Tensor, Metrics]:
-        return self.loss_fn(Scores(**outputs, support=None), batch, totals)
+        return self.loss_fn(Scores(**outputs, support=None, kl_direction=None), batch, totals)
 
     def _check_loss(self) -> None:
         if not callable(self.loss_fn) or isinstance(self.loss_fn, type):
@@ -278,13 +278,13 @@ class LossPostProcessor(_Loss, _TokenScorer):
         return getattr(self.loss_fn, "teacher_kl", False) is True
 
     @property
-    def _teacher(self) -> Teacher | None:
+    def _teacher(self) -> TeacherHead | None:
         """None also before the last stage, where `head_weight` gives None."""
         if not isinstance(self.teacher_weight, Tensor):
             return None
         direction = self.kl_direction or getattr(self.loss_fn, "kl_direction", None) or "reverse"
         check_choice("the loss's kl_direction", direction, KL_DIRECTIONS)
-        return Teacher(self.teacher_weight, self.teacher_bias, self.teacher_softcap, direction)
+        return TeacherHead(self.teacher_weight, self.teacher_bias, self.teacher_softcap, direction)
 
     @property
     def _head_field(self) -> str | None:

@@ -47,7 +47,7 @@ class _Origin(NamedTuple):
         )
 
 
-class Teacher(NamedTuple):
+class TeacherHead(NamedTuple):
     """What `LossPostProcessor` knows of a teacher, on the last stage."""
 
     weight: Tensor
@@ -96,7 +96,7 @@ def _own_ids(view: ModelView) -> int:
     return max(0, min(width, view.vocab_size - group_rank(view.tp) * width))
 
 
-def check_teacher_head(view: ModelView, teacher: Teacher) -> None:
+def check_teacher_head(view: ModelView, teacher: TeacherHead) -> None:
     """On the last stage."""
     for name, value in (("teacher_weight", teacher.weight), ("teacher_bias", teacher.bias)):
         if value is not None:
@@ -117,7 +117,7 @@ def check_teacher_head(view: ModelView, teacher: Teacher) -> None:
         raise ValueError(f"teacher_bias must be [{len(weight)}], not {list(bias.shape)}")
 
 
-def _check_origin(origin: _Origin, student: _Origin, teacher: Teacher) -> None:
+def _check_origin(origin: _Origin, student: _Origin, teacher: TeacherHead) -> None:
     if origin.is_value_head:
         raise ValueError("teacher_weight is a value head; the teacher must be a language model")
     if origin.vocab_size != student.vocab_size:
@@ -155,7 +155,7 @@ def _check_usable(name: str, value: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} was made under torch.inference_mode(); pass its clone()")
 
 
-def check_teacher_states(rows: Rows, teacher: Teacher) -> None:
+def check_teacher_states(rows: Rows, teacher: TeacherHead) -> None:
     check_fields(rows, {TEACHER_FIELD: "BSK"})
     states, width = rows.fields.get(TEACHER_FIELD), teacher.weight.shape[1]
     if not isinstance(states, Tensor):  # a replica without rows may lack it
@@ -171,7 +171,7 @@ def check_teacher_states(rows: Rows, teacher: Teacher) -> None:
         )
 
 
-def teacher_settings(teacher: Teacher | None) -> Settings:
+def teacher_settings(teacher: TeacherHead | None) -> Settings:
     """What must be the same on the last stage of a replica."""
     if teacher is None:
         return {"teacher_weight": None}
@@ -183,7 +183,7 @@ def teacher_settings(teacher: Teacher | None) -> Settings:
     }
 
 
-def shard_sample(view: ModelView, teacher: Teacher | None) -> Settings:
+def shard_sample(view: ModelView, teacher: TeacherHead | None) -> Settings:
     """For `distinct_shards`, since a tensor that was moved or cut by hand has no `_Origin`.
 
     One row will do. A row of zeros tells nothing.

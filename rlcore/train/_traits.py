@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..ops import Sampling
-from ._teacher import Teacher
+from ._teacher import TeacherHead
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class ProcessorTraits:
     softcap: float | None
     k: int | None
     rest_logprobs: bool
-    teacher: Teacher | None  # earlier stages may lack it; its field is one of `target_fields`
+    teacher: TeacherHead | None  # earlier stages may lack it; its field is one of `target_fields`
     wants_teacher: bool  # its loss cannot do without one
     needs_hidden_states: bool  # so logits will not do
 
@@ -51,7 +51,7 @@ def read_processor(processor: Any) -> ProcessorTraits:
         raise TypeError(f"post_processor must be {wanted}, not {processor!r}")
     support = getattr(processor, "_support_field", None)
     own_fields = filter(None, [support, getattr(processor, "_head_field", None)])
-    teacher = if_instance(getattr(processor, "_teacher", None), Teacher)
+    teacher = if_instance(getattr(processor, "_teacher", None), TeacherHead)
     return ProcessorTraits(
         required_fields=getattr(processor, "required_fields", ()),
         optional_fields=getattr(processor, "optional_fields", {}),

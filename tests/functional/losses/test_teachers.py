@@ -23,9 +23,22 @@ from tests.watch import GpuRules, Watch
 
 BATCH = trees.bushy_tree(1, rows=8)
 BATCH["advantages"][::2] = 0  # these rows have a gradient only through the KL
-CAP, TEMPERATURE = 1.5, 0.7
+CAP, TEMPERATURE, COLD = 1.5, 0.7, 0.05
 BIAS = torch.randn(t.VOCAB, generator=torch.Generator().manual_seed(0))
 CANDIDATES = (BATCH["input_ids"].clamp(min=0)[..., None] + torch.tensor([0, 7, 55])) % t.VOCAB
+
+
+def confident_student(student):
+    """At a low temperature, against a teacher that leaves a fifth outside the student's top four."""
+    logprobs, scored = (t.aligned_logits(student, BATCH) / COLD).log_softmax(-1), t.scored(BATCH)
+    ordered, ids = logprobs.sort(descending=True)
+    rest = ordered[..., 4:].logsumexp(-1)[scored]
+    assert rest.min() < math.log(1e-9)
+    loss = 0.2 * (5 * math.log(0.2) - ordered[..., :4].sum(-1)[scored] - rest).mean()
+    student.zero_grad()
+    loss.backward()
+    top = {"topk_indices": ids[..., :4], "topk_logprobs": torch.full(ids[..., :4].shape, math.log(0.2))}
+    return top, ({"loss": loss.item()}, t.hugging_face_gradients(student))
 
 
 def expectations(student_folder, teacher_folder):
@@ -39,6 +52,7 @@ def expectations(student_folder, teacher_folder):
         states=states,
         weight=weight,
         mixed=mixed,
+        confident=confident_student(student),
         candidates=candidates * t.scored(BATCH)[..., None],
         reverse=expected(student, states @ weight.T, BATCH, FullDistillationLoss()),
         forward=expected(student, capped, BATCH, FullDistillationLoss("forward"), "forward", TEMPERATURE),
@@ -127,6 +141,13 @@ def left_padded_rows_go_into_plain_packs(run):
     batch = with_states(run.teacher, batch | {"attention_mask": columns < lengths[:, None]}, micro_batch_size=8)
     processor = LossPostProcessor(penalised, teacher_weight=run.weight)
     assert_trains(run.model, batch, processor, run.wanted.penalised, max_tokens=400, share_prefixes=False)
+
+
+@everywhere.add
+def a_confident_student_keeps_its_top_k_gradient(run):
+    top, wanted = run.wanted.confident
+    processor = LossPostProcessor(rlcore.DistillationLoss(), sampling=Sampling(COLD))
+    assert_trains(run.model, t.take(BATCH | top, run.rows), processor, wanted, max_tokens=400)
 
 
 @everywhere.add
