@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcore import Sampling, VocabShard, linear_logprobs, linear_topk, token_logprobs, token_topk
 from tests import reference
@@ -175,3 +176,25 @@ def check_native_products():
     normed = torch.nn.functional.rms_norm(hidden.double(), [173], weight[0].double(), 0.1)
     torch.testing.assert_close(_native.rms_norm(hidden, weight[0], 0.1), normed.float())
     assert torch.equal(_native.sampled_product(hidden, weight.half(), columns), (hidden @ weight.T).gather(1, columns))
+
+
+class CudaGemms(TorchDispatchMode):
+    """The `out_dtype` overloads, which only CUDA has, with the check that torch made before 2.10."""
+
+    def __init__(self, takes_float32_addend):
+        super().__init__()
+        self.takes_float32_addend = takes_float32_addend
+        self.calls = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func not in (torch.ops.aten.mm.dtype, torch.ops.aten.mm.dtype_out, torch.ops.aten.addmm.dtype_out):
+            return func(*args, **(kwargs or {}))
+        self.calls.add(func.__name__)
+        *addend, left, right, out_dtype = args
+        assert left.dtype == right.dtype != out_dtype == torch.float32
+        product = left.float() @ right.float()
+        if not addend:
+            return kwargs["out"].copy_(product) if kwargs else product
+        if not self.takes_float32_addend and addend[0].dtype != right.dtype:
+            raise RuntimeError("self and mat2 must have the same dtype")
+        return kwargs["out"].copy_(addend[0] + product)

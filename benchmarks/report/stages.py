@@ -32,7 +32,7 @@ STAGES: dict[str, Checks | Timings] = {
     "passes": Checks(
         "Gradients of packs, trees and carried prefixes, and decoding, against transformers in float64.",
         [
-            *_in_tests_gpu("trees", "generation", "training", "families", "lora", "layers"),
+            *_in_tests_gpu("trees", "generation", "training", "families", "lora", "layers", "distillation"),
             "tests/functional/batching",
             "tests/functional/train/test_layouts.py",
         ],
@@ -43,7 +43,7 @@ STAGES: dict[str, Checks | Timings] = {
         _in_tests_gpu("state", "weights", "optimizers"),
         "plain-dense] and (offload_changes or resuming_from_a_checkpoint or state_on_the_host)",
     ),
-    "heads": Timings("Logprobs from hidden states and from logits.", "heads"),
+    "heads": Timings("Logprobs from hidden states and from logits, and the full KL.", "heads"),
     "training": Timings("A training pass, with and without shared prefixes.", "passes"),
     "decoding": Timings("Generation, with its prefill.", "decoding"),
     "sweeps": Timings("Tile and block sizes. The default comes first.", "sweeps"),

@@ -9,8 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rlcore.ops import _gemm, linear_kl, linear_logprobs
 from tests.kl_cases import check_kl_case, check_rest_case, exact_kl, exact_rest
-from tests.op_cases import as_if_on_cuda, both_ops
-from tests.unit.test_ops import CudaGemms
+from tests.op_cases import CudaGemms, as_if_on_cuda, both_ops
 from tests.watch import Watch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter

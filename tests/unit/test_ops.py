@@ -6,7 +6,6 @@ import math
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from rlcore import Sampling, VocabShard, default_backend, linear_logprobs, linear_topk, token_logprobs, token_topk
@@ -14,7 +13,7 @@ from rlcore.ops import _gemm, _head_tiles, few_rows_linear, sample_tokens
 from rlcore.ops._options import make_options
 from rlcore.ops._tiles import Tokens
 from tests import reference
-from tests.op_cases import as_if_on_cuda, both_ops, check_linear_case, check_token_case
+from tests.op_cases import CudaGemms, as_if_on_cuda, both_ops, check_linear_case, check_token_case
 from tests.watch import Watch
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -304,28 +303,6 @@ def test_few_rows_linear_is_linear(rows, outputs, width, device):
 
 
 # The branches for other devices, as far as a CPU can take them.
-
-
-class CudaGemms(TorchDispatchMode):
-    """The `out_dtype` overloads, which only CUDA has, with the check that torch made before 2.10."""
-
-    def __init__(self, takes_float32_addend):
-        super().__init__()
-        self.takes_float32_addend = takes_float32_addend
-        self.calls = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func not in (torch.ops.aten.mm.dtype, torch.ops.aten.mm.dtype_out, torch.ops.aten.addmm.dtype_out):
-            return func(*args, **(kwargs or {}))
-        self.calls.add(func.__name__)
-        *addend, left, right, out_dtype = args
-        assert left.dtype == right.dtype != out_dtype == torch.float32
-        product = left.float() @ right.float()
-        if not addend:
-            return kwargs["out"].copy_(product) if kwargs else product
-        if not self.takes_float32_addend and addend[0].dtype != right.dtype:
-            raise RuntimeError("self and mat2 must have the same dtype")
-        return kwargs["out"].copy_(addend[0] + product)
 
 
 def check_product_is_not_rounded(dtype, device):
