@@ -9,7 +9,7 @@ import rlcore
 from tests import tiny as t
 from tests.ranks import run_ranks
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def score(name, layout, batch):

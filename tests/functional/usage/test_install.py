@@ -39,7 +39,8 @@ def test_the_scoring_example_runs_on_the_native_back_end(dist, tmp_path, source)
         file = next(dist.glob("*.whl" if source == "wheel" else "*.tar.gz"))
         python = install(tmp_path, f"rlcore[hf] @ {file.as_uri()}")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    output = torchrun("examples/score.py", "--pp", 2, "--steps", 1, python=python, cwd=tmp_path)
+    flags = ["--model", "HuggingFaceTB/SmolLM2-135M", "--pp", 2, "--steps", 1]
+    output = torchrun("examples/score.py", *flags, python=python, cwd=tmp_path)
     assert "back end: native" in output
     shutil.rmtree(tmp_path / "venv")
 
