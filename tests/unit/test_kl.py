@@ -9,8 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rlcore.ops import _gemm, linear_kl, linear_logprobs
 from tests.kl_cases import check_kl_case, check_rest_case, exact_kl, exact_rest
-from tests.op_cases import as_if_on_cuda, both_ops
-from tests.unit.test_ops import CudaGemms
+from tests.op_cases import CudaGemms, as_if_on_cuda, both_ops
 from tests.watch import Watch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter
@@ -30,6 +29,14 @@ def test_rest_properties(backend):
 def test_kl_properties_as_if_on_cuda(monkeypatch):
     monkeypatch.setattr(_gemm, "_cpu_multiplies", lambda dtype: True)
     with as_if_on_cuda(), CudaGemms(takes_float32_addend=True):
+        for seed in range(30):
+            check_kl_case(seed, "torch")
+            check_rest_case(seed, "torch")
+
+
+@pytest.mark.gpu
+def test_the_torch_back_end_on_a_gpu():
+    with torch.device("cuda"):
         for seed in range(30):
             check_kl_case(seed, "torch")
             check_rest_case(seed, "torch")
