@@ -112,6 +112,7 @@ class Worker:
 
 
 def make_app():
+    torch.cpu._is_amx_tile_supported = lambda: False  # with AMX, vLLM packs weights with a compiled kernel
     from vllm.entrypoints.rl.online.api_router import router
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe_method
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
