@@ -14,7 +14,7 @@ import rlcore
 
 from .head import assert_agree
 from .measure import Contender, Row, compare, device
-from .scorers import Problem, bare_gemms, compiled, make_problem
+from .scorers import Problem, bare_gemms, compiled, cpu_multiplies_bf16, make_problem
 
 
 class Heads(NamedTuple):
@@ -93,18 +93,18 @@ def liger(chunk: int) -> Loss:
     return loss
 
 
-def _fastest_floor(tokens: int, width: int, vocab: int) -> int | None:
+def _fastest_floor(tokens: int, width: int, vocab: int, dtype: torch.dtype) -> int | None:
     """Less of the vocabulary changes the number of blocks, not their size."""
-    heads = make_heads(tokens, width, vocab if device().type == "cuda" else vocab // 16)
-    settings = [None, 1024, 2048, 4096, 8192]
+    heads = make_heads(tokens, width, vocab // 16 if dtype == torch.float32 else vocab, dtype)
+    settings = [None, 2048, 8192]
     rows = compare("", {str(columns): four_gemms(heads, columns) for columns in settings}, 7)
     return min(zip(settings, rows), key=lambda pair: pair[1]["ratio"])[0]
 
 
-def _compare_at(tokens: int, width: int, vocab: int, rounds: int) -> list[Row]:
-    columns = _fastest_floor(tokens, width, vocab)
-    heads = make_heads(tokens, width, vocab)
-    size = f"{tokens} x {width} x {vocab}, {str(heads.teacher_hidden.dtype).removeprefix('torch.')}"
+def _compare_at(tokens: int, width: int, vocab: int, dtype: torch.dtype, rounds: int) -> list[Row]:
+    columns = _fastest_floor(tokens, width, vocab, dtype)
+    heads = make_heads(tokens, width, vocab, dtype)
+    size = f"{tokens} x {width} x {vocab}, {str(dtype).removeprefix('torch.')}"
     half = torch.arange(tokens, device=device()) % 2 == 0
     all_live = {
         "rlcore": ours(),
@@ -129,8 +129,12 @@ def _compare_at(tokens: int, width: int, vocab: int, rounds: int) -> list[Row]:
 
 def run() -> list[Row]:
     if device().type == "cuda":
-        return _compare_at(1024, 896, 151936, 11) + _compare_at(4096, 4096, 131072, 11)
-    return _compare_at(1024, 896, 151936, 5)
+        return _compare_at(1024, 896, 151936, torch.bfloat16, 11) + _compare_at(4096, 4096, 131072, torch.bfloat16, 11)
+    return _compare_at(1024, 896, 151936, torch.float32, 5)
+
+
+def in_bf16() -> list[Row]:
+    return _compare_at(1024, 896, 151936, torch.bfloat16, 9) if cpu_multiplies_bf16() else []
 
 
 def ten_times_the_tokens() -> list[Row]:

@@ -140,6 +140,21 @@ def run(sweep: list[Row]) -> list[Row]:
     return rows
 
 
+def in_bf16() -> list[Row]:
+    """A shared CPU's bf16 units vary much more than the rest of it, so this takes many rounds."""
+    if not scorers.cpu_multiplies_bf16():
+        return []
+    problem = make_problem(1024, 896, 151936, torch.bfloat16)
+    named = {"rlcore": ours(), "torch.compile": compiled(scorers.plain)}
+    contenders = {name: both_passes(score, problem) for name, score in named.items()}
+    assert_agree(contenders)
+    floors = {
+        f"floor: three GEMMs, {columns or 'all'} columns": bare_gemms(problem, columns, backward=True)
+        for columns in (None, 8192)
+    }
+    return compare("1024 x 896 x 151936, bfloat16, all rows live", floors | contenders, 21)
+
+
 def ten_times_the_tokens() -> list[Row]:
     def frugal(*sizes: int) -> Contender:
         return both_passes(ours(cache_bytes=0), make_problem(*sizes, torch.bfloat16))

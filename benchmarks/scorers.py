@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import rlcore
-from rlcore.ops import _head_tiles
+from rlcore.ops import _gemm, _head_tiles
 
 from .measure import Contender, device
 
@@ -39,6 +39,11 @@ def make_problem(tokens: int, width: int, vocab: int, dtype: torch.dtype | None 
     with device():
         hidden, weight = torch.randn(tokens, width), torch.randn(vocab, width).mul_(0.05)
         return Problem(hidden.to(dtype), weight.to(dtype), torch.randint(vocab, (tokens,)), torch.randn(tokens))
+
+
+def cpu_multiplies_bf16() -> bool:
+    """False with a GPU, where the other suites are in bf16."""
+    return device().type == "cpu" and _gemm._cpu_multiplies(torch.bfloat16)
 
 
 def both_passes(score: Scorer, problem: Problem) -> Contender:

@@ -19,6 +19,8 @@ from ._tiles import Tokens
 _TILES = {"cpu": (1024, 2048), "gpu": (8192, 8192)}
 _COLUMN_STEP = 256  # GEMMs like their sizes round
 _MOST_WIDENING = 4
+# A CPU's 16-bit GEMM packs its operands in each call, which takes a wider tile to pay for.
+_WIDENING_IN_16_BITS = 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class HeadOptions:
 
 
 def _tile_shape(
-    rows: int, options: Options, device: torch.device, save_memory: bool
+    rows: int, options: Options, device: torch.device, gemm_dtype: torch.dtype, save_memory: bool
 ) -> tuple[int, int]:
     """Rows and columns. A bound on the elements narrows a tile before it shortens it.
 
@@ -41,6 +43,8 @@ def _tile_shape(
     """
     on_cpu = device.type == "cpu"
     tallest, widest = _TILES["cpu" if on_cpu else "gpu"]
+    if on_cpu and gemm_dtype.itemsize == 2:
+        widest *= _WIDENING_IN_16_BITS
     narrowest = _COLUMN_STEP if on_cpu else 4 * _COLUMN_STEP
     elements = tallest * widest
     if save_memory:
@@ -80,6 +84,7 @@ class HeadTiles:
         tokens: Tokens,
         options: Options,
         head_options: HeadOptions,
+        tile_shape: tuple[int, int] | None = None,
     ) -> None:
         self.hidden, self.weight, self.bias = hidden, weight, bias
         self.tokens = tokens
@@ -89,8 +94,8 @@ class HeadTiles:
         self.gemm_dtype = operand_dtype(hidden, weight, self.dtype)
 
         budget = head_options.cache_bytes
-        self.height, self.width = _tile_shape(
-            len(hidden), options, self.device, save_memory=budget == 0
+        self.height, self.width = tile_shape or _tile_shape(
+            len(hidden), options, self.device, self.gemm_dtype, save_memory=budget == 0
         )
 
         # The cache holds the first blocks of columns, whole and one after another.
