@@ -130,11 +130,11 @@ def _compare_at(tokens: int, width: int, vocab: int, dtype: torch.dtype, rounds:
 def run() -> list[Row]:
     if device().type == "cuda":
         return _compare_at(1024, 896, 151936, torch.bfloat16, 11) + _compare_at(4096, 4096, 131072, torch.bfloat16, 11)
-    return _compare_at(1024, 896, 151936, torch.float32, 5)
+    return _compare_at(1024, 896, 151936, torch.float32, 9)
 
 
 def in_bf16() -> list[Row]:
-    return _compare_at(1024, 896, 151936, torch.bfloat16, 9) if cpu_multiplies_bf16() else []
+    return _compare_at(1024, 896, 151936, torch.bfloat16, 11) if cpu_multiplies_bf16() else []
 
 
 def ten_times_the_tokens() -> list[Row]:

@@ -152,7 +152,7 @@ def in_bf16() -> list[Row]:
         f"floor: three GEMMs, {columns or 'all'} columns": bare_gemms(problem, columns, backward=True)
         for columns in (None, 8192)
     }
-    return compare("1024 x 896 x 151936, bfloat16, all rows live", floors | contenders, 21)
+    return compare("1024 x 896 x 151936, bfloat16, all rows live", floors | contenders, 31)
 
 
 def ten_times_the_tokens() -> list[Row]:
