@@ -15,12 +15,11 @@ from ._kernels._types import Tile
 from ._options import Options
 from ._tiles import Tokens
 
-# Rows and columns. A CPU's tile stays in its caches, and a GPU's is large so that launches are few.
-_TILES = {"cpu": (1024, 2048), "gpu": (8192, 8192)}
+# Rows and columns. A CPU's GEMM packs the hidden states anew for each tile, which takes a wide one
+# to pay for. A GPU's is large so that launches are few.
+_TILES = {"cpu": (1024, 8192), "gpu": (8192, 8192)}
 _COLUMN_STEP = 256  # GEMMs like their sizes round
 _MOST_WIDENING = 4
-# A CPU's 16-bit GEMM packs its operands in each call, which takes a wider tile to pay for.
-_WIDENING_IN_16_BITS = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class HeadOptions:
 
 
 def _tile_shape(
-    rows: int, options: Options, device: torch.device, gemm_dtype: torch.dtype, save_memory: bool
+    rows: int, options: Options, device: torch.device, save_memory: bool
 ) -> tuple[int, int]:
     """Rows and columns. A bound on the elements narrows a tile before it shortens it.
 
@@ -43,12 +42,10 @@ def _tile_shape(
     """
     on_cpu = device.type == "cpu"
     tallest, widest = _TILES["cpu" if on_cpu else "gpu"]
-    if on_cpu and gemm_dtype.itemsize == 2:
-        widest *= _WIDENING_IN_16_BITS
     narrowest = _COLUMN_STEP if on_cpu else 4 * _COLUMN_STEP
     elements = tallest * widest
     if save_memory:
-        widest //= 2
+        widest //= 8 if on_cpu else 2
     elif not on_cpu:
         widest *= _MOST_WIDENING
     elements = min(elements, options.most_elements or elements)
@@ -84,7 +81,6 @@ class HeadTiles:
         tokens: Tokens,
         options: Options,
         head_options: HeadOptions,
-        tile_shape: tuple[int, int] | None = None,
     ) -> None:
         self.hidden, self.weight, self.bias = hidden, weight, bias
         self.tokens = tokens
@@ -94,8 +90,8 @@ class HeadTiles:
         self.gemm_dtype = operand_dtype(hidden, weight, self.dtype)
 
         budget = head_options.cache_bytes
-        self.height, self.width = tile_shape or _tile_shape(
-            len(hidden), options, self.device, self.gemm_dtype, save_memory=budget == 0
+        self.height, self.width = _tile_shape(
+            len(hidden), options, self.device, save_memory=budget == 0
         )
 
         # The cache holds the first blocks of columns, whole and one after another.

@@ -48,7 +48,6 @@ def tiles_of_both(
         tokens,
         dataclasses.replace(options, transform=teacher.options.transform),
         dataclasses.replace(head_options, logits_dtype=teacher.options.logits_dtype),
-        tile_shape=(head.height, head.width),
     )
     # The wider model's logits cost more to compute again, so it goes first.
     narrower, wider = sorted((other, head), key=lambda tiles: tiles.hidden.shape[1])
