@@ -52,5 +52,8 @@ def backend(request):
     torch.manual_seed(0)
     if request.param == "cuda":
         torch.set_default_device("cuda")
-    yield "triton" if request.param == "cuda" else request.param
+    from tests.op_cases import narrow_tiles
+
+    with narrow_tiles():
+        yield "triton" if request.param == "cuda" else request.param
     torch.set_default_device(None)

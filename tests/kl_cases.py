@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from rlcore.ops import Sampling, linear_kl, linear_logprobs, token_logprobs
 from tests import reference
-from tests.op_cases import Case, strided_copy
+from tests.op_cases import Case, narrow_tiles, strided_copy
 
 
 def exact_kl(logits, teacher_logits, direction="reverse", temperature=1.0, softcap=None, teacher_softcap=None):
@@ -86,6 +86,7 @@ def check_rest_case(seed, backend, group=None):
     case.assert_gradient(got, wanted[..., case.own], wanted / 2)
 
 
+@narrow_tiles()
 def check_kl_case(seed, backend, group=None):
     """`linear_kl` alone, or the divergence beside the logprobs."""
     case = Case(seed, backend, group)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcore import Sampling, VocabShard, linear_logprobs, linear_topk, token_logprobs, token_topk
+from rlcore.ops import _head_tiles
 from tests import reference
 
 
@@ -17,6 +18,13 @@ from tests import reference
 def as_if_on_cuda():
     """Python code takes its `is_cuda` and `not is_cpu` branches, while the numbers stay on the CPU."""
     with mock.patch.object(torch.Tensor, "is_cpu", False), mock.patch.object(torch.Tensor, "is_cuda", True):
+        yield
+
+
+@contextlib.contextmanager
+def narrow_tiles():
+    """So that a few thousand ids take several tiles, and a cache can hold some of them."""
+    with mock.patch.dict(_head_tiles._TILES, cpu=(1024, 2048)):
         yield
 
 
@@ -141,6 +149,7 @@ def check_token_case(seed, backend, group=None):
         assert_close(logits, before, atol=0, rtol=0, equal_nan=True)
 
 
+@narrow_tiles()
 def check_linear_case(seed, backend, group=None):
     case = Case(seed, backend, group)
     draw = case.draw

@@ -18,6 +18,7 @@ from ._tiles import Tokens
 # Rows and columns. A CPU's GEMM packs the hidden states anew for each tile, which takes a wide one
 # to pay for. A GPU's is large so that launches are few.
 _TILES = {"cpu": (1024, 8192), "gpu": (8192, 8192)}
+_NARROW_COLUMNS = {"cpu": 1024, "gpu": 4096}  # for a caller who saves memory with no cache
 _COLUMN_STEP = 256  # GEMMs like their sizes round
 _MOST_WIDENING = 4
 
@@ -45,7 +46,7 @@ def _tile_shape(
     narrowest = _COLUMN_STEP if on_cpu else 4 * _COLUMN_STEP
     elements = tallest * widest
     if save_memory:
-        widest //= 8 if on_cpu else 2
+        widest = _NARROW_COLUMNS["cpu" if on_cpu else "gpu"]
     elif not on_cpu:
         widest *= _MOST_WIDENING
     elements = min(elements, options.most_elements or elements)

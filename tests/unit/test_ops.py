@@ -214,14 +214,14 @@ def test_the_cache_respects_its_budget():
 
 
 def test_nothing_is_cached_under_no_grad():
-    hidden, weight, targets = torch.randn(64, 8, requires_grad=True), torch.randn(20000, 8), torch.arange(64)
+    hidden, weight, targets = torch.randn(64, 8, requires_grad=True), torch.randn(80000, 8), torch.arange(64)
     with torch.no_grad(), Watch() as watch:
         linear_logprobs(hidden, weight, targets)
-    assert watch.largest() < 64 * 5000
+    assert watch.largest() < 64 * 80000 / 4
 
 
 def test_a_float32_head_does_not_copy_the_weight():
-    hidden, weight = torch.randn(4, 64).bfloat16(), torch.randn(20000, 64).bfloat16().requires_grad_()
+    hidden, weight = torch.randn(4, 64).bfloat16(), torch.randn(80000, 64).bfloat16().requires_grad_()
     with Watch() as watch:
         scores = linear_logprobs(hidden, weight, torch.arange(4), logits_dtype=torch.float32)
         scores.logprobs.sum().backward()
