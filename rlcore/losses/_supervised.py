@@ -191,7 +191,7 @@ class DistillationLoss:
         shared = mask & ~(teacher.isneginf() | student.isneginf())
         rest = None
         if not self.renormalize and scores.rest_logprobs is not None:
-            joining = mask & _not_shared_once(batch["topk_indices"], shared)
+            joining = mask & _not_shared_once(batch[self.candidates], shared)
             outside = masked(scores.rest_logprobs[..., None], mask)
             rest = torch.cat([outside, student.where(joining, -math.inf)], -1)
         teacher, student = (self._distribution(side, shared) for side in (teacher, student))

@@ -86,3 +86,15 @@ def test_a_loss_that_declares_no_rest_subtracts_as_before():
 
     loss, _ = loss_and_gradient(wrapper, confident(2e-19), TOP, FIFTHS, candidates="topk_indices")
     assert loss == pytest.approx(0.8 * math.log(0.8) + 0.2 * math.log(0.2 / 1e-6), rel=1e-5)
+
+
+def test_a_subclass_may_rename_the_candidates():
+    class Renamed(DistillationLoss):
+        candidates = "ids"
+
+    logprobs, mask = confident(0.1)[:4].view(1, 1, 4), torch.ones(1, 1, dtype=torch.bool)
+    scores = rlcore.Scores(mask, candidate_logprobs=logprobs, rest_logprobs=torch.tensor([[math.log(0.1)]]))
+    batch, totals = {"topk_logprobs": FIFTHS.view(1, 1, 4)}, rlcore.Totals(1, 1)
+    ids = torch.tensor([[TOP]])
+    wanted = DistillationLoss()(scores, batch | {"topk_indices": ids}, totals)
+    assert Renamed()(scores, batch | {"ids": ids}, totals) == wanted
