@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .._checks import warn_once
+from .._distributed import group_size
 from .._megatron import ModelView
 from .._megatron.step import DeferredHead, can_defer_head, keep_autograd_weight_gradient
 from ..ops import (
@@ -47,7 +48,16 @@ class ModelOutput:
     @property
     def hidden_states(self) -> Tensor | None:
         """[b, s, H]: what the head reads, the same on all TP ranks. None without the fused head."""
-        return None if isinstance(self._result, Tensor) else self._result.hidden
+        head = self._result
+        if isinstance(head, Tensor):
+            return None
+        states = head.hidden
+        if head.layer.sequence_parallel and states.requires_grad:
+            # The gather sums the ranks' gradients. Those of the head are parts, but each rank's
+            # loss sends this one whole.
+            states, ranks = states.view_as(states), group_size(self.shard.group)
+            states.register_hook(lambda gradient: gradient / ranks)
+        return states
 
     def logprobs(self, targets: Tensor, **options: Any) -> TokenScores:
         """Takes the keywords of `linear_logprobs`, less `shard`, `bias` and

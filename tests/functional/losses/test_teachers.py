@@ -41,6 +41,29 @@ def confident_student(student):
     return top, ({"loss": loss.item()}, t.hugging_face_gradients(student))
 
 
+class Features:
+    """Trains on some of the hidden states, beside the logprobs."""
+
+    fused_head = True
+
+    def token_outputs(self, output, microbatch):
+        logprobs = output.logprobs(microbatch.targets, mask=microbatch.mask).logprobs
+        return {"states": output.hidden_states[..., :4], "logprobs": logprobs}
+
+    def loss(self, outputs, batch, totals):
+        return (outputs["states"].square().sum() - outputs["logprobs"].sum()) / totals.tokens, {}
+
+
+def features(student):
+    scored, ids = t.scored(BATCH), BATCH["input_ids"].clamp(min=0)
+    states = student.model(ids).last_hidden_state.roll(1, 1)[scored]
+    loss = torch.nn.functional.cross_entropy(student.lm_head(states), ids[scored])
+    loss = loss + states[:, :4].square().sum(1).mean()
+    student.zero_grad()
+    loss.backward()
+    return {"loss": loss.item()}, t.hugging_face_gradients(student)
+
+
 def expectations(student_folder, teacher_folder):
     student, teacher = map(t.transformers_model, (student_folder, teacher_folder))
     states, weight = hidden_states(teacher, BATCH), teacher.lm_head.weight.detach()
@@ -53,6 +76,7 @@ def expectations(student_folder, teacher_folder):
         weight=weight,
         mixed=mixed,
         confident=confident_student(student),
+        features=features(student),
         candidates=candidates * t.scored(BATCH)[..., None],
         reverse=expected(student, states @ weight.T, BATCH, FullDistillationLoss()),
         forward=expected(student, capped, BATCH, FullDistillationLoss("forward"), "forward", TEMPERATURE),
@@ -148,6 +172,11 @@ def a_confident_student_keeps_its_top_k_gradient(run):
     top, wanted = run.wanted.confident
     processor = LossPostProcessor(rlcore.DistillationLoss(), sampling=Sampling(COLD))
     assert_trains(run.model, t.take(BATCH | top, run.rows), processor, wanted, max_tokens=400)
+
+
+@everywhere.add
+def a_loss_may_train_on_the_hidden_states(run):
+    assert_trains(run.model, t.take(BATCH, run.rows), Features(), run.wanted.features, max_tokens=400)
 
 
 @everywhere.add
