@@ -169,6 +169,12 @@ def check_teacher_states(rows: Rows, teacher: TeacherHead) -> None:
         raise ValueError(
             f"{found}, which is scored; mend it, or mask it with 'sample_mask' or 'token_mask'"
         )
+    # The field is large, and a few entries tell a real state from the zeros of a masked token.
+    if (~states[..., :16].any(2) & rows.mask.to(states.device)).any():
+        warn_once(
+            f"field {TEACHER_FIELD!r} is 0 at a scored token, so the KL there is not to the "
+            "teacher. Give the teacher's call the same masks, and do not shift its result."
+        )
 
 
 def teacher_settings(teacher: TeacherHead | None) -> Settings:

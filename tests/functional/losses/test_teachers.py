@@ -243,6 +243,15 @@ def bad_teachers_are_refused(run):
 
 
 @two_shards.add
+def states_taken_with_other_masks_bring_a_warning(run):
+    fewer = BATCH["token_mask"] & (torch.arange(BATCH["token_mask"].shape[1]) > 8)
+    states = with_states(run.teacher, BATCH | {"token_mask": fewer}, max_tokens=400)[FIELD]
+    processor = LossPostProcessor(FullDistillationLoss(), teacher_weight=run.weight)
+    with pytest.warns(UserWarning, match="is 0 at a scored token"):
+        megatron_forward_backward(run.model, BATCH | {FIELD: states}, processor, max_tokens=400, forward_only=True)
+
+
+@two_shards.add
 def a_value_head_cannot_teach(run):
     critic = rlcore.load_pretrained(run.folders[1], head="value")
     refused(run, "teacher_weight is a value head", teacher_weight=rlcore.head_weight(critic))
