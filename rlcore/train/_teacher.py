@@ -165,6 +165,8 @@ def check_teacher_states(rows: Rows, teacher: TeacherHead) -> None:
             f"field {TEACHER_FIELD!r} must hold floats [B, S, {width}], since teacher_weight is "
             f"{list(teacher.weight.shape)}, not {states.dtype} {list(states.shape)}"
         )
+    if states.element_size() == 1:  # few operations take FP8
+        raise TypeError(f"field {TEACHER_FIELD!r} is {states.dtype}; cast it to 16 or 32 bits")
     if found := find_non_finite(rows, TEACHER_FIELD):
         raise ValueError(
             f"{found}, which is scored; mend it, or mask it with 'sample_mask' or 'token_mask'"

@@ -196,6 +196,7 @@ def half_a_teacher_is_refused(run):
     refused(run, "needs scores.teacher_kl; pass teacher_weight", teacher_weight=None)
     refused(run, f"no field '{FIELD}'", t.take(BATCH, run.rows))
     refused(run, r"must hold floats \[B, S, 48\]", run.batch | {FIELD: run.batch[FIELD][..., :32]})
+    refused(run, "cast it to 16 or 32", run.batch | {FIELD: run.batch[FIELD].to(torch.float8_e4m3fn)}, kind=TypeError)
     refused(run, "teacher_weight needs the fused head", fused_head=False)
 
 
