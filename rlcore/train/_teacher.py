@@ -165,9 +165,17 @@ def check_teacher_states(rows: Rows, teacher: TeacherHead) -> None:
             f"field {TEACHER_FIELD!r} must hold floats [B, S, {width}], since teacher_weight is "
             f"{list(teacher.weight.shape)}, not {states.dtype} {list(states.shape)}"
         )
+    if states.element_size() == 1:  # few operations take FP8
+        raise TypeError(f"field {TEACHER_FIELD!r} is {states.dtype}; cast it to 16 or 32 bits")
     if found := find_non_finite(rows, TEACHER_FIELD):
         raise ValueError(
             f"{found}, which is scored; mend it, or mask it with 'sample_mask' or 'token_mask'"
+        )
+    # The field is large, and a few entries tell a real state from the zeros of a masked token.
+    if (~states[..., :16].any(2) & rows.mask.to(states.device)).any():
+        warn_once(
+            f"field {TEACHER_FIELD!r} is 0 at a scored token, so the KL there is not to the "
+            "teacher. Give the teacher's call the same masks, and do not shift its result."
         )
 
 

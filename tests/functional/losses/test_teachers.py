@@ -41,6 +41,29 @@ def confident_student(student):
     return top, ({"loss": loss.item()}, t.hugging_face_gradients(student))
 
 
+class Features:
+    """Trains on some of the hidden states, beside the logprobs."""
+
+    fused_head = True
+
+    def token_outputs(self, output, microbatch):
+        logprobs = output.logprobs(microbatch.targets, mask=microbatch.mask).logprobs
+        return {"states": output.hidden_states[..., :4], "logprobs": logprobs}
+
+    def loss(self, outputs, batch, totals):
+        return (outputs["states"].square().sum() - outputs["logprobs"].sum()) / totals.tokens, {}
+
+
+def features(student):
+    scored, ids = t.scored(BATCH), BATCH["input_ids"].clamp(min=0)
+    states = student.model(ids).last_hidden_state.roll(1, 1)[scored]
+    loss = torch.nn.functional.cross_entropy(student.lm_head(states), ids[scored])
+    loss = loss + states[:, :4].square().sum(1).mean()
+    student.zero_grad()
+    loss.backward()
+    return {"loss": loss.item()}, t.hugging_face_gradients(student)
+
+
 def expectations(student_folder, teacher_folder):
     student, teacher = map(t.transformers_model, (student_folder, teacher_folder))
     states, weight = hidden_states(teacher, BATCH), teacher.lm_head.weight.detach()
@@ -53,6 +76,7 @@ def expectations(student_folder, teacher_folder):
         weight=weight,
         mixed=mixed,
         confident=confident_student(student),
+        features=features(student),
         candidates=candidates * t.scored(BATCH)[..., None],
         reverse=expected(student, states @ weight.T, BATCH, FullDistillationLoss()),
         forward=expected(student, capped, BATCH, FullDistillationLoss("forward"), "forward", TEMPERATURE),
@@ -151,6 +175,11 @@ def a_confident_student_keeps_its_top_k_gradient(run):
 
 
 @everywhere.add
+def a_loss_may_train_on_the_hidden_states(run):
+    assert_trains(run.model, t.take(BATCH, run.rows), Features(), run.wanted.features, max_tokens=400)
+
+
+@everywhere.add
 def one_replica_may_have_all_rows(run):
     batch = BATCH | {FIELD: run.wanted.states} if run.rows[0] == 0 else {"input_ids": []}
     processor = LossPostProcessor(FullDistillationLoss(), teacher_weight=run.weight)
@@ -167,6 +196,7 @@ def half_a_teacher_is_refused(run):
     refused(run, "needs scores.teacher_kl; pass teacher_weight", teacher_weight=None)
     refused(run, f"no field '{FIELD}'", t.take(BATCH, run.rows))
     refused(run, r"must hold floats \[B, S, 48\]", run.batch | {FIELD: run.batch[FIELD][..., :32]})
+    refused(run, "cast it to 16 or 32", run.batch | {FIELD: run.batch[FIELD].to(torch.float8_e4m3fn)}, kind=TypeError)
     refused(run, "teacher_weight needs the fused head", fused_head=False)
 
 
@@ -211,6 +241,15 @@ def bad_teachers_are_refused(run):
     refused(run, "pass kl_direction='forward'", None, lambda *a: FullDistillationLoss("forward")(*a), ValueError)
     with run.teacher[-1].output_layer.register_forward_hook(lambda *_: None):
         same_error(RefusedCallError, "HiddenStatesPostProcessor needs", lambda: with_states(run.teacher, BATCH))
+
+
+@two_shards.add
+def states_taken_with_other_masks_bring_a_warning(run):
+    fewer = BATCH["token_mask"] & (torch.arange(BATCH["token_mask"].shape[1]) > 8)
+    states = with_states(run.teacher, BATCH | {"token_mask": fewer}, max_tokens=400)[FIELD]
+    processor = LossPostProcessor(FullDistillationLoss(), teacher_weight=run.weight)
+    with pytest.warns(UserWarning, match="is 0 at a scored token"):
+        megatron_forward_backward(run.model, BATCH | {FIELD: states}, processor, max_tokens=400, forward_only=True)
 
 
 @two_shards.add
