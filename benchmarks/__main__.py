@@ -40,7 +40,6 @@ SUITES = {
     "head-bf16": ("head", "in_bf16", 1, KEEP_MEMORY | HUGE_PAGES),
     "head-memory": ("head", "ten_times_the_tokens", 1, {}),
     "kl": ("divergence", "run", 1, KEEP_MEMORY | HUGE_PAGES),
-    "kl-bf16": ("divergence", "in_bf16", 1, KEEP_MEMORY | HUGE_PAGES),
     "kl-memory": ("divergence", "ten_times_the_tokens", 1, RETURN_MEMORY),
     "step": ("step", "samples_of_a_prompt", 1, KEEP_MEMORY),
     "step-turns": ("step", "turns_and_strangers", 1, KEEP_MEMORY),

@@ -14,7 +14,7 @@ import rlcore
 
 from .head import assert_agree
 from .measure import Contender, Row, compare, device
-from .scorers import Problem, bare_gemms, compiled, cpu_multiplies_bf16, make_problem
+from .scorers import Problem, bare_gemms, compiled, make_problem
 
 
 class Heads(NamedTuple):
@@ -131,10 +131,6 @@ def run() -> list[Row]:
     if device().type == "cuda":
         return _compare_at(1024, 896, 151936, torch.bfloat16, 11) + _compare_at(4096, 4096, 131072, torch.bfloat16, 11)
     return _compare_at(1024, 896, 151936, torch.float32, 9)
-
-
-def in_bf16() -> list[Row]:
-    return _compare_at(1024, 896, 151936, torch.bfloat16, 11) if cpu_multiplies_bf16() else []
 
 
 def ten_times_the_tokens() -> list[Row]:

@@ -53,9 +53,9 @@ for step in range(args.steps):
     engine.sleep()
     batch = rlcore.rollouts_to_batch(rollouts)
 
-    # The teacher reads what the student wrote, and stops short of its own head.
+    # The teacher reads what the student wrote, and stops short of its own head. Any experts are its own choice.
     read = rlcore.HiddenStatesPostProcessor()
-    states = rlcore.megatron_forward_backward(teacher, batch, read, max_tokens=args.max_tokens)
+    states = rlcore.megatron_forward_backward(teacher, batch, read, max_tokens=args.max_tokens, routes=None)
     batch["teacher_hidden_states"] = states["hidden_states"]
 
     # The student learns. The loss is from before the update, so it is the KL on samples that are new to the student.

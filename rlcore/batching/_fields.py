@@ -63,7 +63,7 @@ def check_ids(
         vocab_size = candidate_vocab_size or vocab_size
         reason = (
             f"outside the vocabulary of {vocab_size}; "
-            "a larger teacher needs DistillationLoss(teacher_vocab_size=)"
+            "to train on a larger teacher's ids, use DistillationLoss(teacher_vocab_size=)"
         )
         scored = rows.mask.to(ids.device)[..., None]
         refuse(
