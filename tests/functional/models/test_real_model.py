@@ -25,7 +25,8 @@ def sentences():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     texts = ["The capital of France is Paris.", "Two and two make four, as any child knows."]
-    tokens = AutoTokenizer.from_pretrained(SMOL)(texts, padding=True, padding_side="right", return_tensors="pt")
+    tokenizer = AutoTokenizer.from_pretrained(SMOL, pad_token="<|endoftext|>")
+    tokens = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")
     batch = {"input_ids": tokens.input_ids, "input_lengths": tokens.attention_mask.sum(1)}
     with torch.no_grad():
         logits = t.aligned_logits(AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), batch)
