@@ -185,6 +185,9 @@ def check_native_products():
     normed = torch.nn.functional.rms_norm(hidden.double(), [173], weight[0].double(), 0.1)
     torch.testing.assert_close(_native.rms_norm(hidden, weight[0], 0.1), normed.float())
     assert torch.equal(_native.sampled_product(hidden, weight.half(), columns), (hidden @ weight.T).gather(1, columns))
+    for shape in ((401, 173), (1, 3), (128, 256)):
+        matrix = torch.randn(shape).bfloat16()
+        assert torch.equal(_native.write_transpose(matrix.new_empty(shape[::-1]), matrix), matrix.T)
 
 
 class CudaGemms(TorchDispatchMode):

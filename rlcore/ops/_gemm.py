@@ -74,6 +74,18 @@ class Scratch:
         return self._buffer[: rows * columns].view(rows, columns)
 
 
+def transposed(matrix: Tensor, scratch: Scratch) -> Tensor:
+    """`matrix.T` for the left of a product, which may be a copy in `scratch`.
+
+    A CPU's 16-bit GEMM takes about twice as long with a transposed view there.
+    """
+    if not matrix.is_cpu or matrix.itemsize != 2 or default_backend("cpu") != "native":
+        return matrix.T
+    from ._kernels._native import write_transpose
+
+    return write_transpose(scratch.take(*matrix.T.shape), matrix)
+
+
 class ConvertedRows:
     """Blocks of a matrix in the GEMMs' dtype, each valid until another is asked for."""
 

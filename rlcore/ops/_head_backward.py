@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._distributed import all_reduce_sum
 from .._memory import empty_large
-from ._gemm import ConvertedRows, Scratch, add_product
+from ._gemm import ConvertedRows, Scratch, add_product, transposed
 from ._head_tiles import HeadTiles
 from ._kernels import _ordering
 from ._kernels._types import (
@@ -76,12 +76,12 @@ class HeadGrads:
             options.kernels.add_sparse_product(self.hidden, sparse, weight)
         if self.weight is None and self.bias is None:
             return
-        transposed = sparse.transposed()
+        by_column = sparse.transposed()
         if self.weight is not None:
-            options.kernels.add_sparse_product(self.weight, transposed, hidden)
+            options.kernels.add_sparse_product(self.weight, by_column, hidden)
         if self.bias is not None:
             options.kernels.add_sparse_product(
-                self.bias[:, None], transposed, hidden.new_ones(len(hidden), 1)
+                self.bias[:, None], by_column, hidden.new_ones(len(hidden), 1)
             )
 
     def finish(
@@ -167,6 +167,7 @@ def dense_backward(
     # A single product can go straight into the weight gradient. Several are summed in float32.
     single_product = len(groups) == 1 and head.weight.dtype == head.gemm_dtype
     sum_scratch = Scratch(torch.float32, head.device)
+    transpose_scratch = Scratch(head.gemm_dtype, head.device)
     for columns in head.column_blocks():
         weight = head.weight_blocks[columns]
         weight_sum = None
@@ -188,10 +189,12 @@ def dense_backward(
             # 2. Multiply it out.
             if grads.hidden is not None:
                 add_product(grads.hidden[part], grad_logits, weight)
-            if weight_sum is not None:
-                add_product(weight_sum, grad_logits.T, student.hidden[part])
-            elif grads.weight is not None:
-                torch.mm(grad_logits.T, student.hidden[part], out=grads.weight[columns])
+            if grads.weight is not None:
+                factors = transposed(grad_logits, transpose_scratch), student.hidden[part]
+                if weight_sum is None:
+                    torch.mm(*factors, out=grads.weight[columns])
+                else:
+                    add_product(weight_sum, *factors)
             if grads.bias is not None:
                 grads.bias[columns] += grad_logits.sum(0, dtype=torch.float32)
 

@@ -210,6 +210,12 @@ def few_rows_product(input: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
+def write_transpose(out: Tensor, matrix: Tensor) -> Tensor:
+    """out = matrix.T, for contiguous 16-bit values. Only this back end has it."""
+    _call("transpose", matrix, *matrix.shape, out, torch.get_num_threads())
+    return out
+
+
 def rms_norm(input: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Over the last dimension of contiguous float32, on one thread. Only this back end has it."""
     out, width = torch.empty_like(input), weight.numel()

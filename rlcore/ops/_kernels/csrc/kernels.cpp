@@ -8,6 +8,7 @@
 #include "few_rows.h"
 #include "rows.h"
 #include "sparse.h"
+#include "transpose.h"
 
 // Logits of shape [outer, inner, columns], with strides in elements.
 struct Tile {
@@ -232,6 +233,11 @@ void few_rows_product(const float* input, int64_t rows, const float* weight, int
   for_each_batch(outputs, OUTPUTS_PER_BATCH, 0, threads, [&](int64_t first, int64_t end, float*) {
     multiply(input, rows, weight + first * width, end - first, width, out + first, outputs);
   });
+}
+
+void transpose(const uint16_t* in, int64_t rows, int64_t width, uint16_t* out, int64_t threads) {
+  for_each_batch(width, COLUMNS_PER_BATCH, 0, threads,
+                 [&](int64_t first, int64_t end, float*) { transpose_columns(in, rows, width, first, end, out); });
 }
 
 void rms_norm(const float* input, int64_t rows, const float* weight, int64_t width, double eps, float* out) {
