@@ -154,6 +154,14 @@ class ModelView:
             for layer in getattr(getattr(core, "decoder", None), "layers", ())
         ]
 
+    def attention_layers(self) -> list[Any]:
+        """Those of `layers` that attend to keys."""
+        return [
+            layer
+            for layer in self.layers()
+            if hasattr(getattr(layer, "self_attention", None), "core_attention")
+        ]
+
     def adapters(self) -> list[Any]:
         """This rank's."""
         return [adapter for core in self.cores for adapter in record_of(core).adapters]

@@ -91,9 +91,16 @@ class Family:
     tensors: ClassVar[TensorNames] = _USUAL_TENSORS
     # Whether transformers heeds `partial_rotary_factor` in this family.
     partial_rotary: ClassVar[bool] = False
+    # The entries of `layer_types` that it builds. "sliding_attention" comes with a window.
+    layer_types: ClassVar[Sequence[str]] = ("full_attention",)
+    # In a multimodal checkpoint: the field of config.json that holds the text model's config, and
+    # from each way in which its tensors' names may begin to how they begin in a causal LM.
+    text_config: ClassVar[str | None] = None
+    prefixes: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, config: Any) -> None:
-        self.config = config
+        self.whole_config = config
+        self.config = getattr(config, self.text_config) if self.text_config else config
 
     @property
     def head_size(self) -> int:

@@ -27,10 +27,11 @@ class Norm(nn.Module):
 
     def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
         super().__init__()
-        if config.layernorm_zero_centered_gamma:
-            raise ValueError("layernorm_zero_centered_gamma needs Transformer Engine")
         self.eps = eps
-        self.weight = _replicated(torch.ones(hidden_size), config)
+        # The weight is then the scale less 1. The name is Transformer Engine's.
+        self.zero_centered_gamma = config.layernorm_zero_centered_gamma
+        neutral = 0.0 if self.zero_centered_gamma else 1.0
+        self.weight = _replicated(torch.full((hidden_size,), neutral), config)
         self.bias = (
             None
             if config.normalization == "RMSNorm"
@@ -38,10 +39,15 @@ class Norm(nn.Module):
         )
 
     def forward(self, hidden: Tensor) -> Tensor:
-        hidden = hidden.to(self.weight.dtype)
+        # 16 bits would round away most of a small weight beside the 1.
+        scale = 1 + self.weight.float() if self.zero_centered_gamma else self.weight
+        hidden = hidden.to(scale.dtype)
         if self.bias is None:
-            return nn.functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
-        return nn.functional.layer_norm(hidden, self.weight.shape, self.weight, self.bias, self.eps)
+            normed = nn.functional.rms_norm(hidden, scale.shape, scale, self.eps)
+        else:
+            bias = self.bias.to(scale.dtype)
+            normed = nn.functional.layer_norm(hidden, scale.shape, scale, bias, self.eps)
+        return normed.to(self.weight.dtype)
 
 
 class ReplicatedLinear(nn.Module):

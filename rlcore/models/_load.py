@@ -82,6 +82,7 @@ def load_pretrained(
         folder = ModelFolder(name_or_path)
         check_not_quantized(folder.config, folder.name)
         architecture = read_architecture(folder.config)
+        folder.rename(architecture.family.prefixes)
         warn_of_ignored_fields(folder.config, architecture)
         chosen = dtype if isinstance(dtype, torch.dtype) else folder.dtype
         if architecture.tied and head == "lm":

@@ -94,7 +94,8 @@ def allowed_savings(
 
     # The model's own attention is replaced only in order to share.
     has_own_attention = not no_runs and not all(
-        isinstance(layer.self_attention.core_attention, CausalAttention) for layer in view.layers()
+        isinstance(layer.self_attention.core_attention, CausalAttention)
+        for layer in view.attention_layers()
     )
     cannot_pack = view.has_module("DotProductAttention")
     if has_own_attention and not share_prefixes:

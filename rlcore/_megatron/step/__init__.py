@@ -5,7 +5,6 @@ from ._attention import (
     check_attention_settings,
     forward_code,
     is_self_attention,
-    rotate_at_positions,
     runs_params,
     take_over_attention,
 )
@@ -55,5 +54,6 @@ from ._optimizer import (
     step_if_finite,
     torch_optimizers,
 )
+from ._rotary import rotate_at_positions
 from ._schedule import microbatch_count, run_schedule, without_backward
 from ._settings import check_model_fields, check_settings, experts_span_batches

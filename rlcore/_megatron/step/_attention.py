@@ -175,27 +175,6 @@ def runs_params(
 
 
 @patch
-def rotate_at_positions(core: Any, positions: Tensor) -> contextlib.AbstractContextManager[None]:
-    """Megatron's RoPE ignores `position_ids`.
-
-    For `runs_params`, this hands it each token's own row of the table.
-    """
-    if core.position_embedding_type not in ("rope", "yarn"):
-        return contextlib.nullcontext()
-    make_table = core.rotary_pos_emb.forward
-
-    def rows_of_table(longest: int, **options: Any) -> Any:
-        length = 1 << max(longest - 1, 255).bit_length()  # Megatron keeps a table for each length
-        # As packed, the table is not sliced for context parallelism.
-        table = make_table(length, **options | {"packed_seq": True})
-        if isinstance(table, tuple):  # YaRN's, with its scale
-            return table[0][positions], *table[1:]
-        return table[positions]
-
-    return override(core.rotary_pos_emb, forward=rows_of_table)
-
-
-@patch
 @contextlib.contextmanager
 def take_over_attention(view: ModelView) -> Iterator[None]:
     """Neither Megatron's attention nor Transformer Engine's can let runs share keys.
@@ -203,7 +182,7 @@ def take_over_attention(view: ModelView) -> Iterator[None]:
     This lasts through backward. A pass without `runs_params` still gets the model's own attention.
     """
     with contextlib.ExitStack() as stack:
-        for layer in view.layers():
+        for layer in view.attention_layers():
             foreign = layer.self_attention.core_attention
             if not isinstance(foreign, CausalAttention):
                 config, number = foreign.config, layer.layer_number

@@ -58,7 +58,7 @@ def check_decodable(view: ModelView) -> None:
 
 def cache_entries_per_token(view: ModelView) -> int:
     """How many numbers this rank's layers keep of a token's keys and values."""
-    layers = [layer.self_attention for layer in view.layers()]
+    layers = [layer.self_attention for layer in view.attention_layers()]
     return sum(
         own.num_query_groups_per_partition * (own.key_hidden_size + own.val_hidden_size)
         for own in layers
@@ -195,6 +195,7 @@ def replace_attention(view: ModelView, paged: _PagedAttention, overrides: Overri
 
     for core in paged.rotary:
         overrides.add(core.rotary_pos_emb, forward=lambda *_, **__: None)
-    for core in view.cores:
-        for layer in core.decoder.layers:
-            overrides.add(layer.self_attention.core_attention, forward=forward_of(core, layer))
+    core_of = {layer: core for core in view.cores for layer in core.decoder.layers}
+    for layer in view.attention_layers():
+        forward = forward_of(core_of[layer], layer)
+        overrides.add(layer.self_attention.core_attention, forward=forward)

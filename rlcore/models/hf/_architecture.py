@@ -56,8 +56,9 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
         )
     _check_stored(stored)
     # This fills in each family's defaults and renames old keys, in place.
-    config: Any = AutoConfig.for_model(**copy.deepcopy(stored))
-    family = FAMILIES[model_type](config)
+    whole: Any = AutoConfig.for_model(**copy.deepcopy(stored))
+    family = FAMILIES[model_type](whole)
+    config = family.config
     settings = family.settings()
     _check_supported(family, settings)
 
@@ -71,7 +72,7 @@ def read_architecture(stored: dict[str, Any]) -> Architecture:
         family,
         settings,
         *sizes,
-        config.tie_word_embeddings,
+        whole.tie_word_embeddings,
         config.rope_parameters,
         frequencies,
         scale,
@@ -139,9 +140,7 @@ def _check_stored(stored: dict[str, Any]) -> None:
 def _check_supported(family: Family, settings: dict[str, Any]) -> None:
     """What any family's config may say, whether or not the family has looked at it."""
     config, rope = family.config, family.config.rope_parameters
-    known = (
-        {"full_attention", "sliding_attention"} if "window_size" in settings else {"full_attention"}
-    )
+    known = {*family.layer_types, *["sliding_attention"] * ("window_size" in settings)}
     layer_types = set(getattr(config, "layer_types", None) or ()) - known
     refuse(
         {

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,6 +100,12 @@ class ModelFolder:
                 entry = _TensorInfo(self.path / file, name, lazy.get_shape(), lazy.get_dtype())
                 self._tensors[f"model.{name}" if without_head else name] = entry
         self._largest = max((math.prod(entry.shape) for entry in self._tensors.values()), default=0)
+
+    def rename(self, prefixes: Mapping[str, str]) -> None:
+        """From how names begin in the files to how they begin in a causal LM."""
+        for name in list(self._tensors):
+            if stored := next(filter(name.startswith, prefixes), None):
+                self._tensors[prefixes[stored] + name[len(stored) :]] = self._tensors.pop(name)
 
     def _handle(self, file: Path) -> Any:
         from safetensors import safe_open
