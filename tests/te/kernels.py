@@ -98,7 +98,8 @@ def te_general_grouped_gemm(
 
 
 def rmsnorm_fwd(x, weight, eps, out, quantizer, out_dtype, sm_margin, zero_centered_gamma):
-    assert out is None and quantizer is None and not zero_centered_gamma
+    assert out is None and quantizer is None
+    weight = weight.float() + zero_centered_gamma
     inverse_rms = (x.float().square().mean(-1) + eps).rsqrt()
     output = x * inverse_rms[..., None] * weight
     return output.to(_torch_dtype(out_dtype)), None, inverse_rms
@@ -106,7 +107,7 @@ def rmsnorm_fwd(x, weight, eps, out, quantizer, out_dtype, sm_margin, zero_cente
 
 def rmsnorm_bwd(grad, x, inverse_rms, weight, sm_margin, zero_centered_gamma):
     grad, inverse_rms = grad.reshape(x.shape).float(), inverse_rms[..., None]
-    normed, normed_grad = x * inverse_rms, grad * weight
+    normed, normed_grad = x * inverse_rms, grad * (weight.float() + zero_centered_gamma)
     x_grad = inverse_rms * (normed_grad - normed * (normed_grad * normed).mean(-1, keepdim=True))
     weight_grad = (grad * normed).flatten(0, -2).sum(0)
     return x_grad.to(x.dtype), weight_grad.to(weight.dtype)
