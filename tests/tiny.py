@@ -34,6 +34,20 @@ SIGMOID_EXPERTS = {
 }
 GROUPS = {"n_routed_experts": 8, "n_group": 2}
 LATENTS = {"num_key_value_heads": 4, "kv_lora_rank": 12, "qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 8}
+DELTA_NET = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "linear_attention", "linear_attention", "full_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 4,
+}
+GATED_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 24,
+}
 # Each family under its own name, and its options under others.
 MODELS = {
     "llama": {
@@ -77,6 +91,19 @@ MODELS = {
         "swiglu_limit": 1.0,
         "rope_parameters": YARN | {"truncate": False},
     },
+    "qwen3_5_text": {**DELTA_NET, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {**DELTA_NET, **GATED_EXPERTS, "num_key_value_heads": 1},
+    "qwen3_next": {
+        **DELTA_NET,
+        **GATED_EXPERTS,
+        "layer_types": ["full_attention", "linear_attention"] * 2,
+        "linear_num_value_heads": 4,
+        "linear_conv_kernel_dim": 3,
+        "attention_bias": True,
+        "norm_topk_prob": False,
+        "mlp_only_layers": [0, 1],
+        "rope_parameters": YARN | {"partial_rotary_factor": 0.5},
+    },
     "llama-biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
     "llama-mlp-bias": {"model_type": "llama", "mlp_bias": True},
     "qwen2-window": {"model_type": "qwen2", **WINDOW, "max_window_layers": 1},
@@ -118,6 +145,8 @@ def save_tiny(path, family, **settings):
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+        if name.endswith("A_log"):  # so that a state lasts for many tokens, and a wrong one shows
+            parameter.data.sub_(3)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0.0, 0.15)

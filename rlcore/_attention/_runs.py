@@ -248,6 +248,7 @@ class Runs(RunList):
         device: torch.device,
         carried: int = 0,
     ) -> None:
+        self.segments, self.carried = segments, carried
         self.cp_places = torch.as_tensor(cp_places, device=device)
 
         # A run ends where its segment does, or this rank's part of it.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._attention import Runs
 from .._distributed import Group, gather_sequences, group_rank, group_size, ragged_zigzag_positions
+from .._recurrence import Exits
 from ._microbatch import Microbatch
 from ._passes import Carry
 from ._placement import place_rows, place_tree
@@ -101,6 +102,11 @@ class MicrobatchLayout:
         """For the attention, in a pack."""
         segments, carried = self._placement.segments, self._placement.carried
         return Runs(segments, self._cp_places, group_rank(self.cp_group), self.device, carried)
+
+    @property
+    def exits(self) -> Exits:
+        """For recurrent layers."""
+        return self._placement.exits
 
     @property
     def longest(self) -> int:

@@ -74,6 +74,9 @@ class Carry:
     # The rows whose masks say which positions of that piece are scored.
     rows_of_piece: np.ndarray = field(default_factory=lambda: NO_ROWS)
     keeps: bool = False  # whether later microbatches read that piece
+    # For each piece, after how many of its positions a row or another piece leaves it. A recurrent
+    # layer keeps its state only there.
+    exits: Mapping[CarriedPiece, Sequence[int]] = field(default_factory=dict)
 
 
 class PlannedMicrobatch(NamedTuple):
@@ -127,7 +130,7 @@ def order_passes(
         passes += [alone(piece, keeps=True) for piece in starting]
         passes.append(PlannedMicrobatch(work, each.members, carry))
         passes += [alone(piece, keeps=False) for piece in reversed(ending)]
-    return _with_last_reads(passes)
+    return _completed(passes, _exits(tails))
 
 
 def most_carried(microbatches: Iterable[PlannedMicrobatch], *, training: bool) -> int:
@@ -156,11 +159,23 @@ def _pieces(prefixes: Iterable[Prefix | None]) -> list[CarriedPiece]:
     return list(dict.fromkeys(piece for prefix in distinct for piece, _ in prefix.parts()))
 
 
-def _with_last_reads(passes: list[PlannedMicrobatch]) -> list[PlannedMicrobatch]:
+def _exits(tails: Sequence[Tails]) -> dict[CarriedPiece, list[int]]:
+    lengths: dict[CarriedPiece, set[int]] = defaultdict(set)
+    for prefix in {prefix for each in tails for prefix in each.prefixes.values()}:
+        for piece, length in prefix.parts():
+            lengths[piece].add(length)
+    return {piece: sorted(own) for piece, own in lengths.items()}
+
+
+def _completed(
+    passes: list[PlannedMicrobatch], exits: Mapping[CarriedPiece, Sequence[int]]
+) -> list[PlannedMicrobatch]:
+    """With what depends on the other passes."""
     carries = [microbatch.carry or Carry() for microbatch in passes]
     last_reader = {piece: carry for carry in carries for piece in carry.reads}
     marked = []
     for microbatch, carry in zip(passes, carries):
         last_reads = [piece for piece in carry.reads if last_reader[piece] is carry]
-        marked.append(microbatch._replace(carry=dataclasses.replace(carry, last_reads=last_reads)))
+        complete = dataclasses.replace(carry, last_reads=last_reads, exits=exits)
+        marked.append(microbatch._replace(carry=complete))
     return marked

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from .._attention import Segment, separate_segments
+from .._recurrence import Exits
 from ._cutting import round_up
-from ._passes import Carry, Prefix
+from ._passes import CarriedPiece, Carry, Prefix
 from ._plan import Alignment
 from ._work import Work
 
@@ -33,6 +35,7 @@ class Placement(NamedTuple):
     # The lengths of the parts that context parallelism splits, each on its own.
     stretches: np.ndarray
     carried: int = 0  # the number of carried places
+    exits: Exits = Exits()
 
 
 def place_rows(work: Work, members: np.ndarray, alignment: Alignment, *, packed: bool) -> Placement:
@@ -92,6 +95,10 @@ def place_tree(
         places = (first_place[piece] + np.arange(length) for piece, length in parts)
         return np.concatenate([_NO_PLACES, *places], dtype=_PLACE)
 
+    def exits_of(some: Iterable[CarriedPiece]) -> tuple[int, ...]:
+        return tuple(first_place[piece] + n - 1 for piece in some for n in carry.exits[piece])
+
+    exits = Exits(exits_of(carry.reads), exits_of(filter(None, [carry.piece])))
     additions: list[_Addition] = []
     segments: list[Segment] = []
 
@@ -125,7 +132,8 @@ def place_tree(
     row_of_place[:tokens] = np.repeat(rows, lengths)
     column[:tokens] = places[:tokens] - np.repeat(np.cumsum(lengths) - lengths - starts, lengths)
     stretches = _stretches(segments, alignment)
-    return Placement(row_of_place, column, places >= tokens, paths, segments, stretches, carried)
+    padding = places >= tokens
+    return Placement(row_of_place, column, padding, paths, segments, stretches, carried, exits)
 
 
 def _stretches(segments: list[Segment], alignment: Alignment) -> np.ndarray:

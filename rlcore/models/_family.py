@@ -22,12 +22,17 @@ class StoredTensor(NamedTuple):
 
     `arrange` returns a view of Megatron's parameter with the checkpoint's order of elements. If it
     has one axis more, then `dim` and the next count as one.
+
+    A parameter may consist of equal blocks, one for each head, with some rows of each of its
+    tensors in every block. `rows` then gives their number from transformers' config. Entries with
+    the same name lie one after another in the stored tensor.
     """
 
     name: str
     dim: int | None = None  # along which tensor parallelism cuts it, if at all
     stack: str | None = None
     arrange: Callable[[Tensor], Tensor] | None = None
+    rows: Callable[[Any], int] | None = None
 
 
 # By the name of a parameter or buffer in Megatron's layer, without an expert's number. `linear_qkv`
@@ -111,6 +116,11 @@ class Family:
         )
 
     @property
+    def mlp_size(self) -> int:
+        """The inner width of a dense MLP."""
+        return self.config.intermediate_size
+
+    @property
     def output_bias(self) -> bool:
         """Whether the attention's output projection has one."""
         return False
@@ -125,7 +135,7 @@ class Family:
         return {
             "num_layers": config.num_hidden_layers,
             "hidden_size": config.hidden_size,
-            "ffn_hidden_size": config.intermediate_size,
+            "ffn_hidden_size": self.mlp_size,
             "num_attention_heads": config.num_attention_heads,
             "num_query_groups": config.num_key_value_heads,
             "kv_channels": self.head_size,

@@ -4,17 +4,20 @@ A piece's first pass leaves its keys and values in each layer, and on the last s
 microbatch that reads the piece puts these before its own, and in backward leaves their gradient.
 The piece's second pass adds that to its own gradient. It does so in its backward, since in a
 pipeline its forward may come before the backward of its readers.
+
+A recurrent layer leaves its states instead, one for each of the piece's exits.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._recurrence import RecurrentStates
 from ..batching import CarriedPiece, Carry
 
 Named = dict[Hashable, Tensor]
@@ -83,41 +86,90 @@ class Joiner:
 
     def join(self, name: Hashable, own: Tensor) -> Tensor:
         """From [own places, ...] to [carried and own places, ...]."""
-        piece = self._carry.piece
-        if piece is not None and self._keeping is not None:
-            self._kept_twice |= name in self._keeping
-            own_part = own.detach()[: piece.length]
-            self._keeping[name] = own_part.clone(memory_format=torch.contiguous_format)
+        if (piece := self._carry.piece) is not None:
+            self._keep(name, own[: piece.length])
         return _Join.apply(own, self, name)
 
-    def extend(self, name: Hashable, own: Tensor) -> Tensor:
-        """The forward of `join`."""
-        if not self._kept:
-            return own.view_as(own)
-        return torch.cat([*(kept[name] for kept in self._kept), own])
+    def read_states(self, layer: Hashable, sources: Sequence[Tensor]) -> RecurrentStates:
+        """A recurrent layer's states at the exits of the pieces that it reads.
 
-    def settle(self, name: Hashable, grad: Tensor) -> Tensor:
-        """Its backward. Many microbatches add to an owed gradient, so that is float32 at least."""
-        carry, wide = self._carry, torch.promote_types(grad.dtype, torch.float32)
-        lengths = [piece.length for piece in carry.reads]
-        *of_pieces, own = grad.split([*lengths, len(grad) - sum(lengths)])
-        for piece, kept, part in zip(carry.reads, self._kept, of_pieces):
+        They need a gradient if any of the `sources` does, of which the layer makes its own states.
+        """
+        names = [(layer, name) for name in RecurrentStates._fields]
+        return RecurrentStates(*(_ReadStates.apply(self, name, *sources) for name in names))
+
+    def keep_states(self, layer: Hashable, states: RecurrentStates, output: Tensor) -> Tensor:
+        """Of its own piece. The `output` that it returns brings them their gradient."""
+        for name, own in states._asdict().items():
+            self._keep((layer, name), own)
+            output = _ClaimGradient.apply(output, own, self, (layer, name))
+        return output
+
+    def _keep(self, name: Hashable, own: Tensor) -> None:
+        if self._keeping is not None:
+            self._kept_twice |= name in self._keeping
+            self._keeping[name] = own.detach().clone(memory_format=torch.contiguous_format)
+
+    def kept(self, name: Hashable) -> list[Tensor]:
+        """Of each piece that it reads."""
+        return [kept[name] for kept in self._kept]
+
+    def owe(self, name: Hashable, grads: Sequence[Tensor]) -> None:
+        """To those pieces. Many microbatches add to an owed gradient, so it is float32 at least."""
+        for piece, kept, grad in zip(self._carry.reads, self._kept, grads):
             kept.pop(name, None)
-            owed = self._owed[piece]
-            owed[name] = owed[name].add_(part) if name in owed else part.to(wide, copy=True)
-        if carry.piece is None or carry.keeps or name not in self._owed[carry.piece]:
-            return own
-        total = own.to(wide, copy=True)
-        total[: carry.piece.length] += self._owed[carry.piece].pop(name)
-        return total.to(grad.dtype)
+            owed, wide = self._owed[piece], torch.promote_types(grad.dtype, torch.float32)
+            owed[name] = owed[name].add_(grad) if name in owed else grad.to(wide, copy=True)
+
+    def claim(self, name: Hashable) -> Tensor | None:
+        """What is owed to its own piece, if this is the piece's second pass."""
+        carry = self._carry
+        if carry.piece is None or carry.keeps:
+            return None
+        return self._owed[carry.piece].pop(name, None)
 
 
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Tensor, joiner: Joiner, name: Hashable) -> Tensor:
-        ctx.joiner, ctx.output_name = joiner, name
-        return joiner.extend(name, own)
+        parts = [*joiner.kept(name), own]
+        ctx.joiner, ctx.kept_as, ctx.lengths = joiner, name, list(map(len, parts))
+        return torch.cat(parts) if len(parts) > 1 else own.view_as(own)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.joiner.settle(ctx.output_name, grad), None, None
+        *of_pieces, own = grad.split(ctx.lengths)
+        ctx.joiner.owe(ctx.kept_as, of_pieces)
+        if (owed := ctx.joiner.claim(ctx.kept_as)) is None:
+            return own, None, None
+        total = own.to(owed.dtype, copy=True)
+        total[: len(owed)] += owed
+        return total.to(grad.dtype), None, None
+
+
+class _ReadStates(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, joiner: Joiner, name: Hashable, *_sources: Tensor) -> Tensor:
+        parts = joiner.kept(name)
+        ctx.joiner, ctx.kept_as, ctx.lengths = joiner, name, list(map(len, parts))
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        ctx.joiner.owe(ctx.kept_as, grad.split(ctx.lengths))
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _ClaimGradient(torch.autograd.Function):
+    """Nothing in its own microbatch may read a kept state, so it hangs on the layer's output."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, output: Tensor, _states: Tensor, joiner: Joiner, name: Hashable
+    ) -> Tensor:
+        ctx.joiner, ctx.kept_as = joiner, name
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        return grad, ctx.joiner.claim(ctx.kept_as), None, None

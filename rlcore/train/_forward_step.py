@@ -116,7 +116,8 @@ class ForwardStep:
                     layout.runs(),
                     layout.longest,
                     microbatch.packed_seq_params,
-                    None if joiner is None else joiner.join,
+                    joiner,
+                    layout.exits,
                 )
                 stack.enter_context(rotate_at_positions(core, microbatch.position_ids[0]))
             if joiner is not None:  # a model that turns out to need its logits runs a second time

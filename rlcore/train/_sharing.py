@@ -19,6 +19,7 @@ from .._megatron.step import (
     CausalAttention,
     check_attention_settings,
     forward_code,
+    is_recurrent,
     is_self_attention,
 )
 from ..batching import CostModel, Rows, Work
@@ -229,6 +230,8 @@ def _why_attention_takes_no_runs(view: ModelView) -> str | None:
     for layer in view.layers():
         attention = getattr(layer, "self_attention", layer)
         kernel = getattr(attention, "core_attention", attention)
+        if is_recurrent(attention):
+            continue
         if not is_self_attention(attention):
             return f"rlcore does not know the attention layer {type(attention).__name__}"
         if isinstance(kernel, CausalAttention):

@@ -54,6 +54,7 @@ from ._optimizer import (
     step_if_finite,
     torch_optimizers,
 )
+from ._recurrence import Recurrence, is_recurrent
 from ._rotary import rotate_at_positions
 from ._schedule import microbatch_count, run_schedule, without_backward
 from ._settings import check_model_fields, check_settings, experts_span_batches

@@ -7,15 +7,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..._attention import Runs, attend, separate_segments
-from ..._distributed import gather_sequences, group_rank, group_size, zigzag_positions
+from ..._distributed import Group, gather_sequences, group_rank, group_size, zigzag_positions
 from ..._override import override
+from ..._recurrence import Exits
 from .._versions import patch
 from .._view import ModelView
 
@@ -84,14 +85,14 @@ class CausalAttention(nn.Module):
             raise ValueError(
                 "rlcore's attention is causal, and takes no attention_mask or attention_bias"
             )
-        runs = self._read_runs(query, packed_seq_params)
+        runs = read_runs(len(query), packed_seq_params, self._cp_group, query.device)
         if query.ndim == 3:
             query, key, value = query[:, None], key[:, None], value[:, None]
         key, value = gather_sequences(
             [key, value], runs.cp_places, self._cp_group, dim=0, sum_grads=True
         )
-        if join := getattr(packed_seq_params, "join_carried", None):
-            key, value = join((self, "key"), key), join((self, "value"), value)
+        if joiner := getattr(packed_seq_params, "joiner", None):
+            key, value = joiner.join((self, "key"), key), joiner.join((self, "value"), value)
         dropout = self.config.attention_dropout if self.training else 0.0
         with _dropout_generator() if dropout else contextlib.nullcontext():
             return attend(
@@ -105,25 +106,23 @@ class CausalAttention(nn.Module):
                 sinks=sinks_of(self),
             ).flatten(2)
 
-    def _read_runs(self, query: Tensor, params: Any) -> Runs:
-        size, rank = group_size(self._cp_group), group_rank(self._cp_group)
-        if hasattr(params, "runs"):
-            return params.runs
-        if query.ndim == 4:
-            mode = torch.is_inference_mode_enabled()
-            return _runs_of_one_sequence(len(query) * size, size, rank, query.device, mode)
-        # The runs are kept on `params`, so that only the first layer waits for the device.
-        cu_seqlens = (
-            params.cu_seqlens_q
-            if params.cu_seqlens_q_padded is None
-            else params.cu_seqlens_q_padded
-        )
-        if getattr(params, "rlcore_cu_seqlens", None) is not cu_seqlens:
-            params.rlcore_cu_seqlens = cu_seqlens
-            params.rlcore_runs = _separate_runs(
-                cu_seqlens.diff().tolist(), size, rank, query.device
-            )
-        return params.rlcore_runs
+
+def read_runs(length: int, params: Any, cp_group: Group, device: torch.device) -> Runs:
+    """From a layer's `packed_seq_params`, if this rank has `length` tokens of each row."""
+    size, rank = group_size(cp_group), group_rank(cp_group)
+    if hasattr(params, "runs"):
+        return params.runs
+    if getattr(params, "qkv_format", None) != "thd":
+        mode = torch.is_inference_mode_enabled()
+        return _runs_of_one_sequence(length * size, size, rank, device, mode)
+    # The runs are kept on `params`, so that only the first layer waits for the device.
+    cu_seqlens = (
+        params.cu_seqlens_q if params.cu_seqlens_q_padded is None else params.cu_seqlens_q_padded
+    )
+    if getattr(params, "rlcore_cu_seqlens", None) is not cu_seqlens:
+        params.rlcore_cu_seqlens = cu_seqlens
+        params.rlcore_runs = _separate_runs(cu_seqlens.diff().tolist(), size, rank, device)
+    return params.rlcore_runs
 
 
 def sinks_of(core_attention: Any) -> Tensor | None:
@@ -150,19 +149,14 @@ def _dropout_generator() -> contextlib.AbstractContextManager[Any]:
 
 
 @patch
-def runs_params(
-    runs: Runs,
-    longest: int,
-    plain: Any,
-    join_carried: Callable[[Hashable, Tensor], Tensor] | None = None,
-) -> Any:
+def runs_params(runs: Runs, longest: int, plain: Any, joiner: Any, exits: Exits) -> Any:
     """Megatron hands `packed_seq_params` to the attention, also through recomputation, so it can
     carry the runs.
 
     As "sbhd", the pack counts as one sequence, and is spared a RoPE that loops over sequences and
     waits for the device in every layer. All positions are below `longest`. `plain` is Megatron's
     description of the pack, if it is no tree; hooks can still read its `cu_seqlens`.
-    `join_carried` puts the carried keys or values of that name before the pack's own.
+    A `joiner` leads to the carried keys and values, and to the recurrent states at the `exits`.
     """
     from megatron.core.packed_seq_params import PackedSeqParams
 
@@ -170,7 +164,7 @@ def runs_params(
     params = dataclasses.replace(
         plain, qkv_format="sbhd", max_seqlen_q=longest, max_seqlen_kv=longest
     )
-    params.runs, params.join_carried = runs, join_carried
+    params.runs, params.joiner, params.exits = runs, joiner, exits
     return params
 
 

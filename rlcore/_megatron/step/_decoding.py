@@ -21,12 +21,15 @@ from ._ddp import whole_parameters
 from ._direct import call_layers_directly
 from ._known import KnownModules, is_autocasting
 from ._moe import Steering, add_steerings
+from ._recurrence import is_recurrent
 from ._settings import check_experts_take_ragged_input
 from ._snapshot import Snapshot
 
 # From a layer's number, its rotated query and key, its value, its window and its sinks, to the
 # attention's output.
 Attend = Callable[[int, Tensor, Tensor, Tensor, int | None, Tensor | None], Tensor]
+# From a layer's number and the arguments of its `core_recurrence` to that module's output.
+Recur = Callable[..., Tensor]
 
 
 def check_decodable(view: ModelView) -> None:
@@ -50,7 +53,7 @@ def check_decodable(view: ModelView) -> None:
             raise ValueError(f"generation does not support position_embedding_type={positions!r}")
         for layer in core.decoder.layers:
             attention = getattr(layer, "self_attention", layer)
-            if not is_self_attention(attention):
+            if not (is_self_attention(attention) or is_recurrent(attention)):
                 raise ValueError(
                     f"generation does not support the attention layer {type(attention).__name__}"
                 )
@@ -83,6 +86,10 @@ class DecodingModel:
         call_layers_directly(view, KnownModules(view, snapshot), overrides)
         self._attention = _PagedAttention(view)
         replace_attention(view, self._attention, overrides)
+        for layer in view.layers():
+            if is_recurrent(layer.self_attention):
+                forward = functools.partial(self._attention.recur_in, layer.layer_number)
+                overrides.add(layer.self_attention.core_recurrence, forward=forward)
         # By their index among the model's MoE layers.
         self.steerings: dict[int, Steering] = (
             add_steerings(view, overrides) if steers_routers else {}
@@ -111,8 +118,8 @@ class DecodingModel:
             self._view.check_resident(training=False)
 
     @contextlib.contextmanager
-    def decoding(self, attend: Attend) -> Iterator[Callable[[Tensor, int], None]]:
-        """No dropout, no autograd, and `attend` in place of each layer's attention.
+    def decoding(self, attend: Attend, recur: Recur) -> Iterator[Callable[[Tensor, int], None]]:
+        """No dropout, no autograd, and these in place of each layer's attention or recurrence.
 
         Yields the function to call before each pass, with each token's position and a bound above
         them all.
@@ -123,7 +130,7 @@ class DecodingModel:
                 whole_parameters(self._view.chunks, gather=False),
                 self._overrides.applied(),
             ):
-                self._attention.attend = attend
+                self._attention.attend, self._attention.recur = attend, recur
                 yield self._attention.set_positions
         finally:
             self._attention.clear()
@@ -141,8 +148,12 @@ class _PagedAttention:
 
     def clear(self) -> None:
         self.attend: Any = None
+        self.recur: Any = None
         self.rotations: dict[Any, Rotation] = {}
         self._angles: dict[Any, Tensor] = {}
+
+    def recur_in(self, layer_number: int, *arguments: Any) -> Tensor:
+        return self.recur(layer_number, *arguments)
 
     def set_positions(self, positions: Tensor, longest: int) -> None:
         config = self._config

@@ -12,6 +12,7 @@ from .llama import Llama
 from .mistral import Mistral
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
+from .qwen3_5 import Qwen3_5MoeText, Qwen3_5Text, Qwen3Next
 from .qwen3_moe import Qwen3Moe
 
 __all__: list[str] = []
@@ -22,6 +23,7 @@ FAMILIES: dict[str, type[Family]] = {
     family.model_type: family
     for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Glm4Moe, DeepseekV3, GptOss)
 }
+FAMILIES |= {family.model_type: family for family in (Qwen3_5Text, Qwen3_5MoeText, Qwen3Next)}
 
 
 def register_family(family: _F) -> _F:

@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -190,6 +191,9 @@ def _layer_pieces(
     if key.startswith("self_attention.linear_qkv.") and len(held) == 3:
         yield from _qkv_pieces(prefix, name, value, view, held)
         return
+    if held[0].rows is not None:
+        yield from _block_pieces(prefix, value, view, held)
+        return
 
     layer, _, kind = key.rpartition(".")
     fuses_several = kind in ("weight", "bias") and (
@@ -230,6 +234,43 @@ def _fuse(name: str, separate: Iterable[Piece]) -> Iterator[Piece]:
         yield piece._replace(fused=Fused(name, start, sum(sizes)))
 
 
+def block_parts(view: ModelView, held: Sequence[StoredTensor]) -> dict[str, tuple[str, int]]:
+    """For a parameter of equal blocks: each part's stored tensor, and its rows in a block.
+
+    A part that is not the whole of its tensor has a name of its own, as if it were stored apart.
+    """
+    family, names, parts = family_of(view), [stored.name for stored in held], {}
+    for number, stored in enumerate(held):
+        assert family is not None and stored.rows is not None
+        module, _, kind = stored.name.rpartition(".")
+        name = stored.name if names.count(stored.name) == 1 else f"{module}_{number}.{kind}"
+        parts[name] = stored.name, stored.rows(family.config)
+    return parts
+
+
+def _block_pieces(
+    prefix: str, value: Tensor, view: ModelView, held: Sequence[StoredTensor]
+) -> Iterator[Piece]:
+    parts = block_parts(view, held)
+    sizes = [rows for _, rows in parts.values()]
+    by_tensor: dict[str, list[Piece]] = defaultdict(list)
+    for name, part in zip(parts, value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):
+        shape = part.shape[0] * part.shape[1], *part.shape[2:]
+        by_tensor[parts[name][0]].append(Piece(prefix + name, part, shape, view.tp))
+    for name, pieces in by_tensor.items():
+        yield from pieces if len(pieces) == 1 else _fuse(prefix + name, pieces)
+
+
+def qkv_rows(view: ModelView) -> dict[str, int]:
+    """What `linear_qkv` has for each key-value head."""
+    config, size = view.config, view.config.kv_channels
+    queries = size * config.num_attention_heads // config.num_query_groups
+    attentions = (layer.self_attention for layer in view.attention_layers())
+    if any(hasattr(attention, "gates_follow_queries") for attention in attentions):
+        queries *= 2
+    return {"q_proj": queries, "k_proj": size, "v_proj": size}
+
+
 def _qkv_pieces(
     prefix: str, name: str, value: Tensor, view: ModelView, held: Sequence[StoredTensor]
 ) -> Iterator[Piece]:
@@ -238,7 +279,7 @@ def _qkv_pieces(
     """
     config, tp = view.config, group_size(view.tp)
     blocks = config.num_query_groups
-    sizes = [heads * config.kv_channels for heads in (config.num_attention_heads // blocks, 1, 1)]
+    sizes = list(qkv_rows(view).values())
     _check_rows(prefix + name, value, sum(sizes) * blocks, view)
     if blocks % tp == 0:
         for stored, part in zip(held, value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):

@@ -70,7 +70,7 @@ class ModelRunner:
         """Sets the model up for any number of passes."""
         assert self._model is not None
         try:
-            with self._model.decoding(self._attend) as set_positions:
+            with self._model.decoding(self._attend, NotImplemented) as set_positions:
                 self._set_positions, self._steerings = set_positions, self._model.steerings
                 yield
         finally:

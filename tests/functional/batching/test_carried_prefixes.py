@@ -25,6 +25,7 @@ from tests.watch import GpuRules, Watch
 # name: ranks, family, layout, Megatron settings, DDP settings
 QUICK = {
     "one": (1, "llama", {}, {}, {}),
+    "delta-net": (1, "qwen3_5_text", {}, {}, {}),
     "pp2-vpp2": (2, "qwen2", {"pp": 2, "vpp": 2}, RECOMPUTE, OVERLAP),
 }
 WIDE = {
@@ -34,6 +35,9 @@ WIDE = {
     "latent": (1, "deepseek_v3", {}, {}, {}),
     "latent-tp2-sp": (2, "deepseek_v3", {"tp": 2}, SP | RECOMPUTE, {}),
     "window-cp2": (2, "mistral", {"cp": 2}, RECOMPUTE, {}),
+    "delta-net-recompute": (1, "qwen3_next", {}, RECOMPUTE, {}),
+    "delta-net-tp2-sp-cp2": (4, "qwen3_5_text", {"tp": 2, "cp": 2}, SP, {}),
+    "delta-net-pp2-vpp2-ep2": (4, "qwen3_5_moe_text", {"pp": 2, "vpp": 2, "ep": 2}, RECOMPUTE, OVERLAP),
     "tp2": (2, "qwen2", {"tp": 2}, {}, {}),
     "dp2": (2, "llama", {}, PER_TOKEN, OVERLAP),
     "cp3": (3, "llama", {"cp": 3}, PER_TOKEN | RECOMPUTE, {}),
@@ -242,7 +246,7 @@ def carried_storages():
 
     gc.disable()
     try:
-        with mock.patch.multiple(Joiner, join=watching(Joiner.join), settle=watching(Joiner.settle)):
+        with mock.patch.multiple(Joiner, join=watching(Joiner.join), claim=watching(Joiner.claim)):
             yield lambda: sum(reference() is not None for reference in references)
     finally:
         gc.enable()

@@ -1,0 +1,100 @@
+"""The gated delta rule through fla-core's Triton kernels, with one call for each level."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._checks import warn_once
+from ._strands import Strands
+
+_CHUNK_SIZE = 64  # fla's
+
+
+@functools.cache
+def _is_installed() -> bool:
+    return importlib.util.find_spec("fla") is not None
+
+
+def can_use_fla(value: Tensor) -> bool:
+    """In float32, its products would round to TF32."""
+    if not value.is_cuda or value.dtype not in (torch.bfloat16, torch.float16):
+        return False
+    if not _is_installed():
+        warn_once("without rlcore's 'fla' extra, linear attention runs in plain torch, and slowly")
+    return _is_installed()
+
+
+class _Call(NamedTuple):
+    """Given all three, fla does not wait for the device."""
+
+    cu_seqlens: Tensor
+    cu_seqlens_cpu: Tensor
+    chunk_indices: Tensor  # [chunks, 2]: each one's sequence, and its number within that
+
+
+class _Calls(NamedTuple):
+    levels: list[_Call]
+    tokens: list[int]  # of each level
+    places: Tensor | None  # of the pack, level by level; None if they lie so already
+    slots: Tensor | None  # the way back
+
+
+def _plan_calls(strands: Strands) -> _Calls:
+    calls = []
+    for level in strands.levels:
+        lengths = strands.lengths[level.strands]
+        cu_seqlens = np.append(0, np.cumsum(lengths))
+        chunks = [
+            (sequence, chunk)
+            for sequence, count in enumerate((-(-lengths // _CHUNK_SIZE)).tolist())
+            for chunk in range(count)
+        ]
+        on_host = torch.as_tensor(cu_seqlens, device="cpu")
+        calls.append(_Call(strands.index(cu_seqlens), on_host, strands.index(np.array(chunks))))
+    tokens = [int(call.cu_seqlens_cpu[-1]) for call in calls]
+
+    order = np.concatenate([level.strands for level in strands.levels])
+    if (np.diff(order) > 0).all():
+        return _Calls(calls, tokens, None, None)
+    places = np.concatenate(
+        [strands.first_places[i] + np.arange(strands.lengths[i]) for i in order]
+    )
+    return _Calls(calls, tokens, strands.index(places), strands.index(places.argsort()))
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    decay: Tensor,
+    beta: Tensor,
+    strands: Strands,
+    given: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """As `_chunked.delta_rule`."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    calls = strands.plan(_plan_calls)
+    inputs = [query, key, value, decay, beta]
+    if calls.places is not None:
+        inputs = [tensor.index_select(0, calls.places) for tensor in inputs]
+    levels = list(zip(*(tensor[None].split(calls.tokens, 1) for tensor in inputs)))
+
+    def advance(number: int, state: Tensor | None, goes_on: bool) -> tuple[Tensor, Tensor | None]:
+        output, final = chunk_gated_delta_rule(
+            *levels[number],
+            initial_state=state,
+            output_final_state=goes_on,
+            use_qk_l2norm_in_kernel=True,
+            **calls.levels[number]._asdict(),
+        )
+        return output.squeeze(0), final
+
+    output, kept = strands.walk(given, advance)
+    return output if calls.slots is None else output.index_select(0, calls.slots), kept
