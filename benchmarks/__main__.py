@@ -43,6 +43,7 @@ SUITES = {
     "kl-memory": ("divergence", "ten_times_the_tokens", 1, RETURN_MEMORY),
     "step": ("step", "samples_of_a_prompt", 1, KEEP_MEMORY),
     "step-turns": ("step", "turns_and_strangers", 1, KEEP_MEMORY),
+    "delta-net": ("delta_net", "run", 1, KEEP_MEMORY),
     "carry": ("carry", "times", 1, KEEP_MEMORY),
     "carry-memory": ("carry", "memory", 1, RETURN_MEMORY),
     "branches": ("carry", "branches", 1, {}),

@@ -119,7 +119,7 @@ def checks_alone(model: list[Any], batch: Batch) -> Contender:
 def assert_same_gradient(contenders: dict[str, Contender], model: list[Any], reference: Any) -> None:
     """Of the tied embedding, which both ends of the model reach. This also warms the contenders up."""
     gradients = []
-    for name in ("rlcore", "Megatron", "transformers"):
+    for name in filter(contenders.__contains__, ("rlcore", "Megatron", "transformers")):
         contenders[name].reset()
         contenders[name].run()
         embedding = next((reference if name == "transformers" else model[0]).parameters())

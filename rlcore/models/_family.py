@@ -96,6 +96,9 @@ class Family:
     tensors: ClassVar[TensorNames] = _USUAL_TENSORS
     # Whether transformers heeds `partial_rotary_factor` in this family.
     partial_rotary: ClassVar[bool] = False
+    # Whether LoRA adapts a stored tensor of q, k and v, or of gate and up, as one projection. PEFT
+    # does. Otherwise each has an adapter of its own, under Llama's name.
+    adapts_fused: ClassVar[bool] = False
     # The entries of `layer_types` that it builds. "sliding_attention" comes with a window.
     layer_types: ClassVar[Sequence[str]] = ("full_attention",)
     # In a multimodal checkpoint: the field of config.json that holds the text model's config, and

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from rlcore._recurrence import strands_of
 from rlcore.batching import (
     Alignment,
     CostModel,
@@ -37,6 +38,17 @@ def computed(*args, **options):
     return sum(layout.token_count for layout in plan(*args, **options)[1])
 
 
+def assert_strands_give(contexts, layout):
+    """A recurrent layer goes on from the place that an attention layer sees last."""
+    carried, exits = layout._placement.carried, layout.exits
+    strands = strands_of(layout._placement.segments, carried, exits, torch.device("cpu"))
+    last_places = carried + strands.first_places + strands.lengths - 1
+    previous = carried + np.arange(layout.size) - 1
+    previous[strands.first_places] = np.array([-1, *exits.carried, *last_places])[strands.starts]
+    assert previous.tolist() == [context[-2] if len(context) > 1 else -1 for context in contexts]
+    assert last_places[strands.kept].tolist() == list(exits.own)
+
+
 def replay(batch, layouts, training):
     """Each place stands for the tokens that it sees, and has a flag for whether it is scored."""
     held, owed, ended = {}, set(), []
@@ -59,6 +71,7 @@ def replay(batch, layouts, training):
             assert [line[place][0] for place in path] == wanted[row]
             assert all(line[place][1] for place, flag in zip(path, scored[row, 1:]) if flag)
             ended.append(row)
+        assert_strands_give(contexts, layout)
         if carry is None:
             continue
         assert not training or owed.issuperset(reads)  # no second pass comes before a reader

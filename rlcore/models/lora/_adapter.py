@@ -27,7 +27,7 @@ class LoraSize(NamedTuple):
 
 
 class Factor(NamedTuple):
-    """A projection's A [rank, in] or B [out, rank]."""
+    """A projection's A [rank, in] or B [out, rank]. B comes in the projection's parts."""
 
     name: str  # as in PEFT, such as model.layers.0.mlp.up_proj.lora_A.weight
     parameter: nn.Parameter
@@ -48,15 +48,17 @@ class Adapter(nn.Module):
     def __init__(self, linear: FusedLinear, sizes: Mapping[str, LoraSize], group: Group) -> None:
         super().__init__()
         self.prefix, self.group, self.splits_input = linear.prefix, group, linear.splits_input
-        self.rows, self.blocks = linear.rows, linear.blocks
+        self.rows, self.blocks, self.projections = linear.rows, linear.blocks, linear.projections
         self.sizes = {
-            name: sizes[self.prefix + name] for name in self.rows if self.prefix + name in sizes
+            name: sizes[self.prefix + name]
+            for name in self.projections
+            if self.prefix + name in sizes
         }
         self.sequence_parallel = bool(linear.layer.sequence_parallel)
         self.enabled = True
         self.dropout = nn.Dropout(0.0)
         for name, size in self.sizes.items():
-            rows, columns = linear.whole_shape(name, group_size(group))
+            _, columns = linear.whole_shape(name, group_size(group))
             # PEFT's distribution, drawn whole and seeded by name, so that neither layout nor
             # release matters.
             generator = torch.Generator().manual_seed(zlib.crc32((self.prefix + name).encode()))
@@ -65,12 +67,18 @@ class Adapter(nn.Module):
             self._add_factor(
                 name, "A", a.uniform_(-bound, bound, generator=generator), linear.layer.weight
             )
-            self._add_factor(name, "B", a.new_zeros(rows, size.rank), linear.layer.weight)
+            for part, rows in self._whole_rows(name).items():
+                self._add_factor(part, "B", a.new_zeros(rows, size.rank), linear.layer.weight)
+
+    def _whole_rows(self, name: str) -> dict[str, int]:
+        """Of each part of a projection, on all ranks together."""
+        blocks = self.blocks * (1 if self.splits_input else group_size(self.group))
+        return {part: blocks * self.rows[part] for part in self.projections[name]}
 
     def _cut_dim(self, letter: str) -> int | None:
         return {"A": 1}.get(letter) if self.splits_input else {"B": 0}.get(letter)
 
-    def own_part(self, whole: Tensor, dim: int | None) -> Tensor:
+    def _own_part(self, whole: Tensor, dim: int | None) -> Tensor:
         return (
             whole
             if dim is None
@@ -79,7 +87,7 @@ class Adapter(nn.Module):
 
     def _add_factor(self, name: str, letter: str, whole: Tensor, like: Tensor) -> None:
         dim = self._cut_dim(letter)
-        own = self.own_part(whole, dim)
+        own = self._own_part(whole, dim)
         parameter = nn.Parameter(like.new_empty(own.shape).copy_(own))
         vars(parameter).update(
             # The gradient norm counts a whole factor on one rank only.
@@ -95,12 +103,22 @@ class Adapter(nn.Module):
         return [
             Factor(
                 f"{self.prefix}{name}.lora_{letter}.weight",
-                getattr(self, f"{name}_{letter}"),
+                getattr(self, f"{owner}_{letter}"),
                 self._cut_dim(letter),
             )
             for name in self.sizes
-            for letter in "AB"
+            for letter, owners in (("A", [name]), ("B", self.projections[name]))
+            for owner in owners
         ]
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """From whole factors under PEFT's names."""
+        wholes = []
+        for name in self.sizes:
+            a, b = (tensors[f"{self.prefix}{name}.lora_{letter}.weight"] for letter in "AB")
+            wholes += [a, *b.split(list(self._whole_rows(name).values()))]
+        for (_, parameter, dim), whole in zip(self.factors(), wholes):
+            parameter.detach().copy_(self._own_part(whole, dim))
 
     @property
     def checkpoint_settings(self) -> dict[str, float]:
@@ -109,9 +127,9 @@ class Adapter(nn.Module):
             ALPHA_KEY.format(self.prefix + name): size.alpha for name, size in self.sizes.items()
         }
 
-    def delta(self, name: str) -> Tensor:
-        """What it adds to this rank's part of a projection's weight, in float32."""
-        a, b = (getattr(self, f"{name}_{letter}").detach().float() for letter in "AB")
+    def delta(self, name: str, part: str) -> Tensor:
+        """What it adds to this rank's share of a part of a projection's weight, in float32."""
+        a, b = (getattr(self, own).detach().float() for own in (f"{name}_A", f"{part}_B"))
         return (b * self.sizes[name].scale) @ a
 
     def fused_factors(self) -> tuple[Tensor, Tensor]:
@@ -120,16 +138,22 @@ class Adapter(nn.Module):
         Arranging B's rows is cheaper than arranging the outputs.
         """
         a = [getattr(self, f"{name}_A") for name in self.sizes]
-        b = {name: getattr(self, f"{name}_B") * size.scale for name, size in self.sizes.items()}
+        b = {
+            part: getattr(self, f"{part}_B") * size.scale
+            for name, size in self.sizes.items()
+            for part in self.projections[name]
+        }
         if len(self.rows) == 1:
             return a[0], next(iter(b.values()))
-        total, before, parts = sum(map(len, a)), 0, []
-        for name, rows in self.rows.items():
-            own = b[name] if name in b else a[0].new_zeros(self.blocks * rows, 0)
-            after = total - before - own.shape[1]
-            parts.append(nn.functional.pad(own, (before, after)).view(self.blocks, rows, total))
-            before += own.shape[1]
-        return torch.cat(a), torch.cat(parts, 1).flatten(0, 1)
+        total, before, padded = sum(map(len, a)), 0, []
+        for name, parts in self.projections.items():
+            rank = self.sizes[name].rank if name in self.sizes else 0
+            for part in parts:
+                own = b[part] if rank else a[0].new_zeros(self.blocks * self.rows[part], 0)
+                own = nn.functional.pad(own, (before, total - before - rank))
+                padded.append(own.view(self.blocks, -1, total))
+            before += rank
+        return torch.cat(a), torch.cat(padded, 1).flatten(0, 1)
 
     def forward(self, layer_input: Tensor, layer_output: Tensor) -> Tensor:
         a, b = self.fused_factors()
@@ -183,6 +207,7 @@ class Adapter(nn.Module):
             "dp_cp_group": utils.ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
         }
         sharded = utils.make_sharded_tensors_for_checkpoint(state, prefix, dims, **groups)
-        for name, factor in zip(state, self.factors()):
-            sharded[prefix + name].key = prefix + factor.name
+        for name in state:
+            owner, _, letter = name.rpartition("_")
+            sharded[prefix + name].key = f"{prefix}{self.prefix}{owner}.lora_{letter}.weight"
         return sharded

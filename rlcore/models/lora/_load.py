@@ -61,8 +61,7 @@ def load_adapter(model: Any, path: str | os.PathLike[str], *, optimizer: Any = N
     set_dropout(view, stored.dropout)
     view.record.adapter_task = stored.task
     for adapter in view.adapters():
-        for name, parameter, dim in adapter.factors():
-            parameter.detach().copy_(adapter.own_part(stored.tensors[name], dim))
+        adapter.fill(stored.tensors)
     if "score.weight" in stored.tensors:
         for name, value in value_head(view).items():
             # A sequence classifier has no bias.
@@ -143,7 +142,8 @@ def _check_tensors(
             f"{name}.lora_B.weight": [rows, size.rank],
         }
     if model.has_value_head and "score.weight" in tensors:
-        shapes["score.weight"] = [1, model.shapes["model.layers.0.self_attn.q_proj"][1]]
+        _, hidden_size = next(iter(model.shapes.values()))  # which a layer's first one reads
+        shapes["score.weight"] = [1, hidden_size]
         shapes |= {"score.bias": [1]} if "score.bias" in tensors else {}
     for name in sorted(tensors.keys() - shapes.keys()):
         if ".experts." in name:

@@ -37,7 +37,7 @@ def survey(view: ModelView) -> Survey:
             {
                 x.prefix + name: x.whole_shape(name, tp)
                 for x in fused_linears(view)
-                for name in x.rows
+                for name in x.projections
             }
         )
         sizes = ranks.gather(
@@ -123,7 +123,9 @@ def _select(view: ModelView, targets: Iterable[str], projections: list[str]) -> 
 @lasting_tensors()
 def install(view: ModelView, sizes: Mapping[str, LoraSize]) -> None:
     """A collective over all ranks of the model. If it refuses, it has changed nothing."""
-    linears = [x for x in fused_linears(view) if any(x.prefix + name in sizes for name in x.rows)]
+    linears = [
+        x for x in fused_linears(view) if any(x.prefix + name in sizes for name in x.projections)
+    ]
 
     with collectively(view.all_ranks):
         # The caller may still hold the bare model, so look at the parameters too.

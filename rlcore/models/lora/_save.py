@@ -112,10 +112,13 @@ def _choose_task(view: ModelView, tensors: dict[str, Tensor]) -> str:
 def _whole_tensors(view: ModelView) -> dict[str, Tensor]:
     """Of this stage, on the host. A collective over the tensor-parallel ranks."""
     factors = [factor for adapter in view.adapters() for factor in adapter.factors()]
-    whole = {factor.name: factor.parameter.detach() for factor in factors} | value_head(view)
-    if cut := [(factor.name, factor.dim) for factor in factors if factor.dim is not None]:
-        for (name, dim), parts in zip(cut, all_gather([whole[name] for name, _ in cut], view.tp)):
-            whole[name] = torch.cat(list(parts), dim)
+    cut = [factor.parameter for factor in factors if factor.dim is not None]
+    gathered = iter(all_gather(cut, view.tp) if cut else ())
+    parts: dict[str, list[Tensor]] = {}
+    for name, parameter, dim in factors:
+        part = parameter.detach() if dim is None else torch.cat(list(next(gathered)), dim)
+        parts.setdefault(name, []).append(part)
+    whole = {name: torch.cat(own) for name, own in parts.items()} | value_head(view)
     # A copy leaves DDP's buffer behind.
     return {name: tensor.to("cpu", copy=True) for name, tensor in whole.items()}
 

@@ -47,6 +47,14 @@ class Fused(NamedTuple):
     rows: int  # of them all
 
 
+class BlockPart(NamedTuple):
+    """Of a parameter that consists of equal blocks."""
+
+    name: str  # its tensor's, or one of its own if that has other parts too
+    stored_in: str
+    rows: int  # in each block
+
+
 class Piece(NamedTuple):
     name: str
     view: Tensor  # shares the parameter's memory
@@ -113,9 +121,10 @@ def local_pieces(view: ModelView) -> Iterator[Piece]:
     """An adapter is no piece of its own, but part of the one that it adds to."""
     own = view.adapters()
     deltas = {
-        f"{adapter.prefix}{name}.weight": functools.partial(adapter.delta, name)
+        f"{adapter.prefix}{part}.weight": functools.partial(adapter.delta, name, part)
         for adapter in own
         for name in adapter.sizes
+        for part in adapter.projections[name]
         if adapter.enabled
     }
     for piece in _base_pieces(
@@ -234,17 +243,13 @@ def _fuse(name: str, separate: Iterable[Piece]) -> Iterator[Piece]:
         yield piece._replace(fused=Fused(name, start, sum(sizes)))
 
 
-def block_parts(view: ModelView, held: Sequence[StoredTensor]) -> dict[str, tuple[str, int]]:
-    """For a parameter of equal blocks: each part's stored tensor, and its rows in a block.
-
-    A part that is not the whole of its tensor has a name of its own, as if it were stored apart.
-    """
-    family, names, parts = family_of(view), [stored.name for stored in held], {}
+def block_parts(view: ModelView, held: Sequence[StoredTensor]) -> list[BlockPart]:
+    family, names, parts = family_of(view), [stored.name for stored in held], []
     for number, stored in enumerate(held):
         assert family is not None and stored.rows is not None
         module, _, kind = stored.name.rpartition(".")
         name = stored.name if names.count(stored.name) == 1 else f"{module}_{number}.{kind}"
-        parts[name] = stored.name, stored.rows(family.config)
+        parts.append(BlockPart(name, stored.name, stored.rows(family.config)))
     return parts
 
 
@@ -252,11 +257,11 @@ def _block_pieces(
     prefix: str, value: Tensor, view: ModelView, held: Sequence[StoredTensor]
 ) -> Iterator[Piece]:
     parts = block_parts(view, held)
-    sizes = [rows for _, rows in parts.values()]
+    sizes = [part.rows for part in parts]
     by_tensor: dict[str, list[Piece]] = defaultdict(list)
-    for name, part in zip(parts, value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):
-        shape = part.shape[0] * part.shape[1], *part.shape[2:]
-        by_tensor[parts[name][0]].append(Piece(prefix + name, part, shape, view.tp))
+    for part, own in zip(parts, value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):
+        shape = own.shape[0] * own.shape[1], *own.shape[2:]
+        by_tensor[part.stored_in].append(Piece(prefix + part.name, own, shape, view.tp))
     for name, pieces in by_tensor.items():
         yield from pieces if len(pieces) == 1 else _fuse(prefix + name, pieces)
 
