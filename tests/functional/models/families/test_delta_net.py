@@ -12,7 +12,7 @@ from tests import tiny as t
 from tests import trees
 from tests.checks import Checks
 from tests.functional.settings import RECOMPUTE, SP
-from tests.functional.training import EXAMPLE, compare, start
+from tests.functional.training import EXAMPLE, start
 from tests.ranks import run_ranks, same_error
 from tests.watch import Watch
 
@@ -38,10 +38,15 @@ def set_up(layout, settings, folders, adapters):
 
 @checks.add
 def rows_of_several_chunks_branch_anywhere(run):
-    batch = trees.random_tree(1, rows=6, longest=200)
-    wanted, model = t.expected(run.folders["qwen3_5_text"], batch), rlcore.wrap_ddp(run.load())
+    """With a mean over tokens: at this length, the example's loss has gradients in the hundreds."""
+    batch, model, loss = trees.random_tree(1, rows=6, longest=200), rlcore.wrap_ddp(run.load()), rlcore.NLLLoss()
+    wanted = t.expected(run.folders["qwen3_5_text"], batch, loss)
     for max_tokens in (1000, 90):
-        compare(model, batch, wanted, max_tokens=max_tokens)
+        scores = rlcore.megatron_forward_backward(model, batch, rlcore.LogprobsPostProcessor(), max_tokens=max_tokens)
+        t.assert_matches(scores, {"logprobs": wanted["tokens"]["logprobs"]})
+        t.zero_gradients(model)
+        rlcore.megatron_forward_backward(model, batch, rlcore.LossPostProcessor(loss), max_tokens=max_tokens)
+        t.assert_matches(t.whole_gradients(model), wanted["gradients"])
 
 
 @checks.each(ADAPTERS)

@@ -152,7 +152,7 @@ def checks_of(names, *more):
 
 
 ALL = list(t.MODELS)
-UNUSUAL = ["glm4_moe", "deepseek_v3", "gpt_oss"]
+UNUSUAL = ["glm4_moe", "deepseek_v3", "gpt_oss", "qwen3_5_moe_text"]
 # name: ranks, layout, Megatron settings, DDP settings, checks
 QUICK = {
     "one": (1, {}, {}, {}, checks_of(["mistral", "qwen3-yarn", "gpt_oss"], prefixes_are_shared_by_default)),
