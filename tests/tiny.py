@@ -41,6 +41,8 @@ DELTA_NET = {
     "linear_num_value_heads": 8,
     "linear_key_head_dim": 6,
     "linear_value_head_dim": 4,
+    # Such small heads often give nearly 0. Normed at 1e-6, transformers' own float32 is off by more than 1e-4.
+    "rms_norm_eps": 1e-4,
 }
 GATED_EXPERTS = {
     "num_experts": 4,
@@ -144,7 +146,8 @@ def save_tiny(path, family, **settings):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+        is_scale = "norm" in name and parameter.any()  # a zero-centred norm holds its scale less 1
+        parameter.data.normal_(1.0 if is_scale else 0.0, 0.15)
         if name.endswith("A_log"):  # so that a state lasts for many tokens, and a wrong one shows
             parameter.data.sub_(3)
     for name, buffer in model.named_buffers():

@@ -235,7 +235,7 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
     set_rotary_frequencies(model, architecture.inverse_frequencies.to(device))
     if architecture.rotary_scale != 1:
         width = 2 * len(architecture.inverse_frequencies)
-        for layer in model.decoder.layers:
+        for layer in ModelView(model).attention_layers():
             scale_rotated_columns(
                 layer.self_attention.core_attention, width, architecture.rotary_scale
             )
