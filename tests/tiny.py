@@ -41,7 +41,7 @@ DELTA_NET = {
     "linear_num_value_heads": 8,
     "linear_key_head_dim": 6,
     "linear_value_head_dim": 4,
-    # Such small heads often give nearly 0. Normed at 1e-6, transformers' own float32 is off by more than 1e-4.
+    # Such small heads often give nearly 0, where a norm magnifies float32's rounding, in transformers too.
     "rms_norm_eps": 1e-4,
 }
 GATED_EXPERTS = {
