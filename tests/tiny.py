@@ -39,10 +39,10 @@ DELTA_NET = {
     "layer_types": ["linear_attention", "linear_attention", "linear_attention", "full_attention"],
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
-    "linear_key_head_dim": 6,
-    "linear_value_head_dim": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 8,
     # Such small heads often give nearly 0, where a norm magnifies float32's rounding, in transformers too.
-    "rms_norm_eps": 1e-4,
+    "rms_norm_eps": 1e-3,
 }
 GATED_EXPERTS = {
     "num_experts": 4,
@@ -150,6 +150,8 @@ def save_tiny(path, family, **settings):
         parameter.data.normal_(1.0 if is_scale else 0.0, 0.15)
         if name.endswith("A_log"):  # so that a state lasts for many tokens, and a wrong one shows
             parameter.data.sub_(3)
+        if name.endswith("conv1d.weight"):  # it sums four inputs, not 32
+            parameter.data.mul_(3)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0.0, 0.15)
