@@ -46,8 +46,15 @@ $(VERL)/.installed: constraints.txt | $(VENV)/.installed
 	$(PIP) --target $(VERL) --no-deps --no-compile verl
 	touch $@
 
-test-slow: install $(VERL)/.installed
-	RLCORE_TEST_VERL=$(abspath $(VERL)) $(PYTEST) -m slow $(ARGS)
+# On the path, fla-core would replace the plain torch in transformers' reference.
+FLA = $(VENV)/fla
+$(FLA)/.installed: constraints.txt | $(VENV)/.installed
+	rm -rf $(FLA)
+	$(PIP) --target $(FLA) --no-deps --no-compile fla-core einops
+	touch $@
+
+test-slow: install $(VERL)/.installed $(FLA)/.installed
+	RLCORE_TEST_VERL=$(abspath $(VERL)) RLCORE_TEST_FLA=$(abspath $(FLA)) $(PYTEST) -m slow $(ARGS)
 
 # Transformer Engine's Python stays off the path: without its kernels, it would break `import megatron.core`.
 TE = $(VENV)/transformer-engine

@@ -62,9 +62,8 @@ def _plan_calls(strands: Strands) -> _Calls:
     order = np.concatenate([level.strands for level in strands.levels])
     if (np.diff(order) > 0).all():
         return _Calls(calls, tokens, None, None)
-    places = np.concatenate(
-        [strands.first_places[i] + np.arange(strands.lengths[i]) for i in order]
-    )
+    of_strands = np.split(np.arange(sum(tokens)), strands.first_places[1:])
+    places = np.concatenate([of_strands[strand] for strand in order])
     return _Calls(calls, tokens, strands.index(places), strands.index(places.argsort()))
 
 

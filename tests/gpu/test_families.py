@@ -20,6 +20,9 @@ CASES = [
     Case("glm4_moe", 2, {"ep": 2}),
     Case("deepseek_v3", *TP2),
     Case("deepseek_v3-lite"),
+    Case("qwen3_5_text", *TP2),
+    Case("qwen3_5_moe_text", 2, {"tp": 2, "ep": 2}),
+    Case("qwen3_next"),
     Case("gpt_oss", 2, {"tp": 2, "ep": 2}),
 ]
 

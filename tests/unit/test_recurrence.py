@@ -1,5 +1,7 @@
 """The convolution and the delta rule over strands, against a loop over each sequence's tokens in float64."""
 
+import importlib
+import os
 import random
 import sys
 from types import SimpleNamespace
@@ -10,6 +12,7 @@ import torch
 
 from rlcore._recurrence import RecurrentStates, Strands, _fla, recur
 from tests import delta_rule
+from tests.ranks import run_ranks
 from tests.watch import Watch
 
 
@@ -58,8 +61,8 @@ def results_and_gradients(function, strands, key_size, tensors):
     return [x.double() for x in (*results, *gradients)]
 
 
-def check(seed):
-    strands, key_size, tensors = random_case(seed)
+def check(seed, **sizes):
+    strands, key_size, tensors = random_case(seed, **sizes)
     wanted = results_and_gradients(token_by_token, strands, key_size, [x.double() for x in tensors])
     torch.testing.assert_close(results_and_gradients(ours, strands, key_size, tensors), wanted, atol=1e-4, rtol=1e-4)
 
@@ -102,6 +105,37 @@ def test_fla_gets_one_call_for_each_level(seed, monkeypatch):
     monkeypatch.setattr(_fla, "can_use_fla", lambda _: True)
     check(seed)
     assert kernel.call_count == len(random_case(seed)[0].levels)
+
+
+class LoopIndex(int):
+    """The interpreter's loops give plain integers, which fla casts as if they were tensors."""
+
+    def to(self, _dtype):
+        return int(self)
+
+
+def check_real_fla(folder):
+    from triton.runtime.autotuner import Autotuner
+
+    make_tuner = Autotuner.__init__
+
+    def with_one_config(tuner, *args, **options):
+        make_tuner(tuner, *args, **options)
+        del tuner.configs[1:]
+
+    sys.path.insert(0, folder)
+    with mock.patch.object(Autotuner, "__init__", with_one_config):
+        importlib.import_module("fla.ops.gated_delta_rule")
+    sys.modules["fla.ops.common.chunk_delta_h"].range = lambda *bounds: map(LoopIndex, range(*bounds))
+    _fla.can_use_fla = lambda _: True
+    for seed in (0, 5):  # three levels; several chunks, from given states
+        check(seed, key_size=16, value_size=16)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("RLCORE_TEST_FLA" not in os.environ or torch.cuda.is_available(), reason="for `make test-slow`")
+def test_flas_own_kernels_in_the_interpreter():
+    run_ranks(1, check_real_fla, os.environ["RLCORE_TEST_FLA"])
 
 
 @pytest.mark.gpu

@@ -47,8 +47,9 @@ class Recurrence(nn.Module):
         if strands.given:
             assert joiner is not None
             given = joiner.read_states(self, [inputs, gates, filters])
+        decay, beta = gates.unbind(2)
         output, kept = recur(
-            inputs, *gates.unbind(2), filters, key_size=self.key_size, strands=strands, given=given
+            inputs, decay, beta, filters, key_size=self.key_size, strands=strands, given=given
         )
         if kept is not None:
             assert joiner is not None

@@ -41,9 +41,11 @@ def test_the_recipes_for_other_frameworks(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/lora.md", "docs/prefixes.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/losses.md", "docs/lora.md", "docs/prefixes.md", "docs/linear-attention.md"]
+)
 def test_the_manuals_code(tmp_path, page):
-    (tmp_path / "page.py").write_text("\n".join(code_of(page)))
+    (tmp_path / "page.py").write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *code_of(page)]))
     assert "'loss':" in torchrun(tmp_path / "page.py")
 
 
