@@ -61,24 +61,32 @@ def _unit_length(vectors: Tensor, scale: float = 1.0) -> Tensor:
     return vectors * ((vectors * vectors).sum(-1, keepdim=True) + KEY_NORM_EPS).rsqrt().mul(scale)
 
 
+def _decayed(logarithm: Tensor) -> Tensor:
+    """exp, but 0 where that is far below the rounding error.
+
+    Strong decays would otherwise fill the products with denormal numbers, which slow a CPU down.
+    """
+    lowest = math.log(torch.finfo(logarithm.dtype).eps / 64)
+    return logarithm.clamp(lowest, 0).exp() * (logarithm > lowest)
+
+
 def _terms(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> _Terms:
-    size = key.shape[3]
     query, key = _unit_length(query, key.shape[4] ** -0.5), _unit_length(key)
     total = decay.cumsum(3)
-    is_later = torch.ones(size, size, dtype=torch.bool, device=key.device).triu(1)
-    between = (total - total.mT).masked_fill(is_later, -math.inf).exp()
-    identity = torch.eye(size, dtype=key.dtype, device=key.device)
+    between = _decayed(total - total.mT).tril()
+    # The decays only rescale the system's rows and columns, so they can come after solving it.
+    identity = torch.eye(key.shape[3], dtype=key.dtype, device=key.device)
     inverse = torch.linalg.solve_triangular(
-        key @ key.mT * between * beta, identity, upper=False, unitriangular=True
+        key @ key.mT * beta, identity, upper=False, unitriangular=True
     )
     return _Terms(
         query,
         key,
         value,
-        solver=inverse * beta.mT,
+        solver=inverse * beta.mT * between,
         scores=query @ key.mT * between,
-        from_start=total.exp(),
-        to_end=(total[..., -1:, :] - total).exp(),
+        from_start=_decayed(total),
+        to_end=_decayed(total[..., -1:, :] - total),
     )
 
 
