@@ -34,6 +34,12 @@ SIGMOID_EXPERTS = {
 }
 GROUPS = {"n_routed_experts": 8, "n_group": 2}
 LATENTS = {"num_key_value_heads": 4, "kv_lora_rank": 12, "qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 8}
+# transformers gives a pad token's embedding no gradient.
+NO_PAD = {"pad_token_id": None}
+SLIDING, FULL = "sliding_attention", "full_attention"
+# Each of two pipeline stages begins with another type.
+LAYER_TYPES = {"sliding_window": 5, "layer_types": [SLIDING, FULL, FULL, SLIDING], **NO_PAD}
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 20.0}
 # Each family under its own name, and its options under others.
 MODELS = {
     "llama": {
@@ -77,12 +83,21 @@ MODELS = {
         "swiglu_limit": 1.0,
         "rope_parameters": YARN | {"truncate": False},
     },
+    "gemma3_text": {
+        **LAYER_TYPES,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 100,
+        "rope_parameters": {SLIDING: PLAIN_ROPE, FULL: {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}},
+    },
+    "olmo3": {**LAYER_TYPES, "attention_bias": True, "rope_parameters": {SLIDING: PLAIN_ROPE, FULL: YARN}},
+    "phi3": {**NO_PAD, "sliding_window": 5, "rope_parameters": PLAIN_ROPE | {"partial_rotary_factor": 0.75}},
     "llama-biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
     "llama-mlp-bias": {"model_type": "llama", "mlp_bias": True},
     "qwen2-window": {"model_type": "qwen2", **WINDOW, "max_window_layers": 1},
     "qwen3-yarn": {"model_type": "qwen3", "head_dim": 16, "attention_bias": True, "rope_parameters": YARN},
     "qwen3-one-key-head": {"model_type": "qwen3", "head_dim": 8, "num_key_value_heads": 1, "attention_bias": True},
     "qwen3_moe-window": {"model_type": "qwen3_moe", **QWEN3_EXPERTS, **WINDOW, "attention_bias": True},
+    "olmo3-one-key-head": {"model_type": "olmo3", **LAYER_TYPES, "num_key_value_heads": 1},
     "glm4_moe-plain": {"model_type": "glm4_moe", **SIGMOID_EXPERTS},
     "deepseek_v3-lite": {
         "model_type": "deepseek_v3",

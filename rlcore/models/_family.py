@@ -76,6 +76,27 @@ _USUAL_TENSORS: TensorNames = {
     ],
 }
 
+# The parameters that may hold a layer's norm, by its place.
+_NORM_WEIGHTS = {
+    "before_attention": ("input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"),
+    "after_attention": ("self_attn_bda.norm.weight",),
+    "before_mlp": ("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"),
+    "after_mlp": ("mlp_bda.norm.weight",),
+}
+
+# The checks that all families share, each named after the field of the config that it reads.
+SHARED_CHECKS = (
+    "configuration_files",
+    "hidden_act",
+    "is_causal",
+    "layer_types",
+    "partial_rotary_factor",
+    "per_layer_config",
+    "quantization_config",
+    "rope_parameters",
+    "rope_type",
+)
+
 
 class Family:
     """How a family of transformers' models maps to Megatron's `GPTModel`.
@@ -97,6 +118,33 @@ class Family:
     # from each way in which its tensors' names may begin to how they begin in a causal LM.
     text_config: ClassVar[str | None] = None
     prefixes: ClassVar[Mapping[str, str]] = {}
+    # Those of `SHARED_CHECKS` that are skipped. The family answers for these fields itself.
+    waived_checks: ClassVar[Sequence[str]] = ()
+    # Whether transformers reads `rope_parameters` for each entry of the config's `layer_types`.
+    rope_by_layer_type: ClassVar[bool] = False
+    # The checkpoint's name for each norm that a layer has, by its place: before or after the
+    # attention or the MLP. A norm after one comes before the residual sum.
+    layer_norms: ClassVar[Mapping[str, str]] = {
+        "before_attention": "input_layernorm",
+        "before_mlp": "post_attention_layernorm",
+    }
+    # Under `qk_layernorm`, whether a token's heads are normalized as one vector.
+    qk_norm_spans_heads: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, known in (("waived_checks", SHARED_CHECKS), ("layer_norms", _NORM_WEIGHTS)):
+            if not set(stated := getattr(cls, name)) <= set(known):
+                raise ValueError(
+                    f"{cls.__name__}.{name} may hold {', '.join(known)}, but is {stated!r}"
+                )
+        if "layer_norms" in vars(cls):
+            norms = {
+                weight: [StoredTensor(f"{name}.weight")]
+                for place, name in cls.layer_norms.items()
+                for weight in _NORM_WEIGHTS[place]
+            }
+            cls.tensors = {**cls.tensors, **norms}
 
     def __init__(self, config: Any) -> None:
         self.whole_config = config
@@ -115,13 +163,20 @@ class Family:
         """Whether the attention's output projection has one."""
         return False
 
+    def scales(self) -> dict[str, float]:
+        """Factors on the "embedding", on what attention and MLP add to the "residual" stream, and
+        on the "logits". A value head takes none.
+        """
+        return {}
+
     def settings(self) -> dict[str, Any]:
         """Fields of Megatron's `TransformerConfig`.
 
         Raise a ValueError if they would not give transformers' model.
         """
         config = self.config
-        refuse({f"hidden_act={config.hidden_act!r}": config.hidden_act not in ("silu", "swish")})
+        if "hidden_act" not in self.waived_checks and config.hidden_act not in ("silu", "swish"):
+            raise ValueError(f"hidden_act={config.hidden_act!r} is not supported")
         return {
             "num_layers": config.num_hidden_layers,
             "hidden_size": config.hidden_size,

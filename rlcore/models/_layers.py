@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._distributed import all_reduce_sum, group_rank, group_size, megatron_group
 from .._megatron import define_router_gemm, quiet_fallbacks
 from .._megatron.build import uses_transformer_engine
 from .._megatron.step import CausalAttention
@@ -48,6 +51,72 @@ class Norm(nn.Module):
             bias = self.bias.to(scale.dtype)
             normed = nn.functional.layer_norm(hidden, scale.shape, scale, bias, self.eps)
         return normed.to(self.weight.dtype)
+
+
+class NormOverHeads(Norm):
+    """RMSNorm over all of a token's query heads, or key heads, of which a TP rank sees some.
+
+    Each rank holds the whole weight and uses a part. Megatron sums the gradient over the ranks, as
+    it does for any `q_layernorm` and `k_layernorm`.
+    """
+
+    def __init__(self, config: Any, hidden_size: int, eps: float, heads: int) -> None:
+        """`hidden_size` is that of one head, and `heads` counts those of all ranks."""
+        super().__init__(config, heads * hidden_size, eps)
+        self._group = megatron_group("tensor_model")
+        # With more ranks than key heads, neighbours have the same one.
+        self._start = group_rank(self._group) * heads // group_size(self._group) * hidden_size
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[s, b, this rank's heads, d]"""
+        own, ranks = hidden.flatten(-2), group_size(self._group)
+        if ranks == 1:
+            return super().forward(own).view_as(hidden)
+        own, weight = own.float(), self.weight.narrow(0, self._start, own.shape[-1]).float()
+        mean_square = _SumOverRanks.apply(own.square().mean(-1, keepdim=True), self._group) / ranks
+        scale = 1 + weight if self.zero_centered_gamma else weight
+        return (own * (mean_square + self.eps).rsqrt() * scale).to(hidden.dtype).view_as(hidden)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Each rank uses the sum for its own part of the result, so the gradient is summed too."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return all_reduce_sum(part.clone(memory_format=torch.contiguous_format), group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(gradient, ctx.group), None
+
+
+class ResidualAdd(nn.Module):
+    """In place of Megatron's bias-dropout-add, with a norm or a scale on what is added."""
+
+    def __init__(self, config: Any, norm: type | None, scale: float) -> None:
+        super().__init__()
+        sizes = {"hidden_size": config.hidden_size, "eps": config.layernorm_epsilon}
+        self.norm = None if norm is None else norm(config=config, **sizes)
+        self.scale = scale
+
+    def forward(self, training: bool, fused: bool) -> Callable[..., Tensor]:
+        """As `get_bias_dropout_add`, it returns the function that adds."""
+        from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+
+        return functools.partial(self._add, get_bias_dropout_add(training, fused))
+
+    def _add(
+        self,
+        add: Callable[..., Tensor],
+        branch: tuple[Tensor, Tensor | None],
+        residual: Tensor,
+        dropout: float,
+    ) -> Tensor:
+        output, bias = branch
+        output = output if bias is None else output + bias
+        output = output if self.norm is None else self.norm(output)
+        return add((output if self.scale == 1 else output * self.scale, None), residual, dropout)
 
 
 class ReplicatedLinear(nn.Module):

@@ -22,11 +22,10 @@ from .._megatron.build import (
     mark_grouped_experts,
     mark_sharded_parameters,
     reduce_experts_over_tp,
-    scale_rotated_columns,
-    set_rotary_frequencies,
     skip_collectives_of_whole_experts,
 )
 from .._megatron.step import CausalAttention
+from ._declared import apply_ropes, apply_scales, edit_norms, scales_of
 from ._family import Family
 from ._layers import ValueHead, layer_spec
 from ._unportable import defaults_of
@@ -35,7 +34,6 @@ from .hf import (
     ModelFolder,
     check_divisible,
     check_head,
-    check_not_quantized,
     check_routing,
     copy_weights,
     read_architecture,
@@ -80,8 +78,7 @@ def load_pretrained(
         check_choice("dtype", dtype, (torch.float32, torch.bfloat16, torch.float16, "auto"))
         check_choice("head", head, ("lm", "value"))
         folder = ModelFolder(name_or_path)
-        check_not_quantized(folder.config, folder.name)
-        architecture = read_architecture(folder.config)
+        architecture = read_architecture(folder.config, folder.name)
         folder.rename(architecture.family.prefixes)
         warn_of_ignored_fields(folder.config, architecture)
         chosen = dtype if isinstance(dtype, torch.dtype) else folder.dtype
@@ -183,6 +180,8 @@ def _compare_requests(
         "vocab_size": architecture.vocab_size,
         "tie_word_embeddings": architecture.tied,
         "rope_parameters": architecture.rope_parameters,
+        "the layer types that choose the RoPE": [rope.layer_type for rope in architecture.ropes],
+        "the family's scales": scales_of(architecture.family, head),
     }
     model |= config | {
         "activation_func": getattr(activation, "__name__", type(activation).__name__)
@@ -224,7 +223,7 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
         post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
         share_embeddings_and_output_weights=architecture.tied and head == "lm",
         position_embedding_type="rope",
-        rotary_base=architecture.rope_parameters["rope_theta"],
+        rotary_base=architecture.ropes[0].parameters["rope_theta"],
         vp_stage=vp_stage,
     )
     model.unpadded_vocab_size = architecture.vocab_size
@@ -232,13 +231,8 @@ def _build(architecture: Architecture, config: Any, head: str, vp_stage: int | N
         model.output_layer = ValueHead(config, model.pg_collection.tp)
     device = own_device("cuda" if on_cuda() else "cpu")
     model.to(device)
-    set_rotary_frequencies(model, architecture.inverse_frequencies.to(device))
-    if architecture.rotary_scale != 1:
-        width = 2 * len(architecture.inverse_frequencies)
-        for layer in model.decoder.layers:
-            scale_rotated_columns(
-                layer.self_attention.core_attention, width, architecture.rotary_scale
-            )
+    apply_ropes(model, architecture.ropes, device)
+    apply_scales(model, scales_of(architecture.family, head))
     mark_sharded_parameters(model)
     mark_grouped_experts(model)
     reduce_experts_over_tp(model)
@@ -254,5 +248,6 @@ def _family_spec(family: Family, config: Any, vp_stage: int | None) -> Any:
         # with its usual CP.
         if config.window_size or config.softmax_type != "vanilla":
             layer.self_attention.submodules.core_attention = CausalAttention
+        edit_norms(family, layer, config, block.layer_norm)
         family.edit_layer(layer, config)
     return block

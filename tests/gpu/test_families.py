@@ -21,6 +21,9 @@ CASES = [
     Case("deepseek_v3", *TP2),
     Case("deepseek_v3-lite"),
     Case("gpt_oss", 2, {"tp": 2, "ep": 2}),
+    Case("gemma3_text", *TP2),
+    Case("olmo3", *TP2),
+    Case("phi3"),
 ]
 
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from rlcore._megatron import import_megatron
-from rlcore.models import _unportable
+from rlcore.models import Family, _family, _unportable
 from rlcore.models.families import FAMILIES
 from rlcore.models.hf import read_architecture
 
@@ -20,19 +20,29 @@ HONOURED = """
     transformers_weights attention_bias mlp_bias use_sliding_window max_window_layers use_qk_norm swiglu_limit
     n_routed_experts n_shared_experts routed_scaling_factor first_k_dense_replace n_group num_mtp_layers
     q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave
+    query_pre_attn_scalar
 """
 # Some values are refused below, or warned of.
 RESTRICTED = """
     hidden_act sliding_window layer_types is_causal topk_group swiglu_alpha
-    per_layer_config attention_chunk_size classifier_dropout
+    per_layer_config attention_chunk_size classifier_dropout original_max_position_embeddings resid_pdrop
+    hidden_activation attn_logit_softcapping final_logit_softcapping use_bidirectional_attention
 """
 # They leave the logits alone. `pad_token_id` changes one gradient, as docs/models.md says.
 INERT = """
     initializer_range use_cache pad_token_id bos_token_id eos_token_id pretraining_tp transformers_version
     output_hidden_states return_dict chunk_size_feed_forward is_encoder_decoder label2id problem_type
-    hidden_dropout _attn_implementation get_text_config
+    hidden_dropout _attn_implementation get_text_config embd_pdrop
 """
 CLASSIFIED = set((HONOURED + RESTRICTED + INERT).split())
+
+
+def text_classes(module):
+    """All of a module, unless it also has the classes of a multimodal model."""
+    classes = [kind for _, kind in inspect.getmembers(module, inspect.isclass) if kind.__module__ == module.__name__]
+    multimodal = re.compile(r"vision_(config|tower)")
+    text = [kind for kind in classes if not multimodal.search(inspect.getsource(kind))]
+    return [module] if text == classes else text
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -42,7 +52,7 @@ def test_each_field_that_transformers_declares_or_reads_is_classified(family):
 
     model = getattr(transformers, FAMILIES[family].class_name + "ForCausalLM")
     readers = [
-        inspect.getmodule(model),
+        *text_classes(inspect.getmodule(model)),
         masking_utils.create_causal_mask,
         modeling_layers.GenericForSequenceClassification,
         modeling_layers.GenericForTokenClassification,
@@ -55,6 +65,7 @@ def test_each_field_that_transformers_declares_or_reads_is_classified(family):
 
 
 TWO_LAYERS = {"num_hidden_layers": 2}
+LONGROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
 REFUSED = [
     ("llama", {"is_causal": False}, "is_causal"),
     ("qwen3_moe", {"is_causal": False}, "is_causal"),
@@ -75,6 +86,16 @@ REFUSED = [
     ("deepseek_v3", {"num_key_value_heads": 8}, "num_key_value_heads"),
     ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
     ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+    ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+    ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+    ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+    ("gemma3_text", {"hidden_activation": "gelu"}, "hidden_activation='gelu'"),
+    ("gemma3_text", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
+    ("gemma3_text", {"sliding_window": None}, "no sliding window"),
+    ("olmo3", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_parameters for all layers"),
+    ("olmo3", {"rope_parameters": {"full_attention": {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor"),
+    ("phi3", {"resid_pdrop": 0.1}, "resid_pdrop=0.1"),
+    ("phi3", {"rope_scaling": LONGROPE}, "rope_type='longrope'"),
     ("llama", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
 ]
 
@@ -83,6 +104,69 @@ REFUSED = [
 def test_a_field_is_refused_by_name(family, fields, name):
     with pytest.raises(ValueError, match=f"{name}.* is not supported"):
         read_architecture({"model_type": family} | fields)
+
+
+# What each shared check refuses in a Llama.
+SHARED = {
+    "configuration_files": {"configuration_files": ["config.4.0.0.json"]},
+    "hidden_act": {"hidden_act": "relu"},
+    "is_causal": {"is_causal": False},
+    "layer_types": TWO_LAYERS | {"layer_types": ["full_attention", "chunked_attention"]},
+    "partial_rotary_factor": {"partial_rotary_factor": 0.5},
+    "per_layer_config": {"per_layer_config": {"1": {"skip": ["mlp"]}}},
+    "quantization_config": {"quantization_config": {"quant_method": "awq"}},
+    "rope_parameters": {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}},
+    "rope_type": {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+}
+
+
+def read_as(monkeypatch, stored, **members):
+    """With a family that has only these members."""
+    members["model_type"] = stored["model_type"]
+    monkeypatch.setitem(FAMILIES, stored["model_type"], type("Own", (Family,), members))
+    return read_architecture(stored)
+
+
+@pytest.mark.parametrize("check", _family.SHARED_CHECKS)
+def test_a_family_can_waive_each_shared_check_alone(monkeypatch, check):
+    stored, others = {"model_type": "llama"} | SHARED[check], SHARED.keys() - {check}
+    with pytest.raises(ValueError, match=f"{check}.* is not supported"):
+        read_as(monkeypatch, stored, waived_checks=others)
+    assert read_as(monkeypatch, stored, waived_checks=[check]).settings["hidden_size"] == 4096
+
+
+@pytest.mark.parametrize("members", [{"waived_checks": "hidden_act"}, {"layer_norms": {"after": "norm"}}])
+def test_a_misspelled_declaration_is_refused(members):
+    with pytest.raises(ValueError, match=f"Own.{next(iter(members))} may hold"):
+        type("Own", (Family,), members)
+
+
+@pytest.mark.parametrize("check", ["configuration_files", "per_layer_config", "quantization_config", "rope_parameters"])
+def test_a_nested_config_is_checked_too(monkeypatch, check):
+    with pytest.raises(ValueError, match=f"{check}.* is not supported"):
+        read_as(monkeypatch, {"model_type": "llava", "text_config": SHARED[check]}, text_config="text_config")
+
+
+def test_a_config_that_the_family_cannot_read_is_a_clear_error(monkeypatch):
+    with pytest.raises(ValueError, match=r"'llava' is not supported.*in a text_config"):
+        read_architecture({"model_type": "llava", "text_config": {}})
+    with pytest.raises(ValueError, match=r"which LlavaConfig lacks.*set text_config"):
+        read_as(monkeypatch, {"model_type": "llava"})
+    with pytest.raises(ValueError, match="reads llm_config, which this config lacks"):
+        read_as(monkeypatch, {"model_type": "llava"}, text_config="llm_config")
+    with pytest.raises(ValueError, match="reads hidden_act, which GPT2Config lacks"):
+        read_as(monkeypatch, {"model_type": "gpt2"})
+    with pytest.raises(ValueError, match=r"transformers cannot read this llama config.*hidden_size"):
+        read_architecture({"model_type": "llama", "hidden_size": "wide"})
+
+
+def test_multimodal_rope_is_plain_rope_on_text(monkeypatch):
+    plain = {"rope_type": "default", "rope_theta": 5e6}
+    sections = plain | {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    stored = {"model_type": "qwen3_vl", "text_config": {"rope_scaling": sections}}
+    nested = read_as(monkeypatch, stored, text_config="text_config")
+    wanted = read_architecture({"model_type": "qwen3", "rope_parameters": plain})
+    assert nested.inverse_frequencies.equal(wanted.inverse_frequencies)
 
 
 def test_fields_for_training_reach_megatron():

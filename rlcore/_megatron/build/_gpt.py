@@ -98,6 +98,8 @@ def _scale_queries(
     width: int, factor: float, _module: Any, arguments: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     query, *others = arguments
+    if width == query.shape[-1]:
+        return query * factor, *others
     return torch.cat([query[..., :width] * factor, query[..., width:]], -1), *others
 
 
@@ -107,12 +109,41 @@ def set_bias(linear: type, bias: bool) -> type:
 
     `add_bias_linear` decides for all at once.
     """
+    return with_options(linear, bias=bias)
+
+
+def with_options(module: type, **options: Any) -> type:
+    """For a layer spec: the same module, built with these arguments whatever Megatron passes."""
 
     class Builder:  # Megatron would not call a function
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-            return linear(*args, **kwargs | {"bias": bias})
+            return module(*args, **kwargs | options)
 
     return Builder
+
+
+@patch
+def remove_norm(layer: Any, *, before: str) -> None:
+    """From a layer spec, the norm before the "attention" or the "mlp".
+
+    Transformer Engine has it inside the linear layer that follows.
+    """
+    from megatron.core.transformer.identity_op import IdentityOp
+
+    if before == "attention":
+        layer.input_layernorm = IdentityOp
+        parts, name = layer.self_attention.submodules, "linear_qkv"
+    else:
+        layer.pre_mlp_layernorm = IdentityOp
+        # Later versions of Megatron have a partial in place of the MLP's spec.
+        is_partial = isinstance(layer.mlp, functools.partial)
+        parts = layer.mlp.keywords["submodules"] if is_partial else layer.mlp.submodules
+        name = "linear_fc1"
+    linear = getattr(parts, name, None)  # experts have none here
+    if getattr(linear, "__name__", None) == "TELayerNormColumnParallelLinear":
+        from megatron.core.extensions.transformer_engine import TEColumnParallelLinear
+
+        setattr(parts, name, TEColumnParallelLinear)
 
 
 @patch

@@ -54,6 +54,6 @@ from ._optimizer import (
     step_if_finite,
     torch_optimizers,
 )
-from ._rotary import rotate_at_positions
+from ._rotary import rotate_at_positions, take_own_angles
 from ._schedule import microbatch_count, run_schedule, without_backward
 from ._settings import check_model_fields, check_settings, experts_span_batches

@@ -21,6 +21,7 @@ from ._ddp import whole_parameters
 from ._direct import call_layers_directly
 from ._known import KnownModules, is_autocasting
 from ._moe import Steering, add_steerings
+from ._rotary import own_angles_of
 from ._settings import check_experts_take_ragged_input
 from ._snapshot import Snapshot
 
@@ -137,6 +138,11 @@ class _PagedAttention:
     def __init__(self, view: ModelView) -> None:
         self._config = view.config
         self.rotary = [core for core in view.cores if core.position_embedding_type == "rope"]
+        # For each chunk, the parts of its table that its layers take.
+        self._parts = {
+            core: {own_angles_of(layer.self_attention) for layer in core.decoder.layers}
+            for core in self.rotary
+        }
         self.clear()
 
     def clear(self) -> None:
@@ -149,9 +155,13 @@ class _PagedAttention:
         for core in self.rotary:
             if core not in self._angles or len(self._angles[core]) < longest:
                 self._angles[core] = core.rotary_pos_emb.get_emb(1 << longest.bit_length())
-            self.rotations[core] = Rotation(
-                self._angles[core][positions], config.rotary_interleaved, config.params_dtype
-            )
+            angles = self._angles[core][positions]
+            for part in self._parts[core]:
+                self.rotations[core, part] = Rotation(
+                    part.of(angles) if part else angles,
+                    config.rotary_interleaved,
+                    config.params_dtype,
+                )
 
 
 @patch
@@ -183,11 +193,12 @@ def replace_attention(view: ModelView, paged: _PagedAttention, overrides: Overri
         number, attention = layer.layer_number, layer.self_attention.core_attention
         skips_rope = config.no_rope_freq and config.no_rope_freq[number - 1]
         rotates = core in paged.rotary and not skips_rope
+        rope = core, own_angles_of(layer.self_attention)
         window, has_sinks = window_of(config, number), sinks_of(attention) is not None
 
         def forward(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
             if rotates:
-                query, key = paged.rotations[core](query), paged.rotations[core](key)
+                query, key = paged.rotations[rope](query), paged.rotations[rope](key)
             sinks = sinks_of(attention) if has_sinks else None
             return paged.attend(number, query, key, value, window, sinks)
 

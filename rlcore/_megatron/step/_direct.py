@@ -7,6 +7,7 @@ module exactly. Weights are looked up in every call, so a stand-in never has an 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from types import NoneType
 from typing import Any
@@ -31,6 +32,7 @@ _IDLE_CHILDREN = {
     "cross_attn_bda": _known.IDENTITY_FUNCTION,
 }
 _CHILDREN = {"input_layernorm", "self_attention", "pre_mlp_layernorm", "mlp", *_IDLE_CHILDREN}
+_RESIDUAL_ADDS = {"self_attn_bda", "mlp_bda"}  # Megatron's are functions, and rlcore's modules
 
 
 @patch
@@ -74,9 +76,9 @@ class _Direct:
         known = self._known
         if not (
             known.is_one_of(layer, _known.LAYER)
-            and layer._modules.keys() == _CHILDREN
+            and layer._modules.keys() - _RESIDUAL_ADDS == _CHILDREN
             and all(known.can_skip(getattr(layer, x), kind) for x, kind in _IDLE_CHILDREN.items())
-            and self._adds_plainly(layer, "self_attn_bda")
+            and (add := self._residual_add(layer, "self_attn_bda"))
             and (attention := self._attention(layer.self_attention))
         ):
             return None
@@ -93,14 +95,26 @@ class _Direct:
             if has_extras or hidden_states.dtype != dtype:  # from a hook or a subclass of the model
                 return own_forward(hidden_states, *args, **options)
             output, bias = attention(hidden_states if norm is None else norm(hidden_states))
-            return second_half(hidden_states + (output if bias is None else output + bias)), None
+            return second_half(add(hidden_states, output if bias is None else output + bias)), None
 
         return forward
 
-    def _adds_plainly(self, layer: Any, name: str) -> bool:
+    def _residual_add(self, layer: Any, name: str) -> Forward | None:
+        """From the residual stream and a branch's output, with its bias, to their sum."""
         from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 
-        return self._read(layer, name) is get_bias_dropout_add
+        if self._read(layer, name) is get_bias_dropout_add:
+            return operator.add
+        module = layer._modules.get(name)
+        if not self._known.can_skip(module, _known.OWN_RESIDUAL_ADD):
+            return None
+        norm, scale = self._callee(module.norm), self._read(module, "scale")
+
+        def add(residual: Tensor, output: Tensor) -> Tensor:
+            output = output if norm is None else norm(output)
+            return residual + (output if scale == 1 else output * scale)
+
+        return add
 
     def _attention(self, attention: Any) -> Forward | None:
         """RoPE is left to `core_attention`, which `replace_attention` stands in for."""
@@ -145,7 +159,7 @@ class _Direct:
         mlp = layer.mlp
         if not (
             self._known.can_skip(mlp, _known.MLP)
-            and self._adds_plainly(layer, "mlp_bda")
+            and (add := self._residual_add(layer, "mlp_bda"))
             and self._read(mlp, "activation_func") is silu
             and _is_plain_swiglu(mlp.config)
         ):
@@ -159,7 +173,7 @@ class _Direct:
             both, bias = up(hidden if norm is None else norm(hidden))
             gate, linear = (both if bias is None else both + bias).chunk(2, -1)
             output, bias = down(silu(gate).mul_(linear))
-            return hidden + (output if bias is None else output + bias)
+            return add(hidden, output if bias is None else output + bias)
 
         return forward
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from .._versions import NEWEST_TESTED, installed_version
 from .._view import ModelView, wrappers
+from ._rotary import OwnAngles
 from ._snapshot import Snapshot
 
 LAYER = "megatron.core.transformer.transformer_layer.TransformerLayer"
@@ -26,6 +27,7 @@ TE_NORM_COLUMN = "megatron.core.extensions.transformer_engine.TELayerNormColumnP
 TE_ROW = "megatron.core.extensions.transformer_engine.TERowParallelLinear"
 TE_RMS_NORM = "transformer_engine.pytorch.module.rmsnorm.RMSNorm"
 OWN_NORM = "rlcore.models._layers.Norm"
+OWN_RESIDUAL_ADD = "rlcore.models._layers.ResidualAdd"
 
 _MAKERS = ("megatron.core.", "transformer_engine.", "torch.", "contextlib", "rlcore.models.")
 # Under these settings, the same modules compute or round in another way.
@@ -95,7 +97,12 @@ class KnownModules:
         )
 
     def has_hooks(self, module: nn.Module) -> bool:
-        pre_hooks = module._forward_pre_hooks.keys() - self._idle_hooks
+        pre_hooks = [
+            hook
+            for key, hook in module._forward_pre_hooks.items()
+            # In decoding, a layer gets no rotary table to take its columns from.
+            if key not in self._idle_hooks and not isinstance(hook, OwnAngles)
+        ]
         return bool(pre_hooks or module._forward_hooks or any(self._global_hooks))
 
     def can_skip(self, module: Any, name: str) -> bool:

@@ -6,10 +6,13 @@ from typing import TypeVar
 
 from .._family import Family
 from .deepseek_v3 import DeepseekV3
+from .gemma3_text import Gemma3Text
 from .glm4_moe import Glm4Moe
 from .gpt_oss import GptOss
 from .llama import Llama
 from .mistral import Mistral
+from .olmo3 import Olmo3
+from .phi3 import Phi3
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .qwen3_moe import Qwen3Moe
@@ -20,7 +23,19 @@ _F = TypeVar("_F", bound=type[Family])
 
 FAMILIES: dict[str, type[Family]] = {
     family.model_type: family
-    for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Glm4Moe, DeepseekV3, GptOss)
+    for family in (
+        Llama,
+        Mistral,
+        Qwen2,
+        Qwen3,
+        Qwen3Moe,
+        Glm4Moe,
+        DeepseekV3,
+        GptOss,
+        Gemma3Text,
+        Olmo3,
+        Phi3,
+    )
 }
 
 

@@ -12,6 +12,7 @@ import torch
 from ..._checks import warn_once
 from .._family import Family, refuse
 from ..families import FAMILIES
+from ._rope import Rope, join_frequencies, read_ropes, rope_parameters
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a batch's length
 # vLLM's YaRN reads these, and transformers' does not. By the value at which they have no effect.
@@ -28,8 +29,12 @@ class Architecture:
     max_length: int
     tied: bool
     rope_parameters: dict[str, Any]
-    inverse_frequencies: torch.Tensor
-    rotary_scale: float  # of the rotated columns, unless `softmax_scale` has it
+    # One for all layers, or one for each. The scale of the former may be in `softmax_scale`.
+    ropes: list[Rope]
+
+    @property
+    def inverse_frequencies(self) -> torch.Tensor:
+        return join_frequencies(self.ropes)[0]
 
 
 def under_known_type(stored: dict[str, Any]) -> dict[str, Any]:
@@ -40,61 +45,83 @@ def under_known_type(stored: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def read_architecture(stored: dict[str, Any]) -> Architecture:
-    stored = under_known_type(stored)
-    model_type = stored.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+def read_architecture(stored: dict[str, Any], name: str = "the-model") -> Architecture:
+    """`name` is the model's on the hub, or its folder."""
+    kind = _family_class(stored)
+    _check_stored(kind, stored, name)
+    whole = _read_config(kind, under_known_type(stored))
+    try:
+        return _describe(kind(whole))
+    except AttributeError as error:
+        if error.obj is not whole and error.obj is not getattr(
+            whole, kind.text_config or "", whole
+        ):
+            raise
+        nested = hasattr(error.obj, "text_config")
         raise ValueError(
-            f"the architecture {model_type!r} is not supported, only {', '.join(FAMILIES)}; "
-            "rlcore.register_family adds others"
-        )
+            f"the family {kind.__name__} reads {error.name}, which {type(error.obj).__name__} lacks"
+            + "; for the text model in it, set text_config = 'text_config' in the family" * nested
+        ) from error
+
+
+def _family_class(stored: dict[str, Any]) -> type[Family]:
+    model_type = under_known_type(stored).get("model_type")
+    if isinstance(model_type, str) and model_type in FAMILIES:
+        return FAMILIES[model_type]
+    nested = isinstance(stored.get("text_config"), dict)
+    raise ValueError(
+        f"the architecture {model_type!r} is not supported, only {', '.join(FAMILIES)}; "
+        "rlcore.register_family adds others"
+        + ", also those whose text model is in a text_config, as here"
+        * nested
+    )
+
+
+def _read_config(kind: type[Family], stored: dict[str, Any]) -> Any:
+    """transformers' config, with its defaults filled in and old keys renamed."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
+    model_type = stored["model_type"]
     if model_type not in CONFIG_MAPPING:
         raise ValueError(
             f"transformers has no config class for {model_type!r}; add one with AutoConfig.register"
         )
-    _check_stored(stored)
-    # This fills in each family's defaults and renames old keys, in place.
-    whole: Any = AutoConfig.for_model(**copy.deepcopy(stored))
-    family = FAMILIES[model_type](whole)
-    config = family.config
-    settings = family.settings()
-    _check_supported(family, settings)
+    try:
+        whole = AutoConfig.for_model(**copy.deepcopy(stored))  # it writes to nested fields
+    except Exception as error:  # its checks raise errors of many classes
+        raise ValueError(f"transformers cannot read this {model_type} config: {error!r}") from error
+    if kind.text_config and getattr(whole, kind.text_config, None) is None:
+        raise ValueError(
+            f"the family {kind.__name__} reads {kind.text_config}, which this config lacks"
+        )
+    return whole
 
-    frequencies, scale = _read_rope(family)
-    if scale != 1 and 2 * len(frequencies) == family.head_size:
+
+def _describe(family: Family) -> Architecture:
+    config, settings = family.config, family.settings()
+    _check_supported(family, settings)
+    ropes = read_ropes(family)
+    first = ropes[0]
+    rotates_all = (
+        first.layer_type is None and 2 * len(first.inverse_frequencies) == family.head_size
+    )
+    if first.scale != 1 and rotates_all:
         # YaRN scales whole queries and keys, which the softmax's scale does at no cost.
-        settings["softmax_scale"] = settings.get("softmax_scale", family.head_size**-0.5) * scale**2
-        scale = 1.0
-    sizes = (config.vocab_size, config.max_position_embeddings)
+        usual = settings.get("softmax_scale", family.head_size**-0.5)
+        settings["softmax_scale"] = usual * first.scale**2
+        ropes = [first._replace(scale=1.0)]
     return Architecture(
         family,
         settings,
-        *sizes,
-        whole.tie_word_embeddings,
-        config.rope_parameters,
-        frequencies,
-        scale,
+        vocab_size=config.vocab_size,
+        max_length=config.max_position_embeddings,
+        tied=getattr(family.whole_config, "tie_word_embeddings", False),
+        rope_parameters=config.rope_parameters,
+        ropes=ropes,
     )
 
 
-def _read_rope(family: Family) -> tuple[torch.Tensor, float]:
-    """The inverse frequencies, and the factor on their sines and cosines."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    rope = family.config.rope_parameters
-    if rope["rope_type"] != "default":
-        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](family.config)
-    size = int(
-        (getattr(family.config, "head_dim", None) or family.head_size)
-        * rope.get("partial_rotary_factor", 1)
-    )
-    return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
-
-
-def check_not_quantized(stored: dict[str, Any], name: str) -> None:
-    """`name` is the model's on the hub, or its folder."""
+def _check_not_quantized(stored: dict[str, Any], name: str) -> None:
     if not (quantization := stored.get("quantization_config")):
         return
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
@@ -121,38 +148,65 @@ def check_not_quantized(stored: dict[str, Any], name: str) -> None:
     )
 
 
-def _check_stored(stored: dict[str, Any]) -> None:
-    """Fields that change how the others are read."""
+def _refuse_unless_waived(kind: type[Family], checks: dict[str, dict[str, Any]]) -> None:
+    """`checks` has what `refuse` takes, under the names in `SHARED_CHECKS`."""
+    for name, unsupported in checks.items():
+        if name not in kind.waived_checks:
+            refuse(unsupported)
+
+
+def _check_stored(kind: type[Family], stored: dict[str, Any], name: str) -> None:
+    """Fields that change how the others are read, here and in a nested config."""
+    if "quantization_config" not in kind.waived_checks:
+        _check_not_quantized(stored, name)
     per_layer = (stored.get("per_layer_config") or {}).values()
-    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
-    check_not_quantized(stored, "the-quantized-model")
-    refuse(
+    varies = any(value != stored.get(key) for layer in per_layer for key, value in layer.items())
+    rope = stored.get("rope_scaling") or stored.get("rope_parameters")
+    by_type = isinstance(rope, dict) and any(isinstance(own, dict) for own in rope.values())
+    _refuse_unless_waived(
+        kind,
         {
-            "configuration_files": stored.get("configuration_files"),
-            "per_layer_config": any(
-                value != stored.get(name) for layer in per_layer for name, value in layer.items()
-            ),
-            "rope_parameters by layer type": isinstance(rope, dict) and "full_attention" in rope,
-        }
+            "configuration_files": {"configuration_files": stored.get("configuration_files")},
+            "per_layer_config": {"per_layer_config": varies},
+            "rope_parameters": {
+                "rope_parameters by layer type": by_type and not kind.rope_by_layer_type
+            },
+        },
     )
+    if isinstance(nested := stored.get(kind.text_config or "text_config"), dict):
+        _check_stored(kind, nested, name)
 
 
 def _check_supported(family: Family, settings: dict[str, Any]) -> None:
     """What any family's config may say, whether or not the family has looked at it."""
-    config, rope = family.config, family.config.rope_parameters
+    config, ropes = family.config, rope_parameters(family)
     known = {*family.layer_types, *["sliding_attention"] * ("window_size" in settings)}
-    layer_types = set(getattr(config, "layer_types", None) or ()) - known
-    refuse(
+    unknown = set(getattr(config, "layer_types", None) or ()) - known
+    no_window = "sliding_attention" in unknown
+    is_causal = getattr(config, "is_causal", True)
+    rope_types = [rope["rope_type"] for rope in ropes.values()]
+    is_partial = any(rope.get("partial_rotary_factor", 1) != 1 for rope in ropes.values())
+    # transformers passes over these, and gives each type of layer its default RoPE.
+    for_all = None not in ropes and {"rope_type", "rope_theta"} & config.rope_parameters.keys()
+    _refuse_unless_waived(
+        type(family),
         {
-            "sliding_attention in layer_types, with no sliding window,": "sliding_attention"
-            in layer_types,
-            f"layer_types={sorted(layer_types)}": layer_types,
-            "bidirectional attention (is_causal)": not getattr(config, "is_causal", True),
-            f"rope_type={rope['rope_type']!r}": rope["rope_type"] not in _ROPE_TYPES,
-            f"partial_rotary_factor in {family.model_type}": (
-                rope.get("partial_rotary_factor", 1) != 1 and not family.partial_rotary
-            ),
-        }
+            "layer_types": {
+                "sliding_attention in layer_types, with no sliding window,": no_window,
+                f"layer_types={sorted(unknown)}": unknown,
+            },
+            "is_causal": {"bidirectional attention (is_causal)": not is_causal},
+            "rope_type": {f"rope_type={kind!r}": kind not in _ROPE_TYPES for kind in rope_types},
+            "rope_parameters": {
+                f"rope_parameters for all layers, where {family.model_type} reads them "
+                "by layer type,": for_all
+            },
+            "partial_rotary_factor": {
+                f"partial_rotary_factor in {family.model_type}": (
+                    is_partial and not family.partial_rotary
+                )
+            },
+        },
     )
 
 
@@ -164,9 +218,9 @@ def warn_of_ignored_fields(stored: dict[str, Any], architecture: Architecture) -
         warnings.warn(
             "auto_map is ignored: rlcore does not run a checkpoint's own code", stacklevel=1
         )
-    rope = architecture.rope_parameters
     of_vllm = [
         f"{name}={rope[name]}"
+        for rope in rope_parameters(architecture.family).values()
         for name, neutral in _YARN_FIELDS_OF_VLLM.items()
         if rope["rope_type"] == "yarn" and rope.get(name) not in (None, neutral)
     ]

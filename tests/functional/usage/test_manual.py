@@ -51,4 +51,5 @@ def test_the_manuals_code(tmp_path, page):
 def test_the_manuals_family(tmp_path):
     blocks = code_of("docs/families.md")
     (tmp_path / "page.py").write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *blocks]))
-    assert "the same as transformers" in torchrun(tmp_path / "page.py")
+    output = torchrun(tmp_path / "page.py")
+    assert "smollm3 is the same as transformers" in output and "granite is the same as transformers" in output

@@ -153,10 +153,17 @@ def checks_of(names, *more):
 
 ALL = list(t.MODELS)
 UNUSUAL = ["glm4_moe", "deepseek_v3", "gpt_oss"]
+BY_LAYER_TYPE = ["gemma3_text", "olmo3"]
 # name: ranks, layout, Megatron settings, DDP settings, checks
 QUICK = {
-    "one": (1, {}, {}, {}, checks_of(["mistral", "qwen3-yarn", "gpt_oss"], prefixes_are_shared_by_default)),
-    "tp2-ep2": (2, {"tp": 2, "ep": 2}, SP, {}, checks_of([*UNUSUAL, "qwen3-one-key-head"])),
+    "one": (
+        1,
+        {},
+        {},
+        {},
+        checks_of(["gemma3_text", "mistral", "qwen3-yarn", "gpt_oss"], prefixes_are_shared_by_default),
+    ),
+    "tp2-ep2": (2, {"tp": 2, "ep": 2}, SP, {}, checks_of([*UNUSUAL, "qwen3-one-key-head", "olmo3"])),
 }
 WIDE = {
     "one-rank": (1, {}, {}, {}, checks_of(ALL, prefixes_are_shared_by_default)),
@@ -164,9 +171,15 @@ WIDE = {
     "pp2": (2, {"pp": 2}, {}, {}, checks_of(ALL)),
     "cp2": (2, {"cp": 2}, {}, {}, checks_of(ALL)),
     "ep2": (2, {"ep": 2}, {}, {"distributed": True}, checks_of(list(filter(t.has_experts, ALL)))),
-    "tp4": (4, {"tp": 4}, SP, {}, checks_of(["llama-biases", "qwen3-one-key-head", "gpt_oss"])),
-    "pp2-vpp2-ep2": (4, {"pp": 2, "vpp": 2, "ep": 2}, RECOMPUTE, OVERLAP, checks_of(UNUSUAL)),
-    "tp2-cp2": (4, {"tp": 2, "cp": 2}, SP | {"recompute_granularity": "selective"}, {}, checks_of(UNUSUAL)),
+    "tp4": (4, {"tp": 4}, SP, {}, checks_of(["llama-biases", "qwen3-one-key-head", "gpt_oss", "olmo3", "phi3"])),
+    "pp2-vpp2-ep2": (4, {"pp": 2, "vpp": 2, "ep": 2}, RECOMPUTE, OVERLAP, checks_of(UNUSUAL + BY_LAYER_TYPE)),
+    "tp2-cp2": (
+        4,
+        {"tp": 2, "cp": 2},
+        SP | {"recompute_granularity": "selective"},
+        {},
+        checks_of(UNUSUAL + BY_LAYER_TYPE),
+    ),
 }
 
 

@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
-from typing import ClassVar
 from unittest import mock
 
 import pytest
@@ -22,7 +21,7 @@ from tests.functional.weights import scaled, stored_in
 from tests.ranks import run_ranks, same_error
 
 checks = Checks()
-PHI3 = {"pad_token_id": None}
+Phi3 = FAMILIES["phi3"]
 
 
 def start(folders, scratch):
@@ -167,22 +166,13 @@ def a_yarn_field_that_only_vllm_reads_brings_one_warning(run, value):
     f.assert_close(f.scores_in_rlcore(model), f.scores_in_transformers(folder)[0])
 
 
-class Phi3(rlcore.Family):
-    model_type = "phi3"
-    class_name = "Phi3"
-    tensors: ClassVar = {
-        **rlcore.Family.tensors,
-        "self_attention.linear_qkv.weight": [rlcore.StoredTensor("self_attn.qkv_proj.weight", 0)],
-        "mlp.linear_fc1.weight": [rlcore.StoredTensor("mlp.gate_up_proj.weight", 0)],
-    }
-
-
 @checks.add
 def a_registered_family_names_its_own_tensors(run):
     folder = run.folders["phi3"]
-    with pytest.raises(ValueError, match=r"'phi3' is not supported.*register_family"):
-        rlcore.load_pretrained(folder)
     with mock.patch.dict(FAMILIES):
+        del FAMILIES["phi3"]
+        with pytest.raises(ValueError, match=r"'phi3' is not supported.*register_family"):
+            rlcore.load_pretrained(folder)
         assert rlcore.register_family(Phi3) is Phi3
         model = rlcore.load_pretrained(folder)
         rlcore.save_pretrained(model, saved := run.new_path())
@@ -192,8 +182,8 @@ def a_registered_family_names_its_own_tensors(run):
 
 @pytest.fixture(scope="module")
 def outcomes(tiny, tmp_path_factory):
-    folders = {name: tiny(name) for name in ("mistral", "glm4_moe", "deepseek_v3", "gpt_oss")}
-    return checks.run(1, start, folders | {"phi3": tiny("phi3", **PHI3)}, tmp_path_factory.mktemp("folders"))
+    folders = {name: tiny(name) for name in ("mistral", "glm4_moe", "deepseek_v3", "gpt_oss", "phi3")}
+    return checks.run(1, start, folders, tmp_path_factory.mktemp("folders"))
 
 
 @pytest.mark.parametrize("check", checks)
@@ -212,7 +202,6 @@ def test_only_a_named_subclass_can_be_registered(family, words):
 
 def under_tp(folder, fused):
     rlcore.init_distributed(tp=2)
-    rlcore.register_family(Phi3)
     for source in fused:
         model = rlcore.load_pretrained(source)
         f.assert_close(f.scores_in_rlcore(model), f.scores_in_transformers(source)[0])
@@ -227,4 +216,4 @@ def under_tp(folder, fused):
 
 
 def test_tp_cuts_fused_tensors_and_refuses_an_experts_bias_that_would_be_summed_twice(tiny):
-    run_ranks(2, under_tp, tiny("gpt_oss"), [tiny("phi3", **PHI3, num_key_value_heads=heads) for heads in (1, 2)])
+    run_ranks(2, under_tp, tiny("gpt_oss"), [tiny("phi3", num_key_value_heads=heads) for heads in (1, 2)])
