@@ -40,7 +40,7 @@ CLASSIFIED = set((HONOURED + RESTRICTED + INERT).split())
 def text_classes(module):
     """All of a module, unless it also has the classes of a multimodal model."""
     classes = [kind for _, kind in inspect.getmembers(module, inspect.isclass) if kind.__module__ == module.__name__]
-    multimodal = re.compile(r"vision_(config|tower)")
+    multimodal = re.compile(r"config\.(vision|text)_config")
     text = [kind for kind in classes if not multimodal.search(inspect.getsource(kind))]
     return [module] if text == classes else text
 

@@ -51,29 +51,28 @@ def read_architecture(stored: dict[str, Any], name: str = "the-model") -> Archit
     _check_stored(kind, stored, name)
     whole = _read_config(kind, under_known_type(stored))
     try:
-        return _describe(kind(whole))
+        return _describe(kind(whole), tied=getattr(whole, "tie_word_embeddings", False))
     except AttributeError as error:
-        if error.obj is not whole and error.obj is not getattr(
-            whole, kind.text_config or "", whole
-        ):
+        config = getattr(whole, kind.text_config) if kind.text_config else whole
+        if error.obj is not config:
             raise
-        nested = hasattr(error.obj, "text_config")
-        raise ValueError(
-            f"the family {kind.__name__} reads {error.name}, which {type(error.obj).__name__} lacks"
-            + "; for the text model in it, set text_config = 'text_config' in the family" * nested
-        ) from error
+        words = (
+            f"the family {kind.__name__} reads {error.name}, which {type(config).__name__} lacks"
+        )
+        if hasattr(config, "text_config"):
+            words += "; for the text model in it, set text_config = 'text_config' in the family"
+        raise ValueError(words) from error
 
 
 def _family_class(stored: dict[str, Any]) -> type[Family]:
     model_type = under_known_type(stored).get("model_type")
     if isinstance(model_type, str) and model_type in FAMILIES:
         return FAMILIES[model_type]
-    nested = isinstance(stored.get("text_config"), dict)
+    remedy = "rlcore.register_family adds others"
+    if isinstance(stored.get("text_config"), dict):
+        remedy += ", also those whose text model is in a text_config, as here"
     raise ValueError(
-        f"the architecture {model_type!r} is not supported, only {', '.join(FAMILIES)}; "
-        "rlcore.register_family adds others"
-        + ", also those whose text model is in a text_config, as here"
-        * nested
+        f"the architecture {model_type!r} is not supported, only {', '.join(FAMILIES)}; {remedy}"
     )
 
 
@@ -97,7 +96,7 @@ def _read_config(kind: type[Family], stored: dict[str, Any]) -> Any:
     return whole
 
 
-def _describe(family: Family) -> Architecture:
+def _describe(family: Family, *, tied: bool) -> Architecture:
     config, settings = family.config, family.settings()
     _check_supported(family, settings)
     ropes = read_ropes(family)
@@ -115,7 +114,7 @@ def _describe(family: Family) -> Architecture:
         settings,
         vocab_size=config.vocab_size,
         max_length=config.max_position_embeddings,
-        tied=getattr(family.whole_config, "tie_word_embeddings", False),
+        tied=tied,
         rope_parameters=config.rope_parameters,
         ropes=ropes,
     )

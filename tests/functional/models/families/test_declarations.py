@@ -169,6 +169,7 @@ def outcomes(tiny, tmp_path_factory):
     return checks.run(2, start, folders | {"granite": str(scratch / "source")}, scratch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", checks)
 def test_declarations(outcomes, check):
     outcomes.assert_passed(check)
