@@ -24,6 +24,9 @@ CASES = [
     Case("qwen3_5_moe_text", 2, {"tp": 2, "ep": 2}),
     Case("qwen3_next"),
     Case("gpt_oss", 2, {"tp": 2, "ep": 2}),
+    Case("gemma3_text", *TP2),
+    Case("olmo3", *TP2),
+    Case("phi3"),
 ]
 
 
