@@ -15,6 +15,7 @@ from ._fields import (
 )
 from ._fingerprint import fingerprint, same_batch
 from ._layout import MicrobatchLayout
+from ._media import TEXT_ONLY, check_no_media_tokens, check_no_pixels
 from ._microbatch import Microbatch
 from ._padding import pad_kept_ids
 from ._passes import CarriedPiece, Carry, PlannedMicrobatch, most_carried

@@ -27,6 +27,8 @@ from ..batching import (
     check_fields,
     check_ids,
     check_kept_sets,
+    check_no_media_tokens,
+    check_no_pixels,
     check_positions,
     find_non_finite,
     read_batch,
@@ -106,12 +108,7 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
         check_reducible(view, arguments.sync_grads, holds_reduced)
 
     _check_recording(view, arguments.record_routes, training)
-    rows = read_batch(
-        arguments.batch,
-        traits.support,
-        _route_field(view, arguments),
-        per_sequence=traits.per_sequence,
-    )
+    rows = _read_rows(view, arguments, traits)
     _check_replay(view, rows, arguments)
     if traits.support is not None:
         check_kept_sets(rows, traits.support, view.vocab_size)
@@ -131,6 +128,17 @@ def check_call(view: ModelView, arguments: Arguments) -> Call:
         training=training,
     )
     return Call(view, arguments, traits, training, holds_reduced, rows, non_finite, savings)
+
+
+def _read_rows(view: ModelView, arguments: Arguments, traits: ProcessorTraits) -> Rows:
+    source = view.record.source
+    if source and source.family.text_config:
+        check_no_pixels(arguments.batch)
+    routes = _route_field(view, arguments)
+    rows = read_batch(arguments.batch, traits.support, routes, per_sequence=traits.per_sequence)
+    if source and source.media_tokens:
+        check_no_media_tokens(rows, source.media_tokens)
+    return rows
 
 
 def _check_head(view: ModelView, processor: Any, traits: ProcessorTraits) -> None:

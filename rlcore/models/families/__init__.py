@@ -13,6 +13,7 @@ from .mistral import Mistral
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .qwen3_moe import Qwen3Moe
+from .qwen3_vl import Qwen3VL, Qwen3VLMoe
 
 __all__: list[str] = []
 
@@ -22,6 +23,7 @@ FAMILIES: dict[str, type[Family]] = {
     family.model_type: family
     for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Glm4Moe, DeepseekV3, GptOss)
 }
+FAMILIES |= {family.model_type: family for family in (Qwen3VL, Qwen3VLMoe)}
 
 
 def register_family(family: _F) -> _F:

@@ -11,7 +11,7 @@ import torch
 from ..._distributed import gather_objects, group_rank
 from ..._megatron import ModelView
 from .._family import Family
-from ..weights import EMBEDDING, LM_HEAD, global_expert, local_pieces
+from ..weights import EMBEDDING, LM_HEAD, global_expert, local_pieces, transpose_stacks
 from ._architecture import head_takes_bias, is_saved_as
 from ._folder import ModelFolder
 
@@ -74,7 +74,7 @@ def _check_promised_head(folder: ModelFolder) -> None:
 
 
 def copy_weights(folder: ModelFolder, view: ModelView, *, tied: bool) -> None:
-    for piece in local_pieces(view):
+    for piece in transpose_stacks(local_pieces(view), folder.transposed):
         expert = global_expert(piece, view)
         name = piece.name.format(expert)
         if tied and name in (EMBEDDING, LM_HEAD):

@@ -6,7 +6,6 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +14,12 @@ from torch import Tensor
 
 from ..._files import read_json
 from ..._hashing import digest
+from .._family import Family
+from ..weights import inverted, is_beside_text_model, prefixes_in_memory, replace_prefix
+from ._untouched import UntouchedTensor, hold_untouched
 
-# The files that travel with the weights: the tokenizer, chat templates and the generation config.
+# The files that travel with the weights: the tokenizer, chat templates, the generation config and
+# a multimodal model's processor.
 GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_FILES = (
     "tokenizer*",
@@ -31,7 +34,11 @@ _TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     GENERATION_CONFIG,
+    "*processor_config.json",
 )
+# The fields of a multimodal config whose ids stand for an image or a video. Without its processor,
+# Gemma 3's chat template writes only the token that begins an image.
+_MEDIA_TOKENS = ("image_token_id", "video_token_id", "boi_token_id")
 
 INDEX = "model.safetensors.index.json"
 
@@ -84,6 +91,11 @@ class ModelFolder:
         self._mapped = 0  # elements of the open files that have been touched
         self._read: set[str] = set()
         self.indexed: set[str] = set()  # the tensors that an index lists
+        self.prefixes: dict[str, str] = {}  # from how names begin here to how they do in the files
+        self.transposed: set[str] = set()
+        self.media_tokens: dict[int, str] = {}
+        self._configs = [self.config]  # and then the text model's, if that is nested
+        self._untouched: dict[Path, list[str]] = {}
         for file in self._weight_files():
             if not (self.path / file).exists():
                 raise FileNotFoundError(
@@ -101,26 +113,53 @@ class ModelFolder:
                 self._tensors[f"model.{name}" if without_head else name] = entry
         self._largest = max((math.prod(entry.shape) for entry in self._tensors.values()), default=0)
 
-    def rename(self, prefixes: Mapping[str, str]) -> None:
-        """From how names begin in the files to how they begin in a causal LM."""
-        for name in list(self._tensors):
-            if stored := next(filter(name.startswith, prefixes), None):
-                self._tensors[prefixes[stored] + name[len(stored) :]] = self._tensors.pop(name)
+    def keep_text_model(self, family: Family) -> None:
+        """Sets the rest of a multimodal checkpoint apart, and takes the family's prefixes off."""
+        stored, self._tensors = self._tensors, {}
+        for name, entry in stored.items():
+            if is_beside_text_model(name, family):
+                self._untouched.setdefault(entry.file, []).append(entry.key)
+                continue
+            other = self._tensors.setdefault(replace_prefix(name, family.prefixes), entry)
+            if other is not entry:
+                raise ValueError(f"{self.path} has both {other.key!r} and {entry.key!r}")
+        in_use = {
+            old: new
+            for old, new in family.prefixes.items()
+            if any(name.startswith(old) for name in stored)
+        }
+        self.prefixes = prefixes_in_memory(family) | inverted(in_use)
+        self.transposed = {
+            name for name, entry in self._tensors.items() if family.is_transposed(name, entry.shape)
+        }
+        if family.text_config:
+            self._configs.append(self.config.get(family.text_config) or {})
+            ids = {field: getattr(family.whole_config, field, None) for field in _MEDIA_TOKENS}
+            self.media_tokens = {own: field for field, own in ids.items() if own is not None}
+
+    def hold_untouched(self) -> list[UntouchedTensor]:
+        """What `keep_text_model` set apart."""
+        for file in self._untouched:
+            self._check_not_replaced(file)
+        return hold_untouched(self._untouched)
 
     def _handle(self, file: Path) -> Any:
         from safetensors import safe_open
 
         if file not in self._open:
             self._open[file] = safe_open(file, framework="pt")
-            if self._identities.setdefault(file, _identity(file)) != _identity(file):
-                raise ValueError(f"{file} was replaced while it was being loaded")
+            self._check_not_replaced(file)
         return self._open[file]
+
+    def _check_not_replaced(self, file: Path) -> None:
+        if self._identities.setdefault(file, _identity(file)) != _identity(file):
+            raise ValueError(f"{file} was replaced while it was being loaded")
 
     @property
     def eos_token_ids(self) -> list[int]:
         """A chat model's generation config often has more of them than its config."""
         path = self.path / GENERATION_CONFIG
-        configs = [self.config, read_json(path)] if path.exists() else [self.config]
+        configs = [*self._configs, read_json(path)] if path.exists() else self._configs
         ids: list[Any] = []
         for config in configs:
             entry = config.get("eos_token_id")
@@ -150,8 +189,8 @@ class ModelFolder:
         """As transformers' "auto": what the config says, or else what the weights are. float32
         unless 16-bit.
         """
-        stated = self.config.get("dtype") or self.config.get("torch_dtype")
-        if stated is not None:
+        fields = (own.get(name) for own in self._configs for name in ("dtype", "torch_dtype"))
+        if stated := next(filter(None, fields), None):
             return getattr(torch, stated) if stated in ("bfloat16", "float16") else torch.float32
         stored = (entry.dtype for entry in self._tensors.values())
         return _DTYPES.get(next(stored, ""), torch.float32)
@@ -161,7 +200,7 @@ class ModelFolder:
 
     def shape(self, name: str) -> list[int]:
         if name not in self:
-            raise ValueError(f"{self.path} has no tensor {name!r}")
+            raise ValueError(f"{self.path} has no tensor {replace_prefix(name, self.prefixes)!r}")
         return self._tensors[name].shape
 
     def read(self, name: str, shape: list[int], index: list[slice]) -> Tensor:

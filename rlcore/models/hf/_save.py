@@ -6,9 +6,9 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -16,17 +16,21 @@ from ..._checks import check_int
 from ..._distributed import collectively, group_rank
 from ..._entry import entry_point
 from ..._files import StagedFolder, as_path, read_json, seal_of
-from ..._megatron import view_or_raise
-from ..weights import LM_HEAD, export_weights, exportable_pieces
+from ..._megatron import Source, view_or_raise
+from ..weights import LM_HEAD, export_weights, exportable_pieces, replace_prefix
 from ._folder import GENERATION_CONFIG, INDEX, list_tokenizer_files, read_tokenizer_files
 from ._saved_config import describe_decoder, describe_lm_head, describe_value_head, drops_bias
+from ._untouched import UntouchedTensor, as_safetensors, check_untouched
 
 # Keys in the index's metadata, by which the next save tells rlcore's files from the user's.
 COPIED_FILES_KEY = "rlcore_copied_files"
 SEALS_KEY = "rlcore_file_checksums"  # the size and CRC-32 of the copied files and the config
 SHARDS_KEY = "rlcore_shard_sizes"
 
-_SHARD = re.compile(r"model-[0-9]{5}\.safetensors")  # transformers adds "-of-" and their number
+_SHARD_NAME = "model-{:05}.safetensors"  # transformers adds "-of-" and their number
+_SHARD = re.compile(r"model-[0-9]{5}\.safetensors")
+
+_T = TypeVar("_T", Tensor, UntouchedTensor)
 
 
 @entry_point
@@ -39,7 +43,8 @@ def save_pretrained(
     Every rank of the model must call it, and the first writes. Overrides go into the config; one
     that changes the function and has no field there is refused. An earlier model in the folder
     stays whole until all the new weights are on disk. Files that are in the way, and that rlcore
-    did not write, move to the folder `<path>.replaced-by-rlcore`.
+    did not write, move to the folder `<path>.replaced-by-rlcore`. A multimodal checkpoint's other
+    tensors, such as its vision tower, are copied from the files that were loaded.
     """
     view = view_or_raise(model)
     with collectively(view.all_ranks):
@@ -58,15 +63,13 @@ def save_pretrained(
                 "use another"
             )
         config = describe_decoder(view, source.config)
+        check_untouched(source.untouched)
 
     weights = export_weights(model)
     with collectively(view.all_ranks):
         try:
             if not any(map(group_rank, view.all_ranks)):
-                # The source may be gone by now, as an old checkpoint or a temporary folder often
-                # is.
-                tokenizer_files = read_tokenizer_files(source.folder) or source.tokenizer_files
-                _write_folder(folder, weights, config, tokenizer_files, max_shard_bytes)
+                _write_folder(folder, weights, config, source, max_shard_bytes)
         finally:
             for _ in weights:  # a writer that failed still takes part in the collectives
                 pass
@@ -76,28 +79,24 @@ def _write_folder(
     folder: Path,
     weights: Iterable[tuple[str, Tensor]],
     config: dict[str, Any],
-    tokenizer_files: dict[str, bytes],
+    source: Source,
     max_shard_bytes: int,
 ) -> None:
     """`config` describes the decoder. The weights tell which head it has."""
+    # The source may be gone by now, as an old checkpoint or a temporary folder often is.
+    tokenizer_files = read_tokenizer_files(source.folder) or source.tokenizer_files
     kept = (
         (name, tensor)
         for name, tensor in weights
         if not (name == "score.bias" and drops_bias(config, tensor))
     )
     with StagedFolder.within(folder, "model") as staged:
-        files: dict[str, str] = {}
-        sizes: dict[str, int] = {}
-        total = 0
-        for number, shard in enumerate(_shards(kept, max_shard_bytes), 1):
-            name = f"model-{number:05}.safetensors"
-            files |= dict.fromkeys(shard, name)
-            total += sum(tensor.nbytes for tensor in shard.values())
-            sizes[name] = staged.write_safetensors(name, shard)
+        files, sizes, total = _write_shards(staged, kept, source.untouched, max_shard_bytes)
         if "score.weight" in files:
             config = describe_value_head(config, has_bias="score.bias" in files)
         else:
-            config = describe_lm_head(config, tied=LM_HEAD not in files)
+            tied = replace_prefix(LM_HEAD, source.prefixes) not in files
+            config = describe_lm_head(config, tied=tied)
         small_files = tokenizer_files | {"config.json": json.dumps(config, indent=2).encode()}
 
         staged.take_turn(folder)
@@ -164,13 +163,37 @@ def _warn_of_other_tokenizer(folder: Path, new: set[str], outdated: set[str]) ->
         )
 
 
-def _shards(weights: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
+def _write_shards(
+    staged: StagedFolder,
+    weights: Iterable[tuple[str, Tensor]],
+    untouched: Sequence[UntouchedTensor],
+    max_bytes: int,
+) -> tuple[dict[str, str], dict[str, int], int]:
+    """Returns each tensor's file, each file's size, and the bytes of all tensors."""
+    files: dict[str, str] = {}
+    sizes: dict[str, int] = {}
+    total = sum(tensor.nbytes for tensor in untouched)
+    for shard in _shards(((name, tensor.cpu()) for name, tensor in weights), max_bytes):
+        name = _SHARD_NAME.format(len(sizes) + 1)
+        files |= dict.fromkeys(shard, name)
+        total += sum(tensor.nbytes for tensor in shard.values())
+        sizes[name] = staged.write_safetensors(name, shard)
+    # These come last, so that the other ranks' collectives do not wait for them.
+    for copied in _shards(((tensor.name, tensor) for tensor in untouched), max_bytes):
+        name = _SHARD_NAME.format(len(sizes) + 1)
+        files |= dict.fromkeys(copied, name)
+        sizes[name], _ = staged.write(name, as_safetensors(list(copied.values())))
+    return files, sizes, total
+
+
+def _shards(weights: Iterable[tuple[str, _T]], max_bytes: int) -> Iterator[dict[str, _T]]:
+    shard: dict[str, _T] = {}
     size = 0
     for name, tensor in weights:
         if shard and size + tensor.nbytes > max_bytes:
             yield shard
             shard, size = {}, 0
-        shard[name] = tensor.cpu()
+        shard[name] = tensor
         size += tensor.nbytes
-    yield shard
+    if shard:
+        yield shard

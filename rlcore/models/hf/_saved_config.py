@@ -35,13 +35,12 @@ def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
     """The config that the model was loaded from, with the overrides that transformers has a field
     for.
     """
-    config, loaded = view.config, read_architecture(stored).settings
-    saved = {
-        name: value
-        for name, value in under_known_type(stored).items()
-        if name not in ("torch_dtype", "transformers_weights")
-    }
-    saved["dtype"] = str(config.params_dtype).removeprefix("torch.")
+    config, original = view.config, read_architecture(stored)
+    loaded = original.settings
+    saved = text = _with_dtype(under_known_type(stored), config.params_dtype)
+    saved.pop("transformers_weights", None)
+    if nested := original.family.text_config:
+        text = saved[nested] = _with_dtype(saved.get(nested) or {}, config.params_dtype)
     # The model ran as transformers' own class does, whatever code came with the checkpoint.
     if "AutoTokenizer" in (code := saved.pop("auto_map", None) or {}):
         saved["auto_map"] = {"AutoTokenizer": code["AutoTokenizer"]}
@@ -53,9 +52,9 @@ def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
         ("moe_router_pre_softmax", "norm_topk_prob", not config.moe_router_pre_softmax),
     ):
         if setting in loaded and getattr(config, setting) != loaded[setting]:
-            saved[field] = value
-    if saved.get("layer_types"):
-        saved["layer_types"] = saved["layer_types"][: config.num_layers]
+            text[field] = value
+    if text.get("layer_types"):
+        text["layer_types"] = text["layer_types"][: config.num_layers]
 
     architecture = read_architecture(saved)
     if lost := _lost_settings(config, architecture):
@@ -66,6 +65,11 @@ def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
         )
     _check_modules(view, architecture)
     return architecture.family.saved_config(saved)
+
+
+def _with_dtype(fields: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    others = {name: value for name, value in fields.items() if name != "torch_dtype"}
+    return others | {"dtype": str(dtype).removeprefix("torch.")}
 
 
 def changed_settings(view: ModelView, stored: dict[str, Any]) -> list[str]:
@@ -133,8 +137,12 @@ def _lacks_layers(block: Any) -> bool:
 
 
 def describe_lm_head(config: dict[str, Any], *, tied: bool) -> dict[str, Any]:
-    family = FAMILIES[config["model_type"]].class_name
-    return config | {"architectures": [family + "ForCausalLM"], "tie_word_embeddings": tied}
+    family, tying = FAMILIES[config["model_type"]], {"tie_word_embeddings": tied}
+    kind = "ForCausalLM"
+    if nested := family.text_config:
+        # The whole model's class reads the outer field, and the text model's class the inner one.
+        kind, config = "ForConditionalGeneration", config | {nested: config[nested] | tying}
+    return config | {"architectures": [family.class_name + kind]} | tying
 
 
 def drops_bias(config: dict[str, Any], bias: torch.Tensor) -> bool:

@@ -19,6 +19,8 @@ from ..._megatron import ModelView, view_or_raise
 from ..._megatron.state import check_master_weights, reload_master_weights
 from ..._megatron.step import gather_parameters
 from ..._memory import as_bytes
+from .._family import Family
+from ..weights import family_of, is_beside_text_model, replace_prefix
 from ._adapter import LoraSize
 from ._model import Survey, install, set_dropout, survey, value_head
 from ._peft import CLASSIFIER_TASKS, CONFIG, PREFIX, WEIGHTS, read_sizes, saved_whole
@@ -86,11 +88,9 @@ def _read(folder: Path, model: Survey, view: ModelView) -> _Stored:
         }
     except SafetensorError as error:
         raise ValueError(f"{folder / WEIGHTS} is damaged: {error}") from error
-    headless = any(name.startswith("layers.") for name in tensors)
-    if headless:
-        tensors = {f"model.{name}": tensor for name, tensor in tensors.items()}
+    prefix, tensors = _as_in_a_causal_lm(folder / WEIGHTS, tensors, family_of(view))
     try:
-        sizes = read_sizes(config, model.shapes, headless=headless)
+        sizes = read_sizes(config, model.shapes, prefix)
         _check_modules_to_save(config, tensors, model)
     except (TypeError, ValueError, re.error) as error:
         raise ValueError(f"{folder / CONFIG}: {error}") from error
@@ -101,12 +101,30 @@ def _read(folder: Path, model: Survey, view: ModelView) -> _Stored:
                 raise ValueError(
                     f"{folder / WEIGHTS} has no tensor {name!r}, which {CONFIG} calls for"
                 )
-    _check_tensors(folder / WEIGHTS, tensors, sizes, model)
+    _check_tensors(folder / WEIGHTS, tensors, sizes, model, view.config.hidden_size)
     if not sizes:
         raise ValueError(f"{folder / CONFIG}: target_modules names no projection of the model")
     if model.sizes:
         _check_same_sizes(folder, sizes, model.sizes)
     return _Stored(sizes, tensors, float(config.get("lora_dropout") or 0), config.get("task_type"))
+
+
+def _as_in_a_causal_lm(
+    file: Path, tensors: dict[str, Tensor], family: Family | None
+) -> tuple[str, dict[str, Tensor]]:
+    """Also returns what stands for "model." in the class that the adapter was made for."""
+    if any(name.startswith("layers.") for name in tensors):  # an `AutoModel`
+        return "", {f"model.{name}": tensor for name, tensor in tensors.items()}
+    prefixes = family.prefixes if family else {}
+    own = {}
+    for name, tensor in tensors.items():
+        if not is_beside_text_model(name, family):
+            own[replace_prefix(name, prefixes)] = tensor
+        # PEFT's targets often fit the vision tower too. Training on text leaves its B at zero.
+        elif ".lora_A." not in name and (".lora_B." not in name or tensor.any()):
+            raise ValueError(f"{file} holds {name!r}, which changes more than the text model")
+    in_use = (old for old in prefixes if any(name.startswith(f"{old}layers.") for name in tensors))
+    return next(in_use, "model."), own
 
 
 def _check_modules_to_save(
@@ -133,7 +151,11 @@ def _promised_head(config: dict[str, Any], base: dict[str, Any] | None) -> list[
 
 
 def _check_tensors(
-    file: Path, tensors: dict[str, Tensor], sizes: dict[str, LoraSize], model: Survey
+    file: Path,
+    tensors: dict[str, Tensor],
+    sizes: dict[str, LoraSize],
+    model: Survey,
+    hidden_size: int,
 ) -> None:
     shapes: dict[str, list[int]] = {}
     for name, size in sizes.items():
@@ -143,7 +165,7 @@ def _check_tensors(
             f"{name}.lora_B.weight": [rows, size.rank],
         }
     if model.has_value_head and "score.weight" in tensors:
-        shapes["score.weight"] = [1, model.shapes["model.layers.0.self_attn.q_proj"][1]]
+        shapes["score.weight"] = [1, hidden_size]
         shapes |= {"score.bias": [1]} if "score.bias" in tensors else {}
     for name in sorted(tensors.keys() - shapes.keys()):
         if ".experts." in name:

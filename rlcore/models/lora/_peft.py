@@ -31,17 +31,17 @@ def ends_with(module: str, targets: Iterable[str]) -> bool:
 
 
 def read_sizes(
-    config: Mapping[str, Any], projections: Iterable[str], *, headless: bool = False
+    config: Mapping[str, Any], projections: Iterable[str], prefix: str = "model."
 ) -> dict[str, LoraSize]:
     """Of those projections that the config adapts.
 
-    With `headless`, it was made for an `AutoModel`, whose names do not begin with "model.".
+    In the class that it was made for, `prefix` stands for a causal LM's "model.".
     A field that is in use and unknown here is refused.
     """
     _check_fields(config)
     sizes = {}
     for projection in projections:
-        name = projection.removeprefix("model.") if headless else projection
+        name = prefix + projection.removeprefix("model.")
         if _is_target(config, name):
             rank = _look_up(config, name, "r", "rank_pattern")
             alpha = _look_up(config, name, "lora_alpha", "alpha_pattern")
@@ -104,7 +104,7 @@ def _is_target(config: Mapping[str, Any], module: str) -> bool:
     if layers in (None, []) or isinstance(targets, str) or module in targets:
         return True
     check_choice("layers_pattern", config.get("layers_pattern") or "layers", ("layers", ["layers"]))
-    number = int(module.removeprefix("model.").split(".")[1])
+    number = int(module.partition("layers.")[2].split(".")[0])
     return number in (layers if isinstance(layers, list) else [layers])
 
 
@@ -122,15 +122,21 @@ def _look_up(config: Mapping[str, Any], module: str, field: str, patterns_field:
 
 
 def describe(
-    sizes: Mapping[str, LoraSize], projections: Collection[str], *, experts: bool
+    sizes: Mapping[str, LoraSize],
+    projections: Collection[str],
+    *,
+    experts: bool,
+    multimodal: bool = False,
 ) -> dict[str, Any]:
-    """The fields that `read_sizes` turns back into `sizes`."""
+    """The fields that `read_sizes` turns back into `sizes`.
+
+    Targets are named in full where the end of a name might also fit an expert or a vision tower.
+    """
     usual = statistics.mode(sizes.values())
     targets = sorted({name.rpartition(".")[2] for name in sizes})
     also_names_experts = experts and any(".mlp." in name for name in sizes)
-    if also_names_experts or any(
-        ends_with(name, targets) and name not in sizes for name in projections
-    ):
+    also_names_others = any(ends_with(name, targets) and name not in sizes for name in projections)
+    if multimodal or also_names_experts or also_names_others:
         targets = sorted(sizes)
     return {
         "peft_type": "LORA",

@@ -16,6 +16,7 @@ from ..._files import StagedFolder, as_path, seal_of
 from ..._megatron import ModelView, view_or_raise
 from ..._megatron.step import gather_parameters
 from ..hf import changed_settings, is_saved_as
+from ..weights import family_of, prefixes_in_memory, replace_prefix
 from ._model import survey, value_head
 from ._peft import CLASSIFIER_TASKS, CONFIG, PREFIX, WEIGHTS, describe
 
@@ -59,15 +60,21 @@ def save_adapter(model: Any, path: str | os.PathLike[str]) -> None:
                 warn_once(f"the saved adapter does not give the model that ran: {omission}")
             whole = {name: tensor for of_stage in stages for name, tensor in of_stage.items()}
             task = _choose_task(view, whole) if found.has_value_head else "CAUSAL_LM"
-            source = view.record.source
-            config = describe(found.sizes, found.shapes, experts=bool(view.config.num_moe_experts))
+            source, prefixes = view.record.source, prefixes_in_memory(family_of(view))
+            config = describe(
+                {replace_prefix(name, prefixes): size for name, size in found.sizes.items()},
+                [replace_prefix(name, prefixes) for name in found.shapes],
+                experts=bool(view.config.num_moe_experts),
+                multimodal=bool(prefixes),
+            )
             config |= {
                 "lora_dropout": view.record.lora_dropout,
                 "task_type": task,
                 "modules_to_save": ["score"] if found.has_value_head else None,
                 "base_model_name_or_path": source and source.name,
             }
-            _write(folder, config, {PREFIX + name: tensor for name, tensor in whole.items()})
+            named = {PREFIX + replace_prefix(name, prefixes): whole[name] for name in whole}
+            _write(folder, config, named)
 
 
 def _omissions(view: ModelView) -> list[str]:

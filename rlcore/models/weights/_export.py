@@ -30,6 +30,7 @@ def export_weights(model: Any, *, stack_experts: bool = False) -> Iterator[tuple
     transformers stacks experts in memory. With `stack_experts`, the names and shapes are those of
     its model's `named_parameters()`. Either way, a tied `lm_head` is left out and adapters are
     merged. The embedding comes first, then the layers in order, then the final norm and the head.
+    Of a multimodal checkpoint, these are the text model's tensors, under the whole model's names.
 
     Every rank of the model must iterate to the end, and each gets every tensor, as a copy on its
     device. A model whose tensors are not laid out as its family's is refused. One that you built

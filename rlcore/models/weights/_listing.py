@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from ..._distributed import Settings, Shape, collectively, group_rank, group_size
@@ -75,6 +75,15 @@ def _unnamed_buffers(view: ModelView, pieces: list[Piece]) -> Iterator[str]:
             is_saved = buffer is not None and name not in module._non_persistent_buffers_set  # noqa: SLF001
             if is_saved and buffer.data_ptr() not in named:
                 yield f"{type(module).__name__}.{name}"
+
+
+def transpose_stacks(pieces: Iterable[Piece], stacks: Collection[str]) -> Iterator[Piece]:
+    """For files in which these stacks of experts have their last two axes swapped."""
+    for piece in pieces:
+        if piece.stack is not None and piece.stack.name in stacks:
+            yield piece._replace(view=piece.view.T, shape=piece.shape[::-1], dim=1 - piece.dim)
+        else:
+            yield piece
 
 
 def is_tied(view: ModelView) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from ..._checks import is_dtensor
+from ..._checks import is_dtensor, warn_once
 from ..._distributed import Shape, collectively, gather_objects, group_rank
 from ..._entry import entry_point
 from ..._megatron import ModelView, view_or_raise
@@ -18,7 +18,8 @@ from ..._megatron.state import check_master_weights, reload_master_weights
 from ..._megatron.step import gather_parameters
 from ._export import shard_of
 from ._listing import compare_models, is_tied, list_parts, list_pieces, list_wholes
-from ._naming import EMBEDDING, LM_HEAD, Piece
+from ._naming import EMBEDDING, LM_HEAD, Piece, family_of
+from ._prefixes import exported_prefixes, is_beside_text_model, replace_prefix
 
 _NAMES_SHOWN = 6
 
@@ -93,6 +94,11 @@ def _load(view: ModelView, weights: Any, optimizer: Any) -> None:
         raise
     view.weights.end_load()
     view.record.base_has_changed = True
+    if places.left_out:
+        warn_once(
+            f"load_weights leaves out the tensors beside the text model, such as "
+            f"{min(places.left_out)!r}; save_pretrained copies those of the folder that was loaded"
+        )
 
 
 def _write_or_drain(places: _Places, weights: Any) -> None:
@@ -133,7 +139,8 @@ class _Places:
 
     def __init__(self, view: ModelView, pieces: list[Piece]) -> None:
         self.written = False
-        self._view, self._tied = view, is_tied(view)
+        self.left_out: set[str] = set()  # such as a multimodal model's vision tower
+        self._view, self._tied, self._family = view, is_tied(view), family_of(view)
         parts = list_parts(view, pieces)
         wholes = list_wholes(parts, stack_experts=True)
         stacks = [whole for whole in wholes if whole.parts[0].piece.stack]
@@ -168,7 +175,8 @@ class _Places:
             return
         seen: set[str] = set()
         for name, shape in shapes:
-            self._admit(name, shape, seen)
+            if not is_beside_text_model(name, self._family):
+                self._admit(name, shape, seen)
         self._check_complete(seen)
 
     @torch.no_grad()
@@ -179,20 +187,28 @@ class _Places:
             del pair  # or it would still be here when the next arrives
         self._check_complete(seen)
 
-    def _admit(self, name: str, shape: Sequence[int], seen: set[str]) -> list[str]:
-        """Returns the names of the separate tensors that it stands for."""
+    def _admit(self, given: str, shape: Sequence[int], seen: set[str]) -> tuple[str, list[str]]:
+        """Returns its name in a causal LM, and those of the separate tensors that it stands for."""
+        name = replace_prefix(given, self._family.prefixes) if self._family else given
         if name not in self._shapes:
-            raise ValueError(f"the model has no tensor {name!r}")
-        if tuple(shape) != self._shapes[name]:
+            raise ValueError(f"the model has no tensor {given!r}")
+        upright = (shape[0], shape[2], shape[1]) if self._is_transposed(name, shape) else shape
+        if tuple(upright) != self._shapes[name]:
             raise ValueError(
-                f"tensor {name!r} is {list(shape)}, but the model's is {list(self._shapes[name])}"
+                f"tensor {given!r} is {list(shape)}, but the model's is {list(self._shapes[name])}"
             )
         members = self._stacks.get(name, [name])
         for member in members:
             if member in seen:
-                raise ValueError(f"tensor {member!r} comes twice")
+                raise ValueError(f"tensor {self._as_exported(member)!r} comes twice")
             seen.add(member)
-        return members
+        return name, members
+
+    def _is_transposed(self, name: str, shape: Sequence[int]) -> bool:
+        return self._family is not None and self._family.is_transposed(name, shape)
+
+    def _as_exported(self, name: str) -> str:
+        return replace_prefix(name, exported_prefixes(self._view, in_memory=False))
 
     def _check_complete(self, seen: set[str]) -> None:
         if self._tied and not seen.isdisjoint((EMBEDDING, LM_HEAD)):
@@ -200,13 +216,16 @@ class _Places:
         if missing := [
             name for name in self._shapes if name not in seen and name not in self._stacks
         ]:
-            names = ", ".join(missing[:_NAMES_SHOWN]) + (
+            names = ", ".join(map(self._as_exported, missing[:_NAMES_SHOWN])) + (
                 ", ..." if len(missing) > _NAMES_SHOWN else ""
             )
             raise ValueError(f"the weights lack {len(missing)} of the model's tensors: {names}")
 
-    def _write(self, name: str, tensor: Tensor, seen: set[str]) -> None:
-        members = self._admit(name, tensor.shape, seen)
+    def _write(self, given: str, tensor: Tensor, seen: set[str]) -> None:
+        if is_beside_text_model(given, self._family):
+            self.left_out.add(given)
+            return
+        name, members = self._admit(given, tensor.shape, seen)
         if not self.written:
             self._view.weights.begin_load()  # already now, in case of an interrupt
             self.written = True
@@ -215,6 +234,7 @@ class _Places:
         )
         wholes = [tensor]
         if name in self._stacks:
+            tensor = tensor.mT if self._is_transposed(name, tensor.shape) else tensor
             wholes = [
                 matrix for expert in tensor for matrix in expert.chunk(len(members) // len(tensor))
             ]

@@ -20,8 +20,18 @@ from ..._distributed import (
 )
 from ..._megatron import ModelView
 from ..._megatron.step import gather_parameters
-from ._listing import Part, Whole, compare_models, is_tied, list_parts, list_pieces, list_wholes
+from ._listing import (
+    Part,
+    Whole,
+    compare_models,
+    is_tied,
+    list_parts,
+    list_pieces,
+    list_wholes,
+    transpose_stacks,
+)
 from ._naming import LM_HEAD, Piece, depth_of
+from ._prefixes import exported_prefixes, inverted, replace_prefix
 
 # A full bucket has at least this many tensors. Packing larger ones costs more than it saves.
 _LEAST_TENSORS = 8
@@ -68,7 +78,9 @@ def plan_export(view: ModelView, stack_experts: bool) -> list[Exported]:
         for name, shape in zip(planned.bucket.names, planned.bucket.shapes)
     }
     stages = gather_objects([whole.name for whole in wholes], [view.pp])
-    names = sorted((name for stage in stages for name in stage), key=depth_of)
+    to_causal = inverted(exported_prefixes(view, in_memory=stack_experts))
+    names = [name for stage in stages for name in stage]
+    names.sort(key=lambda name: depth_of(replace_prefix(name, to_causal)))
     return [listed[name] for name in names]
 
 
@@ -92,15 +104,19 @@ def _own_wholes(
     with collectively(view.all_ranks) as ranks:
         check_type("stack_experts", stack_experts, bool)
         pieces = exportable_pieces(view)
-        compare_models(
-            ranks,
-            view,
-            pieces,
-            {"stack_experts": stack_experts, "bucket_bytes": bucket_bytes, **agreed},
-        )
+        if view.record.source and not stack_experts:
+            pieces = list(transpose_stacks(pieces, view.record.source.transposed))
+        prefixes = exported_prefixes(view, in_memory=stack_experts)
+        options = {
+            "stack_experts": stack_experts,
+            "bucket_bytes": bucket_bytes,
+            "the prefixes of the tensors' names": sorted(prefixes.values()),
+        }
+        compare_models(ranks, view, pieces, options | agreed)
     gather_parameters(view.chunks)
     wholes = list_wholes(list_parts(view, pieces), stack_experts)
-    return sorted(wholes, key=lambda whole: depth_of(whole.name))
+    wholes.sort(key=lambda whole: depth_of(whole.name))
+    return [whole._replace(name=replace_prefix(whole.name, prefixes)) for whole in wholes]
 
 
 def _plan_all_stages(view: ModelView, wholes: list[Whole], bucket_bytes: int) -> list[Planned]:

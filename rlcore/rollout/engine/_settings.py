@@ -17,6 +17,8 @@ from ..._megatron.step import check_decodable, check_steerable, moe_layer_number
 from ...ops import Sampling
 from ...train import check_softcap
 from .._plain import to_plain
+from .._types import Rollout
+from ._media import MediaTokens
 from ._requests import Request, Rules
 
 StopTokens = Iterable[int | str] | str
@@ -67,6 +69,8 @@ class EngineSettings:
         check_softcap(self.view, self.softcap)
         check_decodable(self.view)
         self.stop_token_ids = self._read_stop_ids(self.stop_token_ids)
+        source = self.view.record.source
+        self._media = MediaTokens(source.media_tokens if source else {})
 
         record = [self.record] if isinstance(self.record, str) else list(self.record or ())
         for name in record:
@@ -78,7 +82,9 @@ class EngineSettings:
 
     def outline(self) -> dict[str, Any]:
         """What the ranks of a replica must agree on."""
-        settings = {name: value for name, value in vars(self).items() if name != "view"}
+        settings = {
+            name: value for name, value in vars(self).items() if name not in ("view", "_media")
+        }
         return {"settings": settings, "vocabulary sizes": self.view.vocab_size}
 
     @property
@@ -125,7 +131,16 @@ class EngineSettings:
             self._read_prompt(f"prompt {index}", ids, rules, page_limit)
             for index, ids in enumerate(prompts)
         ]
+        for index, ids in enumerate(lists):
+            self._media.check_prompt(f"prompt {index}", ids)
         return Order(lists, int(n), rules, _read_metadata(metadata, len(lists)))
+
+    def hand_out(self, requests: list[Request]) -> list[Rollout]:
+        """Finished requests, whose tokens may come back in a prompt."""
+        for request in requests:
+            self._media.note_drawn(request.prompt_ids, request.token_ids)
+        route_shape = self.route_shape
+        return [request.rollout(self.record, route_shape) for request in requests]
 
     def check_request(self, request: Request, page_limit: int | None) -> None:
         """For one from a state, which another engine or model may have saved."""

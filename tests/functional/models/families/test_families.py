@@ -26,7 +26,8 @@ LOSS = rlcore.LossPostProcessor(t.example_loss, entropy=True)
 
 
 def test_the_suite_has_every_family():
-    assert {settings.get("model_type", name) for name, settings in t.MODELS.items()} == FAMILIES.keys()
+    text_only = {name for name, family in FAMILIES.items() if not family.text_config}  # test_multimodal has the rest
+    assert {settings.get("model_type", name) for name, settings in t.MODELS.items()} == text_only
 
 
 class Run:
