@@ -94,7 +94,8 @@ class Family:
     # The entries of `layer_types` that it builds. "sliding_attention" comes with a window.
     layer_types: ClassVar[Sequence[str]] = ("full_attention",)
     # In a multimodal checkpoint: the field of config.json that holds the text model's config, and
-    # from each way in which its tensors' names may begin to how they begin in a causal LM.
+    # from each way in which its tensors' names may begin to how they begin in a causal LM. The
+    # first is the way of transformers' modules.
     text_config: ClassVar[str | None] = None
     prefixes: ClassVar[Mapping[str, str]] = {}
 
@@ -149,6 +150,10 @@ class Family:
             attention.linear_qkv = set_bias(attention.linear_qkv, False)
         if all_biases != self.output_bias:
             attention.linear_proj = set_bias(attention.linear_proj, self.output_bias)
+
+    def is_transposed(self, name: str, shape: Sequence[int]) -> bool:
+        """Whether a stack of experts that comes in this shape has its last two axes swapped."""
+        return False
 
     def why_left_out(self, name: str) -> str | None:
         """A note for the user, if this tensor of a checkpoint is not loaded on purpose."""

@@ -82,7 +82,7 @@ def load_pretrained(
         folder = ModelFolder(name_or_path)
         check_not_quantized(folder.config, folder.name)
         architecture = read_architecture(folder.config)
-        folder.rename(architecture.family.prefixes)
+        folder.keep_text_model(architecture.family)
         warn_of_ignored_fields(folder.config, architecture)
         chosen = dtype if isinstance(dtype, torch.dtype) else folder.dtype
         if architecture.tied and head == "lm":
@@ -106,6 +106,10 @@ def load_pretrained(
             architecture.family,
             folder.eos_token_ids,
             tokenizer_files,
+            folder.prefixes,
+            folder.transposed,
+            folder.hold_untouched() if own_rank() == 0 else [],
+            folder.media_tokens,
         )
         for chunk in chunks:
             record_of(chunk).source = source

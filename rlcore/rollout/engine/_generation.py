@@ -381,5 +381,4 @@ class MegatronGeneration:
         return self._rollouts(finished)
 
     def _rollouts(self, requests: list[Request]) -> list[Rollout]:
-        record, route_shape = self._settings.record, self._settings.route_shape
-        return [request.rollout(record, route_shape) for request in requests]
+        return self._settings.hand_out(requests)
