@@ -63,8 +63,7 @@ def load_adapter(model: Any, path: str | os.PathLike[str], *, optimizer: Any = N
     set_dropout(view, stored.dropout)
     view.record.adapter_task = stored.task
     for adapter in view.adapters():
-        for name, parameter, dim in adapter.factors():
-            parameter.detach().copy_(adapter.own_part(stored.tensors[name], dim))
+        adapter.fill(stored.tensors)
     if "score.weight" in stored.tensors:
         for name, value in value_head(view).items():
             # A sequence classifier has no bias.

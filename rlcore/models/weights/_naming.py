@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +45,14 @@ class Fused(NamedTuple):
     name: str
     start: int  # the first row of this one
     rows: int  # of them all
+
+
+class BlockPart(NamedTuple):
+    """Of a parameter that consists of equal blocks."""
+
+    name: str  # its tensor's, or one of its own if that has other parts too
+    stored_in: str
+    rows: int  # in each block
 
 
 class Piece(NamedTuple):
@@ -112,9 +121,10 @@ def local_pieces(view: ModelView) -> Iterator[Piece]:
     """An adapter is no piece of its own, but part of the one that it adds to."""
     own = view.adapters()
     deltas = {
-        f"{adapter.prefix}{name}.weight": functools.partial(adapter.delta, name)
+        f"{adapter.prefix}{part}.weight": functools.partial(adapter.delta, name, part)
         for adapter in own
         for name in adapter.sizes
+        for part in adapter.projections[name]
         if adapter.enabled
     }
     for piece in _base_pieces(
@@ -190,6 +200,9 @@ def _layer_pieces(
     if key.startswith("self_attention.linear_qkv.") and len(held) == 3:
         yield from _qkv_pieces(prefix, name, value, view, held)
         return
+    if held[0].rows is not None:
+        yield from _block_pieces(prefix, value, view, held)
+        return
 
     layer, _, kind = key.rpartition(".")
     fuses_several = kind in ("weight", "bias") and (
@@ -230,6 +243,39 @@ def _fuse(name: str, separate: Iterable[Piece]) -> Iterator[Piece]:
         yield piece._replace(fused=Fused(name, start, sum(sizes)))
 
 
+def block_parts(view: ModelView, held: Sequence[StoredTensor]) -> list[BlockPart]:
+    family, names, parts = family_of(view), [stored.name for stored in held], []
+    for number, stored in enumerate(held):
+        assert family is not None and stored.rows is not None
+        module, _, kind = stored.name.rpartition(".")
+        name = stored.name if names.count(stored.name) == 1 else f"{module}_{number}.{kind}"
+        parts.append(BlockPart(name, stored.name, stored.rows(family.config)))
+    return parts
+
+
+def _block_pieces(
+    prefix: str, value: Tensor, view: ModelView, held: Sequence[StoredTensor]
+) -> Iterator[Piece]:
+    parts = block_parts(view, held)
+    sizes = [part.rows for part in parts]
+    by_tensor: dict[str, list[Piece]] = defaultdict(list)
+    for part, own in zip(parts, value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):
+        shape = own.shape[0] * own.shape[1], *own.shape[2:]
+        by_tensor[part.stored_in].append(Piece(prefix + part.name, own, shape, view.tp))
+    for name, pieces in by_tensor.items():
+        yield from pieces if len(pieces) == 1 else _fuse(prefix + name, pieces)
+
+
+def qkv_rows(view: ModelView) -> dict[str, int]:
+    """What `linear_qkv` has for each key-value head."""
+    config, size = view.config, view.config.kv_channels
+    queries = size * config.num_attention_heads // config.num_query_groups
+    attentions = (layer.self_attention for layer in view.attention_layers())
+    if any(hasattr(attention, "gates_follow_queries") for attention in attentions):
+        queries *= 2
+    return {"q_proj": queries, "k_proj": size, "v_proj": size}
+
+
 def _qkv_pieces(
     prefix: str, name: str, value: Tensor, view: ModelView, held: Sequence[StoredTensor]
 ) -> Iterator[Piece]:
@@ -238,7 +284,7 @@ def _qkv_pieces(
     """
     config, tp = view.config, group_size(view.tp)
     blocks = config.num_query_groups
-    sizes = [heads * config.kv_channels for heads in (config.num_attention_heads // blocks, 1, 1)]
+    sizes = list(qkv_rows(view).values())
     _check_rows(prefix + name, value, sum(sizes) * blocks, view)
     if blocks % tp == 0:
         for stored, part in zip(held, value.unflatten(0, (-1, sum(sizes))).split(sizes, 1)):
