@@ -10,6 +10,7 @@ from .glm4_moe import Glm4Moe
 from .gpt_oss import GptOss
 from .llama import Llama
 from .mistral import Mistral
+from .multimodal import Qwen3_5, Qwen3_5Moe
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .qwen3_5 import Qwen3_5MoeText, Qwen3_5Text, Qwen3Next
@@ -24,8 +25,8 @@ FAMILIES: dict[str, type[Family]] = {
     family.model_type: family
     for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Glm4Moe, DeepseekV3, GptOss)
 }
-FAMILIES |= {family.model_type: family for family in (Qwen3VL, Qwen3VLMoe)}
 FAMILIES |= {family.model_type: family for family in (Qwen3_5Text, Qwen3_5MoeText, Qwen3Next)}
+FAMILIES |= {family.model_type: family for family in (Qwen3_5, Qwen3_5Moe, Qwen3VL, Qwen3VLMoe)}
 
 
 def register_family(family: _F) -> _F:
