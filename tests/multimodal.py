@@ -54,7 +54,9 @@ def save_multimodal(path, name):
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(name, **copy.deepcopy(MODELS[name])))
     for own, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in own else -3.0 * own.endswith("A_log"), 0.15)
+        # Around what a norm starts from, since some add 1 to their weight.
+        mean = parameter.data.mean() if "norm" in own else -3.0 * own.endswith("A_log")
+        parameter.data.normal_(mean, 0.15)
     model.save_pretrained(first := path.with_name(f"{name}-by-transformers"), max_shard_size="60KB")
     for file in PROCESSOR_FILES:
         (first / file).write_text(json.dumps({"from": file}))
