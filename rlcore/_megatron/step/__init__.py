@@ -55,6 +55,6 @@ from ._optimizer import (
     torch_optimizers,
 )
 from ._recurrence import Recurrence, is_recurrent
-from ._rotary import rotate_at_positions
+from ._rotary import rotate_at_positions, take_own_angles
 from ._schedule import microbatch_count, run_schedule, without_backward
 from ._settings import check_model_fields, check_settings, experts_span_batches

@@ -6,11 +6,14 @@ from typing import TypeVar
 
 from .._family import Family
 from .deepseek_v3 import DeepseekV3
+from .gemma3_text import Gemma3Text
 from .glm4_moe import Glm4Moe
 from .gpt_oss import GptOss
 from .llama import Llama
 from .mistral import Mistral
 from .multimodal import Qwen3_5, Qwen3_5Moe
+from .olmo3 import Olmo3
+from .phi3 import Phi3
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .qwen3_5 import Qwen3_5MoeText, Qwen3_5Text, Qwen3Next
@@ -23,7 +26,19 @@ _F = TypeVar("_F", bound=type[Family])
 
 FAMILIES: dict[str, type[Family]] = {
     family.model_type: family
-    for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Glm4Moe, DeepseekV3, GptOss)
+    for family in (
+        Llama,
+        Mistral,
+        Qwen2,
+        Qwen3,
+        Qwen3Moe,
+        Glm4Moe,
+        DeepseekV3,
+        GptOss,
+        Gemma3Text,
+        Olmo3,
+        Phi3,
+    )
 }
 FAMILIES |= {family.model_type: family for family in (Qwen3_5Text, Qwen3_5MoeText, Qwen3Next)}
 FAMILIES |= {family.model_type: family for family in (Qwen3_5, Qwen3_5Moe, Qwen3VL, Qwen3VLMoe)}
