@@ -121,7 +121,7 @@ def _describe(family: Family) -> Architecture:
     )
 
 
-def _check_not_quantized(stored: dict[str, Any], name: str) -> None:
+def _check_not_quantized(kind: type[Family], stored: dict[str, Any], name: str) -> None:
     if not (quantization := stored.get("quantization_config")):
         return
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
@@ -135,12 +135,15 @@ def _check_not_quantized(stored: dict[str, Any], name: str) -> None:
         # Under its own type, transformers would leave the experts at random values.
         loader = FAMILIES[known_type].class_name + "ForCausalLM"
         options += f", model_type={known_type!r}"
+    tokenizer = "AutoTokenizer"
+    if kind.text_config:  # the class for a causal LM would drop the vision tower
+        loader, tokenizer = kind.class_name + "ForConditionalGeneration", "AutoProcessor"
     lines = [
         "import transformers",
         f"config = transformers.{_DEQUANTIZERS[method]}(dequantize=True)",
         f"model = transformers.{loader}.from_pretrained({name!r}, {options})",
         "model.save_pretrained('dequantized', save_original_format=False)",
-        f"transformers.AutoTokenizer.from_pretrained({name!r}).save_pretrained('dequantized')",
+        f"transformers.{tokenizer}.from_pretrained({name!r}).save_pretrained('dequantized')",
     ]
     raise ValueError(
         f"quantization_config ({method}) is not supported. These lines write the model in bfloat16 "
@@ -158,7 +161,7 @@ def _refuse_unless_waived(kind: type[Family], checks: dict[str, dict[str, Any]])
 def _check_stored(kind: type[Family], stored: dict[str, Any], name: str) -> None:
     """Fields that change how the others are read, here and in a nested config."""
     if "quantization_config" not in kind.waived_checks:
-        _check_not_quantized(stored, name)
+        _check_not_quantized(kind, stored, name)
     per_layer = (stored.get("per_layer_config") or {}).values()
     varies = any(value != stored.get(key) for layer in per_layer for key, value in layer.items())
     rope = stored.get("rope_scaling") or stored.get("rope_parameters")
