@@ -38,7 +38,22 @@ def _text(sections, **fields):
     return {"text_config": _TEXT | {"rope_parameters": rope} | fields}
 
 
+# As the hub's config has them, where much is left to transformers' defaults.
+_GEMMA_TEXT = _TEXT | {
+    "sliding_window": 5,
+    "sliding_window_pattern": 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
 MODELS = {
+    "gemma3": {
+        "text_config": _GEMMA_TEXT,
+        "vision_config": _VISION
+        | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "vision_use_head": False},
+        "mm_tokens_per_image": 4,
+        "image_token_index": IMAGE,
+        "boi_token_index": START,
+        "eoi_token_index": END,
+    },
     "qwen3_vl": _QWEN3_VL | _text([4, 2, 2], attention_bias=True) | {"tie_word_embeddings": True},
     # Its text config ties the embeddings by default, which the whole model's class does not heed.
     "qwen3_vl_moe": _QWEN3_VL | _text([4, 2, 2], **_EXPERTS, mlp_only_layers=[1]),
@@ -69,7 +84,8 @@ def save_multimodal(path, name):
             return stored | {"mtp.fc.weight": torch.randn(3, 5).bfloat16(), "mtp.norm.weight": torch.randn(3)}
         return stored
 
-    return f.edited_copy(first, path, tensors=as_on_the_hub)
+    fields = {"text_config": _GEMMA_TEXT} if name == "gemma3" else {}
+    return f.edited_copy(first, path, fields, as_on_the_hub)
 
 
 def load(folder, dtype=torch.float64):

@@ -11,7 +11,7 @@ from .glm4_moe import Glm4Moe
 from .gpt_oss import GptOss
 from .llama import Llama
 from .mistral import Mistral
-from .multimodal import Qwen3_5, Qwen3_5Moe
+from .multimodal import Gemma3, Qwen3_5, Qwen3_5Moe
 from .olmo3 import Olmo3
 from .phi3 import Phi3
 from .qwen2 import Qwen2
@@ -41,7 +41,9 @@ FAMILIES: dict[str, type[Family]] = {
     )
 }
 FAMILIES |= {family.model_type: family for family in (Qwen3_5Text, Qwen3_5MoeText, Qwen3Next)}
-FAMILIES |= {family.model_type: family for family in (Qwen3_5, Qwen3_5Moe, Qwen3VL, Qwen3VLMoe)}
+FAMILIES |= {
+    family.model_type: family for family in (Gemma3, Qwen3_5, Qwen3_5Moe, Qwen3VL, Qwen3VLMoe)
+}
 
 
 def register_family(family: _F) -> _F:

@@ -262,6 +262,24 @@ def a_value_model_keeps_its_vision_tower(run, name):
         assert len(notes) == 1 and "only rlcore can load this" in notes[0]
 
 
+def a_reward_model_stays_a_sequence_classifier(run, name):
+    from transformers import AutoModelForSequenceClassification
+
+    reference = AutoModelForSequenceClassification.from_pretrained(run.folders[name], num_labels=1)
+    reference.save_pretrained(source := run.new_path())
+    model = run.load(name, source, head="value")
+    values = rlcore.megatron_forward_backward(model, {"input_ids": IDS[:1]}, rlcore.ValuesPostProcessor())["values"]
+    assert_same_bits(stored_in(saved := run.save(model)), stored_in(source))
+    assert f.read_config(saved)["architectures"] == [type(reference).__name__]
+    f.assert_close(values[0, -1], m.load(saved)(input_ids=IDS[:1, :-1]).logits[0, 0])
+
+
+def the_lines_that_dequantize_keep_the_whole_model(run, name):
+    source = run.copy(run.folders[name], fields={"quantization_config": {"quant_method": "fp8"}})
+    with pytest.raises(ValueError, match=r"(?s)transformers\.Qwen3_5ForConditionalGeneration\..*AutoProcessor"):
+        run.load(name, source)
+
+
 def saving_over_the_source_twice_and_after_deleting_it(run, name):
     def open_files():  # psutil leaves out the deleted ones
         links = (f"/proc/self/fd/{descriptor}" for descriptor in os.listdir("/proc/self/fd"))
@@ -352,7 +370,6 @@ def checks_of(names, more=()):
 
 
 ALL = list(m.MODELS)
-MOE = [name for name in ALL if "moe" in name]
 ACROSS_RANKS = dict.fromkeys(
     (
         images_in_a_batch_are_refused,
@@ -360,16 +377,19 @@ ACROSS_RANKS = dict.fromkeys(
         saving_over_the_source_twice_and_after_deleting_it,
         a_source_that_was_overwritten_in_place_is_refused,
     ),
-    ["qwen3_vl"],
+    ("qwen3_vl",),
 )
 ON_ONE_RANK = {
     generation_stops_at_the_nested_eos: ALL,
     shards_that_transformers_wrote_load_and_keep_their_names: ALL,
     adapters_go_to_peft_and_back_and_merge: ALL,
-    an_adapter_of_pefts_may_cover_the_vision_tower_but_not_change_it: ["qwen3_vl"],
-    overrides_and_the_dtype_live_in_the_text_config: ["qwen3_vl"],
-    a_head_of_its_own_unties_the_embeddings: ["qwen3_vl"],
-    a_value_model_keeps_its_vision_tower: ["qwen3_vl", "qwen3_5"],
+    an_adapter_of_pefts_may_cover_the_vision_tower_but_not_change_it: ["gemma3"],
+    overrides_and_the_dtype_live_in_the_text_config: ["gemma3", "qwen3_5"],
+    a_head_of_its_own_unties_the_embeddings: ["gemma3", "qwen3_vl"],
+    a_value_model_keeps_its_vision_tower: ["gemma3", "qwen3_5"],
+    images_in_a_batch_are_refused: ["gemma3"],
+    a_reward_model_stays_a_sequence_classifier: ["gemma3"],
+    the_lines_that_dequantize_keep_the_whole_model: ["qwen3_5"],
 }
 # name: ranks, layout, Megatron settings, checks
 QUICK = {"pp2": (2, {"pp": 2}, {}, checks_of(["qwen3_vl"], ACROSS_RANKS))}
