@@ -384,7 +384,7 @@ ON_ONE_RANK = {
     shards_that_transformers_wrote_load_and_keep_their_names: ALL,
     adapters_go_to_peft_and_back_and_merge: ALL,
     an_adapter_of_pefts_may_cover_the_vision_tower_but_not_change_it: ["gemma3"],
-    overrides_and_the_dtype_live_in_the_text_config: ["gemma3", "qwen3_5"],
+    overrides_and_the_dtype_live_in_the_text_config: ["gemma3", "qwen3_vl_moe"],
     a_head_of_its_own_unties_the_embeddings: ["gemma3", "qwen3_vl"],
     a_value_model_keeps_its_vision_tower: ["gemma3", "qwen3_5"],
     images_in_a_batch_are_refused: ["gemma3"],
