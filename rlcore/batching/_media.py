@@ -18,10 +18,13 @@ _PIXEL_FIELDS = ("pixel_", "image_grid_thw", "video_grid_thw", "image_sizes", "s
 
 def check_no_pixels(batch: Any) -> None:
     """Before the batch is read, since such fields seldom have one entry per row."""
-    for part in batch if isinstance(batch, list | tuple) else [batch]:
-        for name, value in part.items() if isinstance(part, Mapping) else ():
+    if isinstance(batch, Mapping):
+        for name, value in batch.items():
             if value is not None and str(name).startswith(_PIXEL_FIELDS):
                 raise ValueError(f"the batch has the field {name!r}, but {TEXT_ONLY}")
+    elif isinstance(batch, list | tuple):
+        for microbatch in batch:
+            check_no_pixels(microbatch)
 
 
 def check_no_media_tokens(rows: Rows, media_tokens: Mapping[int, str]) -> None:
