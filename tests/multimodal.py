@@ -31,6 +31,8 @@ _QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "nu
 _QWEN = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": START, "vision_end_token_id": END}
 _QWEN3_VL = _QWEN | {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+# Its tiny heads often give nearly 0. Under a small epsilon, their norm magnifies rounding, in transformers too.
+_DELTA_NET = t.DELTA_NET | {"rms_norm_eps": 1e-2}
 
 
 def _text(sections, **fields):
@@ -57,8 +59,8 @@ MODELS = {
     "qwen3_vl": _QWEN3_VL | _text([4, 2, 2], attention_bias=True) | {"tie_word_embeddings": True},
     # Its text config ties the embeddings by default, which the whole model's class does not heed.
     "qwen3_vl_moe": _QWEN3_VL | _text([4, 2, 2], **_EXPERTS, mlp_only_layers=[1]),
-    "qwen3_5": _QWEN | _text([1, 1, 0], **t.DELTA_NET) | {"vision_config": _QWEN_VISION, "tie_word_embeddings": True},
-    "qwen3_5_moe": _QWEN | _text([1, 1, 0], **t.DELTA_NET, **t.GATED_EXPERTS) | {"vision_config": _QWEN_VISION},
+    "qwen3_5": _QWEN | _text([1, 1, 0], **_DELTA_NET) | {"vision_config": _QWEN_VISION, "tie_word_embeddings": True},
+    "qwen3_5_moe": _QWEN | _text([1, 1, 0], **_DELTA_NET, **t.GATED_EXPERTS) | {"vision_config": _QWEN_VISION},
 }
 
 
