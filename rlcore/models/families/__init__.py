@@ -11,12 +11,14 @@ from .glm4_moe import Glm4Moe
 from .gpt_oss import GptOss
 from .llama import Llama
 from .mistral import Mistral
+from .multimodal import Gemma3, Qwen3_5, Qwen3_5Moe
 from .olmo3 import Olmo3
 from .phi3 import Phi3
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .qwen3_5 import Qwen3_5MoeText, Qwen3_5Text, Qwen3Next
 from .qwen3_moe import Qwen3Moe
+from .qwen3_vl import Qwen3VL, Qwen3VLMoe
 
 __all__: list[str] = []
 
@@ -39,6 +41,9 @@ FAMILIES: dict[str, type[Family]] = {
     )
 }
 FAMILIES |= {family.model_type: family for family in (Qwen3_5Text, Qwen3_5MoeText, Qwen3Next)}
+FAMILIES |= {
+    family.model_type: family for family in (Gemma3, Qwen3_5, Qwen3_5Moe, Qwen3VL, Qwen3VLMoe)
+}
 
 
 def register_family(family: _F) -> _F:

@@ -1,6 +1,7 @@
 """A live model's weights under Hugging Face names: listing, exporting and loading them."""
 
 from ._export import assemble, export_weights
+from ._listing import transpose_stacks
 from ._load import load_weights
 from ._naming import (
     EMBEDDING,
@@ -12,3 +13,4 @@ from ._naming import (
     qkv_rows,
 )
 from ._planning import Planned, exportable_pieces, plan_buckets, plan_export
+from ._prefixes import inverted, is_beside_text_model, prefixes_in_memory, replace_prefix
