@@ -4,4 +4,5 @@ Private to rlcore.
 """
 
 from ._recur import RecurrentStates, recur
+from ._slots import Leg, SlotRuns, recur_in_slots
 from ._strands import Exits, Strands, strands_of

@@ -15,6 +15,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import rlcore
 from rlcore._attention._decode_kernel import decode_pages
+from rlcore._recurrence._step_kernel import delta_step
 from rlcore.ops import _gemm, sample_tokens
 from rlcore.ops._kernels import _triton
 from rlcore.ops._kernels._types import SparseMatrix
@@ -97,3 +98,6 @@ for tokens, (dtype, per_token, options) in itertools.product((32, 1, 7), cases):
         cache = torch.zeros(16, key_heads, size + value_size, dtype=dtype)
         table, sinks = torch.zeros(tokens, tokens, dtype=torch.int64), query.new_zeros(heads) if has_sinks else None
         decode_pages(table, targets[:, 0].clone(), None, query, cache, 0.1, sinks)
+
+    gates, states = torch.zeros(tokens, 32), torch.zeros(1, 32, 128, 128)  # Qwen3.5's
+    delta_step(torch.zeros(tokens, 16, 512), gates, gates, states, targets[:, 0].clone(), dtype)

@@ -84,7 +84,7 @@ def test_triton_compiles_once_and_without_spills(capability):
     command = [sys.executable, "-m", "tests.unit.compile_triton", str(capability)]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    streaming = {f"_{name}_kernel" for name in ("scan", "gradient", "histogram", "draw", "decode")}
+    streaming = {f"_{name}_kernel" for name in ("scan", "gradient", "histogram", "draw", "decode", "step")}
     streaming |= {"_sampled_product_kernel", "_sparse_product_kernel"}
     streaming |= {"_divergence_kernel", "_divergence_gradient_kernel"}
     per_row = {"_truncate_kernel", "_finish_kernel", "_coefficients_kernel"}

@@ -7,25 +7,28 @@ import pytest
 from rlcore._attention import PAGE, DevicePageTables
 from rlcore.rollout.engine import _pages, _scheduler
 from rlcore.rollout.engine._requests import Rules
-from rlcore.rollout.engine._scheduler import CacheTooSmallError, Scheduler
+from rlcore.rollout.engine._scheduler import CacheSize, CacheTooSmallError, Scheduler
 
 
 class Simulation:
     """A request's next token follows from its id and its length alone."""
 
-    def __init__(self, pages, reuse=False, max_batch=256, reuse_share=1):
+    def __init__(self, pages, reuse=False, max_batch=256, reuse_share=1, states=0):
         self.scheduler, self.pages = Scheduler(max_batch, reuse, False, reuse_share), pages
         self.slots, self.weights, self.computed, self.largest = {}, 0, 0, 0
         self.tables = DevicePageTables("cpu")
+        self.state_limit, self.states, self.most_states = states, {}, 0  # each state is the tokens that it has seen
         self.born = {}  # the weights when each request first ran
 
     def submit(self, prompt, n=1, new_tokens=5):
         return self.scheduler.queue.add([prompt], n, Rules(max_new_tokens=new_tokens), [None])
 
     def step(self):
-        step = self.scheduler.plan(lambda: self.pages)
-        assert step.pages <= self.pages
-        self.largest = max(self.largest, step.pages)
+        step = self.scheduler.plan(lambda: CacheSize(self.pages, self.state_limit))
+        assert step.size.pages <= self.pages and step.size.states <= self.state_limit
+        self.largest, self.most_states = max(self.largest, step.size.pages), max(self.most_states, step.size.states)
+        if self.state_limit:
+            self.move_states(step)
         if pages := [work.span.pages for work in step.work if len(work.tokens) == 1]:
             on_device = self.tables.of(pages).tolist()
             assert [row[: len(own)] for row, own in zip(on_device, pages)] == pages
@@ -51,6 +54,20 @@ class Simulation:
                 request.finish_reason = "length"
         self.scheduler.end_pass()
 
+    def move_states(self, step):
+        legs = {}
+        for work in step.work:
+            tokens = [(token, self.weights) for token in work.tokens]
+            for turn, leg in work.legs:
+                legs[turn], tokens = (work, leg, tokens[: leg.length], not tokens[leg.length :]), tokens[leg.length :]
+            assert not tokens
+        for work, leg, tokens, is_last in map(legs.get, sorted(legs)):
+            assert tokens and leg.target < step.size.states
+            seen = self.states[leg.target] = ([] if leg.source is None else self.states[leg.source]) + tokens
+            for request in work.drawing * is_last:
+                assert [token for token, _ in seen] == request.prompt_ids + request.token_ids
+                assert min(weights for _, weights in seen) >= self.born.get(request.request_id, 0)
+
     def new_weights(self):
         """As with a kept cache: only the running requests may go on with what they have."""
         self.weights += 1
@@ -66,12 +83,16 @@ class Simulation:
         raise AssertionError("no progress")
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
 @pytest.mark.parametrize("seed", range(60))
-def test_every_request_sees_its_own_tokens_whatever_else_happens(monkeypatch, seed):
+def test_every_request_sees_its_own_tokens_whatever_else_happens(monkeypatch, seed, recurrent):
     draw = random.Random(seed)
     monkeypatch.setattr(_scheduler, "PREFILL_TOKENS", draw.choice([7, 40, 8192]))
     run = Simulation(draw.choice([7, 9, 20, 1000]), reuse=draw.random() < 0.6, max_batch=draw.choice([2, 5, 256]))
     ids, histories = [], [[0]]
+    if recurrent:
+        run.state_limit = draw.choice([1, 2, 4, 9, 1000])
+        histories.append(draw.choices([0, 1], k=50))  # long enough for snapshots
     for _ in range(60):
         action = draw.random()
         if action < 0.3:
@@ -89,6 +110,8 @@ def test_every_request_sees_its_own_tokens_whatever_else_happens(monkeypatch, se
     assert sorted(request.request_id for request in run.drain()) == ids
     pages = run.scheduler._pages
     assert pages is None or pages.available == run.pages
+    slots = run.scheduler._slots
+    assert slots is None or slots.available == run.state_limit
 
 
 def test_samples_share_their_prompts_pages_also_after_starting_again():
@@ -112,6 +135,63 @@ def test_reuse_is_exact_to_the_token(reuse):
         run.submit(request.prompt_ids + request.token_ids + [9, 9])
     run.drain()
     assert run.computed == (21 + 4 * (1 + 5 + 2 + 4) if reuse else 4 * (26 + 33))
+
+
+def test_samples_share_their_prompts_state_also_after_starting_again():
+    run = Simulation(1000, states=100)
+    run.submit(list(range(100)), n=8, new_tokens=6)
+    run.step()
+    run.step()
+    assert (run.computed, run.most_states) == (100 + 8, 1 + 8)
+    run.scheduler.drop_pages()
+    run.step()
+    assert run.computed == 108 + 96 + 8 * (4 + 2)  # in one pass, from the prompt's last full page
+    run.drain()
+    assert not run.scheduler._slots._by_root
+
+
+def test_a_preempted_sample_starts_from_its_prompts_state():
+    run = Simulation(4 + 3, states=100)
+    run.submit([1] * 65, n=2, new_tokens=30)
+    while not run.scheduler.preemptions:
+        run.step()
+    run.submit([1] * 65)  # another family, which must find nothing
+    family = run.scheduler._pages.private_root(0)
+    assert run.scheduler._slots.find(family, [1] * 70).table.length == 64
+    assert run.scheduler._slots.find(run.scheduler._pages.private_root(2), [1] * 70) is None
+
+
+def computed_for(run, prompt, **options):
+    before = run.computed
+    run.submit(prompt, **{"new_tokens": 1} | options)
+    run.drain()
+    return run.computed - before
+
+
+def test_reuse_starts_from_the_nearest_state():
+    run, system = Simulation(1000, reuse=True, states=100), [7] * 40
+    run.submit(system + [8] * 30, n=2)
+    for request in run.drain():
+        assert computed_for(run, request.prompt_ids + request.token_ids + [9, 9]) == 1 + 2
+    assert computed_for(run, system + [8] * 30) == 70 - 64
+    # The second prompt shows where they part, and so the third can start there.
+    assert [computed_for(run, system + [own] * 30) for own in (5, 6)] == [70, 70 - 32]
+    run.new_weights()
+    assert computed_for(run, system + [8] * 30) == 70
+
+
+@pytest.mark.parametrize(("pages", "states"), [(1000, 4), (4, 1000)])
+def test_the_oldest_snapshots_give_way(pages, states):
+    run = Simulation(pages, reuse=True, states=states)
+    assert [computed_for(run, [token] * 20) for token in (1, 2, 3, 3, 1)] == [20, 20, 20, 4, 20]
+
+
+def test_no_more_sequences_run_than_there_are_states():
+    run = Simulation(1000, states=3)
+    run.submit([1] * 20, n=7)
+    run.step()
+    assert run.scheduler.running == 3
+    assert len(run.drain()) == 7 and run.scheduler.preemptions == 0
 
 
 def test_a_request_that_outgrows_the_cache_is_named():

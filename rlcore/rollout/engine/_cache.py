@@ -1,46 +1,99 @@
-"""The memory behind the pages: one tensor for each of this rank's layers, which grows on demand."""
+"""The memory behind the pages and the recurrent states, layer by layer. It grows on demand."""
 
 from __future__ import annotations
 
+import math
 import os
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._attention import PAGE
 from ..._distributed import group_size
-from ..._megatron.step import cache_entries_per_token, can_defer_head
+from ..._megatron import ModelView
+from ..._megatron.step import cache_entries_per_token, can_defer_head, is_recurrent
+from ..._recurrence import RecurrentStates
 from ...offload import release_storage, restore_storage, storages_of
-from ._scheduler import PREFILL_TOKENS
+from ._scheduler import PREFILL_TOKENS, CacheSize
 from ._settings import EngineSettings
 
 _GROWTH = 1.25
 _SPARE_BYTES = 2 << 30  # for NCCL's and cuBLAS's buffers, and for gaps between allocations
 _BYTES_PER_LOGIT = 16  # the logit, and float32 copies while it is drawn from
+_BYTES_PER_CHANNEL = 64
+_STATE_COPIES = 10
+_NO_LIMIT = 1 << 60
+
+
+class _StateShape(NamedTuple):
+    """Of one sequence in one layer, as in `RecurrentStates`."""
+
+    tail: tuple[int, int]
+    matrices: tuple[int, int, int]
+
+    def nbytes(self, dtype: torch.dtype) -> int:
+        tail_bytes = math.prod(self.tail) * dtype.itemsize
+        return tail_bytes + math.prod(self.matrices) * _matrix_dtype(dtype).itemsize
+
+
+def _matrix_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _state_shapes(view: ModelView) -> dict[int, _StateShape]:
+    """By the numbers of this rank's recurrent layers."""
+    shapes = {}
+    for layer in view.layers():
+        if is_recurrent(getattr(layer, "self_attention", None)):
+            sizes, key_heads = layer.self_attention.sizes, layer.self_attention.key_heads
+            shapes[layer.layer_number] = _StateShape(
+                tail=(sizes.width - 1, key_heads * sizes.channels),
+                matrices=(key_heads * sizes.values_per_key, sizes.key_size, sizes.value_size),
+            )
+    return shapes
 
 
 class KVCache:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings, view = settings, settings.view
-        self._device = view.device
-        self._page_bytes = PAGE * cache_entries_per_token(view) * view.config.params_dtype.itemsize
-        self._layers: dict[int, Tensor] = {}
-        self._pages = 0
+        dtype = view.config.params_dtype
+        # Either may be 0, since a pipeline stage may have no layer of that kind.
+        self._page_bytes = PAGE * cache_entries_per_token(view) * dtype.itemsize
+        self._state_shapes = _state_shapes(view)
+        self.state_bytes = sum(shape.nbytes(dtype) for shape in self._state_shapes.values())
+        self.clear()
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self._layers.values())
+        return sum(tensor.nbytes for tensor in self._tensors())
 
-    def pages_within(self, budget: int | None) -> int:
-        """None stands for what the memory that is free now allows."""
-        if budget is None:
-            budget = default_budget(self._settings, self._device.type, _free_memory(self._device))
-        return int(budget) // max(self._page_bytes, 1)  # a pipeline stage may have no layer
+    def states_within(self, budget: int) -> int:
+        """They may take half of it, or all if this rank has no pages.
 
-    def reserve(self, pages: int, limit: int) -> None:
+        The split is fixed, since memory that either kind has taken is not given back.
+        """
+        settings = self._settings
+        # Without reuse, there is about one snapshot for each running prompt.
+        useful = _NO_LIMIT if settings.reuse_prefixes else 2 * settings.max_batch
+        if not self.state_bytes:
+            return useful
+        share = budget // 2 if self._page_bytes else budget
+        return max(1, min(useful, share // self.state_bytes))
+
+    def pages_within(self, budget: int, states: int) -> int:
+        """Beside that many states."""
+        rest = budget - states * self.state_bytes
+        if rest < 0:
+            return 0
+        return rest // self._page_bytes if self._page_bytes else budget
+
+    def reserve(self, size: CacheSize, limit: CacheSize) -> None:
         """Each layer grows when it is next used, so that only one at a time exists twice."""
-        if pages > self._pages:
-            self._pages = min(limit, max(pages, int(self._pages * _GROWTH)))
+        if size.pages > self._pages:
+            self._pages = min(limit.pages, max(size.pages, int(self._pages * _GROWTH)))
+        if size.states > self._slots:
+            self._slots = min(limit.states, max(size.states, int(self._slots * _GROWTH)))
 
     def layer(self, number: int, key: Tensor, value: Tensor) -> Tensor:
         """[slots, heads, key d + value d], for a key and a value [..., heads, d]."""
@@ -55,16 +108,44 @@ class KVCache:
             new[: len(old)] = old
         return new
 
+    def states(self, number: int, inputs: Tensor) -> RecurrentStates:
+        """One in each slot, for a recurrent layer with such inputs."""
+        old = self._states.get(number)
+        if old is not None and old.tails.shape[0] == self._slots:
+            return old
+        shape = self._state_shapes[number]
+        new = self._states[number] = RecurrentStates(
+            inputs.new_empty(self._slots, *shape.tail),
+            inputs.new_empty(self._slots, *shape.matrices, dtype=_matrix_dtype(inputs.dtype)),
+        )
+        for new_part, old_part in zip(new, old or ()):
+            new_part[: len(old_part)] = old_part
+        return new
+
     def clear(self) -> None:
-        self._layers, self._pages = {}, 0
+        self._layers: dict[int, Tensor] = {}
+        self._states: dict[int, RecurrentStates] = {}
+        self._pages = self._slots = 0
 
     def offload(self) -> None:
-        for storage in storages_of(self._layers.values()):
+        for storage in storages_of(self._tensors()):
             release_storage(storage)
 
     def restore(self) -> None:
-        for storage in storages_of(self._layers.values()):
+        for storage in storages_of(self._tensors()):
             restore_storage(storage)
+
+    def _tensors(self) -> list[Tensor]:
+        states = [part for layer in self._states.values() for part in layer]
+        return [*self._layers.values(), *states]
+
+
+def rank_budget(settings: EngineSettings) -> int:
+    """`cache_bytes`, or else what the memory that is free now allows."""
+    if settings.cache_bytes is not None:
+        return int(settings.cache_bytes)
+    device = settings.view.device
+    return default_budget(settings, device.type, _free_memory(device))
 
 
 def fills_the_device(settings: EngineSettings, device_type: str) -> bool:
@@ -82,7 +163,10 @@ def default_budget(settings: EngineSettings, device_type: str, free: int) -> int
     if not fills_the_device(settings, device_type):
         return free // 2
     # One layer's part exists twice while it grows, and while a prefill gathers its keys.
-    layers = len(settings.view.layers())
+    # Nearly all of the cache may belong to one kind of layer, so the rarer kind counts.
+    recurrent = len(_state_shapes(settings.view))
+    attending = len(settings.view.layers()) - recurrent
+    layers = min(recurrent, attending) or recurrent + attending
     return max(free // 2, (free - _SPARE_BYTES - pass_bytes(settings)) * layers // (layers + 1))
 
 
@@ -104,7 +188,18 @@ def pass_bytes(settings: EngineSettings) -> int:
     # A head that cannot be deferred makes logits for every token.
     every_logit = 0 if can_defer_head(view.chunks[-1]) or not view.is_last_stage else tokens
     logit_bytes = settings.max_batch * _BYTES_PER_LOGIT + every_logit * 8
-    return activations + logit_bytes * view.vocab_size // tp
+    return activations + _recurrence_bytes(settings, tokens) + logit_bytes * view.vocab_size // tp
+
+
+def _recurrence_bytes(settings: EngineSettings, tokens: int) -> int:
+    """A prefill has float32 terms for each token, and a few copies of each leg's state."""
+    dtype = settings.view.config.params_dtype
+    layers = [
+        tokens * shape.tail[1] * _BYTES_PER_CHANNEL
+        + settings.max_batch * shape.nbytes(dtype) * _STATE_COPIES
+        for shape in _state_shapes(settings.view).values()
+    ]
+    return max(layers, default=0)
 
 
 def _free_memory(device: torch.device) -> int:

@@ -107,6 +107,9 @@ class Lockstep:
         """Over the replica."""
         return -all_reduce_max([-number], self.replica)[0]
 
+    def most(self, number: int) -> int:
+        return all_reduce_max([number], self.replica)[0]
+
     def anyone(self, busy: bool, failure: Exception | None = None) -> bool:
         """Experts serve the other replicas too, so an idle one keeps stepping while any is busy.
 

@@ -14,7 +14,7 @@ import itertools
 import operator
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from ..._attention import PAGE
@@ -63,6 +63,7 @@ class PageAllocator:
 
     def __init__(self, limit: int, reuse_share: float = 1) -> None:
         self.limit, self._reuse_share = limit, reuse_share
+        self.on_discard: Callable[[Page], None] | None = None
         self.size = 0  # the highest number handed out so far, plus 1
         self.common_root = Page(-1, None)
         self._private_roots: weakref.WeakValueDictionary[Hashable, Page] = (
@@ -174,6 +175,8 @@ class PageAllocator:
         assert page.parent is not None and not page.children
         _unlist(page, page.parent.children)
         heapq.heappush(self._free, page.number)
+        if self.on_discard is not None:
+            self.on_discard(page)
 
 
 def _grow(page: Page, tokens: list[int]) -> None:
@@ -196,8 +199,8 @@ def _closest(parent: Page, tokens: list[int]) -> list[tuple[int, Page]]:
     neighbours = [*children[max(0, first - 1) : first], *children[end : end + 1]]
     twins = children[max(first, end - _MOST_TWINS) : end]
     found = [(len(tokens), page) for page in twins]
-    return found + [(_common_length(page.tokens, tokens), page) for page in neighbours]
+    return found + [(common_length(page.tokens, tokens), page) for page in neighbours]
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: list[int], second: list[int]) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, first, second)))

@@ -60,7 +60,7 @@ class RouteLog:
         for group in view.replica:
             all_reduce_sum(chosen, group)
 
-        if (size := step.pages * PAGE) > len(self._routes):
+        if (size := step.size.pages * PAGE) > len(self._routes):
             more = np.empty(
                 (max(size, 2 * len(self._routes)) - len(self._routes), *self._shape), np.int16
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch import Tensor
 from ..._attention import DevicePageTables, PagedRuns, attend_paged
 from ..._distributed import group_rank, group_size
 from ..._megatron.step import DecodingModel, LastStageOutput, Steering, run_chunk
+from ..._recurrence import SlotRuns, recur_in_slots
 from ...ops import few_rows_linear
 from ._cache import KVCache
 from ._draw import Draw, Drawn, draw_tokens
@@ -22,7 +24,7 @@ from ._settings import EngineSettings
 
 
 class ModelRunner:
-    """Runs all sequences as one flat row, with attention and rotary positions swapped out.
+    """Runs all sequences as one flat row, with attention, recurrence and RoPE swapped out.
 
     Nothing else in the model knows about context parallelism, so its ranks simply repeat each
     other.
@@ -41,6 +43,7 @@ class ModelRunner:
         self._set_positions: Callable[[Tensor, int], None] | None = None
         self._steerings: dict[int, Steering] = {}
         self._runs: PagedRuns | None = None
+        self._slot_runs: SlotRuns | None = None
 
     def clear(self) -> None:
         self.cache.clear()
@@ -70,11 +73,12 @@ class ModelRunner:
         """Sets the model up for any number of passes."""
         assert self._model is not None
         try:
-            with self._model.decoding(self._attend, NotImplemented) as set_positions:
+            with self._model.decoding(self._attend, self._recur) as set_positions:
                 self._set_positions, self._steerings = set_positions, self._model.steerings
                 yield
         finally:
-            self._set_positions, self._steerings, self._runs = None, {}, None
+            self._set_positions, self._steerings = None, {}
+            self._runs = self._slot_runs = None
 
     def run(self, step: Pass, draws: Sequence[Draw]) -> list[Drawn]:
         """`draws` are those of the pass's drawing requests, in order.
@@ -94,7 +98,9 @@ class ModelRunner:
         )
         self._set_positions(flat_positions[0], max([span.stop for span in spans], default=1))
         self._runs = PagedRuns(spans, step.copies, device, self._page_tables)
-        self.cache.reserve(step.pages, step.page_limit)
+        if self.cache.state_bytes:
+            self._slot_runs = _slot_runs(step, device)
+        self.cache.reserve(step.size, step.limit)
 
         # 2. Run the stages, one after another.
         if self.routes is not None:
@@ -127,6 +133,16 @@ class ModelRunner:
         cache, scale = self.cache.layer(layer, key, value), self._view.config.softmax_scale
         return attend_paged(query, key, value, cache, self._runs, scale, window, sinks).flatten(2)
 
+    def _recur(
+        self, layer: int, inputs: Tensor, decay: Tensor, beta: Tensor, filters: Tensor, _: Any
+    ) -> Tensor:
+        assert self._slot_runs is not None
+        cache = self.cache.states(layer, inputs)
+        output = recur_in_slots(
+            inputs.squeeze(1), decay.squeeze(1), beta.squeeze(1), filters, cache, self._slot_runs
+        )
+        return output.unsqueeze(1)
+
     def _run_stages(self, ids: Tensor, positions: Tensor) -> Tensor | LastStageOutput:
         view, dtype = self._view, self._view.config.pipeline_dtype
 
@@ -147,6 +163,17 @@ class ModelRunner:
             if isinstance(output, Tensor):
                 dist.send(output.to(dtype).contiguous(), neighbour(1), view.pp)
         return output
+
+
+def _slot_runs(step: Pass, device: torch.device) -> SlotRuns:
+    """The pass has its tokens in the order of its work, but the legs run in their turns."""
+    by_turn, place = {}, 0
+    for work in step.work:
+        for turn, leg in work.legs:
+            by_turn[turn] = leg, place
+            place += leg.length
+    in_turn = [by_turn[turn] for turn in sorted(by_turn)]
+    return SlotRuns([leg for leg, _ in in_turn], [place for _, place in in_turn], device)
 
 
 def _logits_at(output: LastStageOutput, places: Tensor) -> Tensor:

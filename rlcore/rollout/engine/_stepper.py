@@ -7,12 +7,12 @@ from collections.abc import Callable
 from ..._checks import warn_once
 from ..._distributed import group_rank
 from ..._hashing import digest
-from ._cache import fills_the_device
+from ._cache import fills_the_device, rank_budget
 from ._draw import Draw, Drawn, NotFiniteError
 from ._lockstep import Intent, Lockstep
 from ._requests import Request
 from ._runner import ModelRunner
-from ._scheduler import CacheTooSmallError, Pass, Scheduler
+from ._scheduler import EMPTY_PASS, CacheSize, CacheTooSmallError, Scheduler
 from ._settings import EngineSettings
 
 
@@ -34,9 +34,22 @@ class Stepper:
             reuse_share=0.5 if fills_the_device(settings, settings.view.device.type) else 1,
         )
         self.runner = ModelRunner(settings)
-        self._replica_number, self._longest = group_rank(settings.view.dp), 0
+        self._replica_number = group_rank(settings.view.dp)
+        self._longest = 0  # of the sequences so far
+
+        # Another pipeline stage may have recurrent layers where this one has none.
+        state_bytes = ranks.most(self.runner.cache.state_bytes)
+        self._is_recurrent = state_bytes > 0
         # What `cache_bytes` holds, or None if that follows the free memory.
-        self.fixed_page_limit = None if settings.cache_bytes is None else self._measure_page_limit()
+        self._fixed_limit: CacheSize | None = None
+        if settings.cache_bytes is not None:
+            if settings.cache_bytes < state_bytes:
+                raise ValueError(
+                    f"cache_bytes={settings.cache_bytes} is less than one sequence's "
+                    f"recurrent state, which takes {state_bytes} bytes"
+                )
+            self._fixed_limit = self._cache_limit()
+        self.fixed_page_limit = None if self._fixed_limit is None else self._fixed_limit.pages
 
     def drop_cache(self) -> None:
         """No request is lost: the running ones start again."""
@@ -77,15 +90,13 @@ class Stepper:
         return None
 
     def _run_pass(self, version: int) -> None:
+        step = EMPTY_PASS
         try:
-            step = (
-                self.scheduler.plan(self._page_limit)
-                if self.scheduler.unfinished
-                else Pass([], {}, 0, 0)
-            )
+            if self.scheduler.unfinished:
+                step = self.scheduler.plan(self._cache_limit)
         except CacheTooSmallError:
             # Other replicas may be waiting for this one's experts.
-            self.runner.run(Pass([], {}, 0, 0), [])
+            self.runner.run(EMPTY_PASS, [])
             raise
         drawing = [(request, work.span) for work in step.work for request in work.drawing]
         requests = [request for request, _ in drawing]
@@ -103,15 +114,16 @@ class Stepper:
             request.finish_reason = reason
         if step.work:
             self.scheduler.end_pass()
-        self._longest = max([self._longest, *[span.stop + 1 for _, span in drawing]])
+        lengths = [span.stop + 1 for _, span in drawing]  # with the new token
+        self._longest = max([self._longest, *lengths])
 
-    def _page_limit(self) -> int:
-        return (
-            self._measure_page_limit() if self.fixed_page_limit is None else self.fixed_page_limit
-        )
-
-    def _measure_page_limit(self) -> int:
-        return self._ranks.least(self.runner.cache.pages_within(self._settings.cache_bytes))
+    def _cache_limit(self) -> CacheSize:
+        """What fits on every rank of the replica. The states take their part first."""
+        if self._fixed_limit is not None:
+            return self._fixed_limit
+        cache, budget = self.runner.cache, rank_budget(self._settings)
+        states = self._ranks.least(cache.states_within(budget)) if self._is_recurrent else 0
+        return CacheSize(self._ranks.least(cache.pages_within(budget, states)), states)
 
     def _draw_for(self, request: Request) -> Draw:
         settings, uniform = self._settings, None
@@ -120,7 +132,7 @@ class Stepper:
                 f"{settings.seed} {self._replica_number} {request.request_id} "
                 f"{len(request.token_ids)}"
             )
-            uniform = (digest(key) >> 11) / 2**53
+            uniform = (digest(key) >> 11) / 2**53  # the 53 of its 64 bits that a float can hold
         return Draw(request.rules.sampling or settings.sampling, uniform)
 
     def _finish_reasons(self, requests: list[Request], drawn: list[Drawn]) -> list[str]:
@@ -128,10 +140,12 @@ class Stepper:
         reasons: list[str] = []
 
         def decide() -> Intent:
-            reasons.extend(map(self._finish_reason, requests, [result.token for result in drawn]))
+            tokens = [result.token for result in drawn]
+            reasons.extend(map(self._finish_reason, requests, tokens))
             return Intent({"stop functions' answers": reasons})
 
-        if not any([request.rules.stop is not None for request in requests]):
+        with_stop_function = [request for request in requests if request.rules.stop is not None]
+        if not with_stop_function:
             decide()
             return reasons
         try:  # the caller's code may fail, or answer differently, on one rank
@@ -141,10 +155,10 @@ class Stepper:
         return reasons
 
     def _finish_reason(self, request: Request, token: int) -> str:
-        rules = request.rules
-        if token in (
-            self._settings.stop_token_ids if rules.stop_token_ids is None else rules.stop_token_ids
-        ):
+        """Empty if the request goes on."""
+        settings, rules = self._settings, request.rules
+        stop_ids = settings.stop_token_ids if rules.stop_token_ids is None else rules.stop_token_ids
+        if token in stop_ids:
             return "stop"
         try:
             if rules.stop is not None and rules.stop([*request.token_ids, token]):
@@ -153,11 +167,8 @@ class Stepper:
             raise RuntimeError(
                 f"the stop function of request {request.request_id} raised {error!r}"
             ) from error
-        return (
-            "length"
-            if request.length + 1 >= self._settings.final_length(len(request.prompt_ids), rules)
-            else ""
-        )
+        final_length = settings.final_length(len(request.prompt_ids), rules)
+        return "length" if request.length + 1 >= final_length else ""
 
     def _warn_past_context(self) -> None:
         """After a call's last collective, since a warning may be turned into an error."""
