@@ -6,26 +6,15 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.nn.functional import silu
 from torch.testing import assert_close
 
 from rlcore._recurrence import Leg, RecurrentStates, SlotRuns, _step, recur_in_slots
+from tests.delta_rule import convolution_and_rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter
 
 KEY_HEADS, GROUP, KEY_SIZE, VALUE_SIZE, WIDTH, SLOTS = 2, 2, 6, 36, 4, 7
 HEADS, CHANNELS = KEY_HEADS * GROUP, 2 * KEY_SIZE + GROUP * VALUE_SIZE
-
-
-def one_token(inputs, decay, beta, filters, tail, matrices):
-    window = torch.cat([tail, inputs.view(1, -1)])
-    mixed = silu((window.T * filters.flatten(0, 1)).sum(1)).view(KEY_HEADS, -1)
-    query, key = (x.repeat_interleave(GROUP, 0) for x in mixed[:, : 2 * KEY_SIZE].chunk(2, 1))
-    query, key = (x / (x.square().sum(1, keepdim=True) + 1e-6).sqrt() for x in (query, key))
-    matrices = matrices * decay.exp()[:, None, None]
-    error = mixed[:, 2 * KEY_SIZE :].reshape(HEADS, -1) - torch.einsum("hk,hkv->hv", key, matrices)
-    matrices = matrices + torch.einsum("h,hk,hv->hkv", beta, key, error)
-    return torch.einsum("hk,hkv->hv", query, matrices) / KEY_SIZE**0.5, (window[1:], matrices)
 
 
 def check_pass(legs, order, padding=0, dtype=torch.float32, tolerance=1e-5, device="cpu"):
@@ -44,9 +33,8 @@ def check_pass(legs, order, padding=0, dtype=torch.float32, tolerance=1e-5, devi
     states, wanted = list(zip(tails.double(), matrices.double())), torch.zeros(tokens, HEADS, VALUE_SIZE).double()
     for leg, first in zip(legs, places):
         state = map(torch.zeros_like, states[0]) if leg.source is None else states[leg.source]
-        for place in range(first, first + leg.length):
-            wanted[place], state = one_token(*(x[place] for x in exact), filters, *state)
-        states[leg.target] = state
+        own = slice(first, first + leg.length)
+        wanted[own], *states[leg.target] = convolution_and_rule(*(x[own] for x in exact), filters, KEY_SIZE, *state)
 
     cache, runs = RecurrentStates(tails.to(device), matrices.to(device)), SlotRuns(legs, places, torch.device(device))
     output = recur_in_slots(*(x.to(device) for x in arguments), cache, runs)

@@ -58,16 +58,24 @@ def finish(engine):
     return sorted(engine.drain(), key=lambda rollout: rollout.request_id)
 
 
-def assert_on_policy(run, rollouts, tolerance=1e-4):
-    """Returns what transformers computed."""
+def in_transformers(model, rollouts, **options):
+    """The logprobs of all generated tokens, and the model's output."""
     rows = [torch.tensor(rollout.prompt_ids + rollout.token_ids) for rollout in rollouts]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     with torch.no_grad():
-        output = run.reference(ids, **{"output_router_logits": True} if run.record else {})
-    logprobs = output.logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])[..., 0]
-    for rollout, row, wanted in zip(rollouts, rows, logprobs):
-        own = wanted[len(rollout.prompt_ids) - 1 : len(row) - 1]
-        assert_close(rollout.logprobs, own.float(), atol=tolerance, rtol=0)
+        output = model(ids, **options)
+    logprobs = output.logits[:, :-1].double().log_softmax(2).gather(2, ids[:, 1:, None])[..., 0]
+    own = [logprobs[i, len(rollout.prompt_ids) - 1 : len(rows[i]) - 1] for i, rollout in enumerate(rollouts)]
+    return torch.cat(own), output
+
+
+def sampled(rollouts):
+    return torch.cat([rollout.logprobs for rollout in rollouts]).double()
+
+
+def assert_on_policy(run, rollouts, **options):
+    wanted, output = in_transformers(run.reference, rollouts, **options)
+    assert_close(sampled(rollouts), wanted, atol=1e-4, rtol=0)
     return output
 
 
@@ -89,7 +97,7 @@ def samples_share_their_prompt_and_equal_transformers(run):
     with GpuRules():
         rollouts, computed = computing(engine_for(run), PROMPTS, n=3)
     assert computed == sum(map(len, PROMPTS)) + 12 * 3
-    output = assert_on_policy(run, rollouts)
+    output = assert_on_policy(run, rollouts, output_router_logits=bool(run.record))
     if run.record:
         experts = torch.stack(output.router_logits, 1).topk(2).indices.sort().values.unflatten(0, (12, -1))
         for rollout, wanted in zip(rollouts, experts):
@@ -181,10 +189,13 @@ def states_of_old_weights_are_never_found(run, mode):
 
 
 @checks.add
-def bfloat16_is_close(run):
+def bfloat16_is_as_accurate_as_in_transformers(run):
     model = rlcore.load_pretrained(run.folder, dtype=torch.bfloat16)
-    rollouts = MegatronGeneration(model, max_new_tokens=4).generate(PROMPTS, n=2)
-    assert_on_policy(run, rollouts, tolerance=0.15)
+    rollouts = MegatronGeneration(model, max_new_tokens=6).generate(PROMPTS, n=4)
+    exact, _ = in_transformers(run.reference, rollouts)
+    plain, _ = in_transformers(t.transformers_model(run.folder, torch.bfloat16), rollouts)
+    # Rounding sends a few tokens to other experts, in either.
+    assert (sampled(rollouts) - exact).abs().quantile(0.75) < 2 * (plain - exact).abs().quantile(0.75)
 
 
 @pytest.fixture(
