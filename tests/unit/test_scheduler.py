@@ -151,14 +151,16 @@ def test_samples_share_their_prompts_state_also_after_starting_again():
 
 
 def test_a_preempted_sample_starts_from_its_prompts_state():
-    run = Simulation(4 + 3, states=100)
+    run = Simulation(12, states=100)
+    other = run.submit([2] * 50, new_tokens=30)
     run.submit([1] * 65, n=2, new_tokens=30)
     while not run.scheduler.preemptions:
         run.step()
-    run.submit([1] * 65)  # another family, which must find nothing
-    family = run.scheduler._pages.private_root(0)
-    assert run.scheduler._slots.find(family, [1] * 70).table.length == 64
-    assert run.scheduler._slots.find(run.scheduler._pages.private_root(2), [1] * 70) is None
+    ((preempted,),) = run.scheduler.queue.waiting
+    run.scheduler.abort(set(other))
+    before, length = run.computed, preempted.length
+    run.step()
+    assert run.computed - before == 1 + length - 64
 
 
 def computed_for(run, prompt, **options):

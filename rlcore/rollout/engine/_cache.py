@@ -62,7 +62,9 @@ class KVCache:
         self._page_bytes = PAGE * cache_entries_per_token(view) * dtype.itemsize
         self._state_shapes = _state_shapes(view)
         self.state_bytes = sum(shape.nbytes(dtype) for shape in self._state_shapes.values())
-        self.clear()
+        self._layers: dict[int, Tensor] = {}
+        self._states: dict[int, RecurrentStates] = {}
+        self._pages = self._slots = 0
 
     @property
     def nbytes(self) -> int:
@@ -123,8 +125,7 @@ class KVCache:
         return new
 
     def clear(self) -> None:
-        self._layers: dict[int, Tensor] = {}
-        self._states: dict[int, RecurrentStates] = {}
+        self._layers, self._states = {}, {}
         self._pages = self._slots = 0
 
     def offload(self) -> None:
