@@ -59,6 +59,7 @@ def delta_step(
             mixed, decay.contiguous(), beta.contiguous(), matrices, slots, output,
             key_size**-0.5, KEY_NORM_EPS,
             KEY_HEADS=key_heads, GROUP=heads // key_heads, KEY_SIZE=key_size, VALUE_SIZE=value_size,
-            ROWS=triton.next_power_of_2(key_size), COLUMNS=_COLUMNS, num_warps=_WARPS,
+            ROWS=triton.next_power_of_2(key_size), COLUMNS=_COLUMNS,
+            num_warps=_WARPS, enable_fp_fusion=True,
         )  # fmt: skip
     return output
