@@ -162,6 +162,11 @@ class ModelView:
             if hasattr(getattr(layer, "self_attention", None), "core_attention")
         ]
 
+    def configs(self) -> list[Any]:
+        """The model's, and those that its layers on this rank have of their own."""
+        found = [self.config, *(getattr(layer, "config", None) for layer in self.layers())]
+        return list({id(each): each for each in found if hasattr(each, "window_size")}.values())
+
     def adapters(self) -> list[Any]:
         """This rank's."""
         return [adapter for core in self.cores for adapter in record_of(core).adapters]

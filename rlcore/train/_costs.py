@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._attention import is_flash_attention_2
 from .._distributed import group_size
 from .._megatron import ModelView
-from .._megatron.step import cache_entries_per_token
+from .._megatron.step import cache_entries_per_token, has_part
 from ..batching import CostModel
 from ._traits import ProcessorTraits
 
@@ -31,14 +31,20 @@ def estimate_costs(
         inner += config.moe_shared_expert_intermediate_size or 0
     mlp = (3 if config.gated_linear_unit else 2) * inner
 
+    # A layer of a hybrid model has only one of the two parts. A stage without any gets one layer.
+    parts = [(has_part(layer, "self_attention"), has_part(layer, "mlp")) for layer in view.layers()]
+    parts = [each for each in parts if any(each)] or [(True, True)]
+    widths = [attends * (2 * queries + 2 * keys) + has_mlp * mlp for attends, has_mlp in parts]
+
     # A token takes one multiply-add for each weight, and a pair two for each query channel.
-    weights = config.hidden_size * (2 * queries + 2 * keys + mlp)
-    # The numbers that a layer keeps of a token for its backward, at least.
-    activations = 4 * config.hidden_size + 2 * queries + 2 * keys + mlp
+    weights = config.hidden_size * sum(widths)
+    pair = 2 * queries * sum(attends for attends, _ in parts)
+    # The numbers that each layer keeps of a token for its backward, at least.
+    activations = [2 * config.hidden_size * sum(own) + width for own, width in zip(parts, widths)]
     carried, owed = _carried_memory(view, traits, max_tokens, activations, training)
     return CostModel(
         microbatch=_MICROBATCH_ON_CPU if view.device.type == "cpu" else _MICROBATCH_ON_GPU,
-        pair=_ATTENTION_INEFFICIENCY * 2 * queries / weights,
+        pair=_ATTENTION_INEFFICIENCY * pair / weights,
         carried=carried,
         owed=owed,
         flash_attention_2=is_flash_attention_2(),
@@ -46,7 +52,7 @@ def estimate_costs(
 
 
 def _carried_memory(
-    view: ModelView, traits: ProcessorTraits, max_tokens: int, per_layer: int, training: bool
+    view: ModelView, traits: ProcessorTraits, max_tokens: int, by_layer: list[int], training: bool
 ) -> tuple[float, float]:
     """The bytes that a carried position holds, and those of its gradient alone, each over the bytes
     of a computed position.
@@ -54,7 +60,7 @@ def _carried_memory(
     A microbatch of whole rows has few scored tokens, and one of their tails has little else. So
     the head's cached logits count on both sides.
     """
-    config, layers = view.config, len(view.layers())
+    config, layers, per_layer = view.config, len(view.layers()), max(by_layer)
     size = config.params_dtype.itemsize
     # In the numbers of a whole layer. Each context-parallel rank holds all carried positions.
     entries = cache_entries_per_token(view) * group_size(view.tp) * group_size(view.cp)
@@ -66,7 +72,7 @@ def _carried_memory(
         computed = size * (layers * config.hidden_size + 2 * per_layer)
         carried = entries * (size + _OWED_BYTES)
     else:
-        computed = size * max(1, layers) * per_layer
+        computed = size * sum(by_layer)
         carried = entries * (2 * size + _OWED_BYTES)  # a reader keeps a copy for its backward
     logits = 0.0
     if view.is_last_stage and not view.has_value_head:

@@ -21,6 +21,7 @@ from .._distributed import gather_objects, group_rank, group_size
 from .._megatron import ModelView
 from .._megatron.step import (
     gradient_factor,
+    is_hybrid_model,
     reshape_expert_bias_mask,
     routers,
     set_auxiliary_loss_scale,
@@ -74,8 +75,8 @@ class AuxiliaryLosses:
         shards = view.sequence_shards
         own_padding = np.split(layout.padding, shards, 1)[group_rank(view.tp) % shards]
         own_tokens = max(1, int((~own_padding).sum()))
-        # Only the first stage shards the mask by itself.
-        padding = layout.padding if core.pre_process else own_padding
+        # Only the first stage of a GPTModel can be relied on to shard the mask by itself.
+        padding = layout.padding if core.pre_process and not is_hybrid_model(core) else own_padding
         return MicrobatchWeight(
             share,
             z_share=own_tokens * self._shards / tokens,

@@ -83,7 +83,7 @@ class Routing:
         Each pipeline stage sends its layers to the others.
         """
         view = self._view
-        result = self._blank(len(moe_layer_numbers(view.config))).permute(1, 2, 0, 3).contiguous()
+        result = self._blank(len(moe_layer_numbers(view))).permute(1, 2, 0, 3).contiguous()
         for rank, layers in gather_objects((own_rank(), list(self._recorded)), [view.pp]):
             if not layers or not result.numel():
                 continue

@@ -6,6 +6,7 @@ Each `_why` function gives the reason why a saving would not be exact, or None.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,10 @@ from .._megatron.step import (
     CausalAttention,
     check_attention_settings,
     forward_code,
+    is_hybrid_model,
+    is_mlp_layer,
     is_self_attention,
+    recurrent_mixers,
 )
 from ..batching import CostModel, Rows, Work
 from ._costs import estimate_costs
@@ -161,8 +165,11 @@ def _why_code_is_unknown(view: ModelView) -> str | None:
     kernels = [
         attention.core_attention for attention in attentions if hasattr(attention, "core_attention")
     ]
+    # Some of Megatron-Bridge's hybrid models mix tokens outside the attention, as by n-grams.
+    doubted = ("megatron.bridge.",) if is_hybrid_model(view.cores[0]) else ()
     for module in (*outer, *decoders, *view.layers(), *attentions, *kernels):
-        if not type(module).forward.__module__.startswith(_KNOWN_CODE):
+        home = type(module).forward.__module__
+        if not home.startswith(_KNOWN_CODE) or home.startswith(doubted):
             return f"{type(module).__name__} has a forward of its own"
     return None
 
@@ -177,7 +184,7 @@ def _why_tokens_interact(view: ModelView, *, training: bool) -> str | None:
             return f"{type(core).__name__} has no decoder layers that rlcore knows"
     for layer in view.layers():
         mask_type = getattr(getattr(layer, "self_attention", None), "attn_mask_type", None)
-        if "causal" not in getattr(mask_type, "name", ""):
+        if "causal" not in getattr(mask_type, "name", "") and not is_mlp_layer(layer):
             return f"a {type(layer).__name__} has no causal self-attention"
     return why_experts_count_tokens(view, training) if view.config.num_moe_experts else None
 
@@ -203,13 +210,12 @@ def why_experts_count_tokens(view: ModelView, training: bool) -> str | None:
 
 def _why_tokens_are_random(view: ModelView, *, training: bool) -> str | None:
     """Rows that shared a token would share its random numbers too."""
-    config = view.config
     for name in ("moe_input_jitter_eps", "moe_router_force_load_balancing"):
-        if config.num_moe_experts and getattr(config, name, None):
+        if view.config.num_moe_experts and _is_set(view, name):
             return f"{name} draws random numbers for each token"
     in_training = [module for module in view.modules() if module.training] if training else []
     for name in ("hidden_dropout", "attention_dropout"):
-        if in_training and getattr(config, name):
+        if in_training and _is_set(view, name):
             return f"{name} is on, and each row has dropout of its own"
     if any(isinstance(module, nn.Dropout) and module.p for module in in_training):
         return "the model has a Dropout layer or lora_dropout, and each row has dropout of its own"
@@ -218,15 +224,18 @@ def _why_tokens_are_random(view: ModelView, *, training: bool) -> str | None:
 
 def _why_attention_takes_no_runs(view: ModelView) -> str | None:
     """Megatron's and Transformer Engine's attention count as replaced by rlcore's."""
+    for mixer in recurrent_mixers(view):
+        return f"{type(mixer).__name__} cannot start a row from the state of a shared prefix"
     try:
-        check_attention_settings(view.config)
+        for config in view.configs():
+            check_attention_settings(config)
     except ValueError as error:
         return str(error)
     for core in view.cores:
         positions = getattr(core, "position_embedding_type", None)
         if positions not in _POSITIONS:
             return f"rlcore cannot place tokens under position_embedding_type={positions!r}"
-    for layer in view.layers():
+    for layer in itertools.filterfalse(is_mlp_layer, view.layers()):
         attention = getattr(layer, "self_attention", layer)
         kernel = getattr(attention, "core_attention", attention)
         if not is_self_attention(attention):
@@ -235,9 +244,7 @@ def _why_attention_takes_no_runs(view: ModelView) -> str | None:
             continue
         if type(kernel).__name__ not in _REPLACEABLE_ATTENTIONS:
             return f"the model's attention is {type(kernel).__name__}"
-        if setting := next(
-            (name for name in _TIED_TO_THE_KERNEL if getattr(view.config, name, None)), None
-        ):
+        if setting := next((name for name in _TIED_TO_THE_KERNEL if _is_set(view, name)), None):
             return f"{setting} needs the model's own attention"
     return None
 
@@ -269,11 +276,16 @@ def _is_known(code: Any) -> bool:
 
 def _why_not_carried(view: ModelView) -> str | None:
     for name, effect in _AGAINST_CARRYING.items():
-        if getattr(view.config, name, None) not in (None, False, "none"):
+        if _is_set(view, name):
             return f"under {name}, {effect}"
     if any("FullySharded" in type(chunk).__name__ for chunk in view.chunks):
         return "FSDP expects a backward through the layers after each forward"
     return None
+
+
+def _is_set(view: ModelView, name: str) -> bool:
+    """For the model or for any layer."""
+    return any(getattr(each, name, None) not in (None, False, "none") for each in view.configs())
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -202,9 +202,9 @@ def _route_field(view: ModelView, arguments: Arguments) -> RouteField | None:
     is_named = name != DEFAULT_ROUTES
     if is_named:
         check_steerable(view)
-    elif name in arguments.model_fields or why_not_steerable(config):
+    elif name in arguments.model_fields or why_not_steerable(view):
         return None
-    moe_layers = [number - 1 for number in moe_layer_numbers(config)]
+    moe_layers = [number - 1 for number in moe_layer_numbers(view)]
     return RouteField(
         name,
         is_named,
@@ -222,7 +222,7 @@ def _check_replay(view: ModelView, rows: Rows, arguments: Arguments) -> None:
     elif name is not None and name != DEFAULT_ROUTES:
         check_fields(rows, [name])
     elif name is not None and view.config.num_moe_experts and name not in arguments.model_fields:
-        reason = why_not_steerable(view.config)
+        reason = why_not_steerable(view)
         if name in rows.fields:
             if reason:
                 warn_once(f"field {name!r} is ignored: {reason}")

@@ -23,7 +23,7 @@ QWEN3_8B = types.SimpleNamespace(
 
 
 def sharing_pays(prompt, answer):
-    view = types.SimpleNamespace(config=QWEN3_8B, device=torch.device("cuda"))
+    view = types.SimpleNamespace(config=QWEN3_8B, device=torch.device("cuda"), layers=list)
     with mock.patch.object(_costs, "_carried_memory", return_value=(0, 0)):
         costs = _costs.estimate_costs(view, None, 1 << 17, training=True)
     return costs.sharing_pays(Work.shared(read_batch(trees.groups(1, 8, prompt, answer))), np.arange(8))

@@ -32,6 +32,7 @@ from ._decoding import DecodingModel, cache_entries_per_token, check_decodable
 from ._forward import LastStageOutput, run_chunk, scoring
 from ._frozen import freeze_tied_copies_alike, trainable_settings
 from ._head import DeferredHead, can_defer_head, keep_autograd_weight_gradient
+from ._hybrid import check_not_hybrid, has_part, is_hybrid_model, is_mlp_layer
 from ._moe import (
     Steering,
     check_steerable,
@@ -54,6 +55,7 @@ from ._optimizer import (
     step_if_finite,
     torch_optimizers,
 )
+from ._recurrent import recurrent_mixers
 from ._rotary import rotate_at_positions
 from ._schedule import microbatch_count, run_schedule, without_backward
 from ._settings import check_model_fields, check_settings, experts_span_batches

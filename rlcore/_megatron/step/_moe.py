@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._override import Overrides, override
 from .._versions import installed_version, patch, patch_before
 from .._view import ModelView
+from ._hybrid import hybrid_moe_configs, is_hybrid_model
 
 _HAS_METRICS_TRACKER = (0, 18, 0)
 
@@ -123,21 +124,29 @@ class Steering:
         return values, experts
 
 
-def moe_layer_numbers(config: Any) -> list[int]:
+def moe_layer_numbers(view: ModelView) -> list[int]:
     """Of the whole model, counted from 1 as Megatron does.
 
     They make the layer axis of recorded routes.
     """
+    config, core = view.config, view.cores[0]
+    if is_hybrid_model(core):
+        return list(hybrid_moe_configs(core))
     pattern = config.moe_layer_freq if config.num_moe_experts else []
     if isinstance(pattern, int):
         pattern = [index % pattern == 0 for index in range(config.num_layers)]
     return [number for number, is_moe in enumerate(pattern, 1) if is_moe]
 
 
-def why_not_steerable(config: Any) -> str | None:
-    """From the config alone, so that stages without a router give the same answer."""
-    if not moe_layer_numbers(config):
+def why_not_steerable(view: ModelView) -> str | None:
+    """From the configs alone, so that stages without a router give the same answer."""
+    config = view.config
+    if not moe_layer_numbers(view):
         return "routed experts need an MoE model, and this one is dense"
+    for number, own in hybrid_moe_configs(view.cores[0]).items():
+        for name in ("num_moe_experts", "moe_router_topk"):
+            if getattr(own, name) != getattr(config, name):
+                return f"routes have one shape, but layer {number} has a {name} of its own"
     obstacles = {
         # These choose experts without asking `RouterReplay`.
         "moe_router_load_balancing_type": config.moe_router_load_balancing_type
@@ -154,9 +163,9 @@ def why_not_steerable(config: Any) -> str | None:
 
 
 def check_steerable(view: ModelView) -> None:
-    if reason := why_not_steerable(view.config):
+    if reason := why_not_steerable(view):
         raise ValueError(reason)
-    numbers = moe_layer_numbers(view.config)
+    numbers = moe_layer_numbers(view)
     for router in routers(view):
         if router.layer_number not in numbers:
             raise ValueError(
@@ -180,7 +189,7 @@ def steer_routers(view: ModelView) -> Iterator[dict[int, Steering]]:
 
 
 def add_steerings(view: ModelView, overrides: Overrides) -> dict[int, Steering]:
-    numbers, steerings = moe_layer_numbers(view.config), {}
+    numbers, steerings = moe_layer_numbers(view), {}
     for router in routers(view):
         steering = steerings[numbers.index(router.layer_number)] = Steering()
         overrides.add(router, router_replay=steering)

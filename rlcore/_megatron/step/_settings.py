@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 from ..._distributed import group_size
 from .._view import ModelView
+from ._hybrid import check_moe_configs, is_hybrid_model
+from ._recurrent import check_packable, recurrent_mixers
 
 
 def experts_span_batches(view: ModelView) -> bool:
@@ -42,9 +44,22 @@ def check_settings(view: ModelView, *, packed: bool, training: bool) -> None:
     for name in ("mtp_num_layers", "overlap_moe_expert_parallel_comm", "hybrid_context_parallel"):
         if getattr(config, name, None):
             raise ValueError(f"rlcore does not support Megatron's {name}; turn it off")
+    check_moe_configs(view, training=training)
     check_experts_take_ragged_input(view)
+    if packed:
+        check_packable(view)
+    if group_size(view.cp) > 1 and (is_hybrid_model(view.cores[0]) or recurrent_mixers(view)):
+        _check_zigzag(view)
     if training and config.num_moe_experts:
         _check_expert_training(view, packed)
+
+
+def _check_zigzag(view: ModelView) -> None:
+    """The layers would take the chunks that rlcore gives a rank for other parts of the row."""
+    for config in view.configs():
+        for name in ("linear_cp_layout", "attention_cp_layout"):
+            if (layout := getattr(config, name, "zigzag")) != "zigzag":
+                raise ValueError(f"rlcore does not support {name}={layout!r}; use 'zigzag'")
 
 
 def _check_expert_training(view: ModelView, packed: bool) -> None:

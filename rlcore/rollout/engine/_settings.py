@@ -87,7 +87,7 @@ class EngineSettings:
 
     @property
     def route_shape(self) -> tuple[int, int]:
-        return len(moe_layer_numbers(self.view.config)), self.view.config.moe_router_topk
+        return len(moe_layer_numbers(self.view)), self.view.config.moe_router_topk
 
     def final_length(self, prompt_length: int, rules: Rules) -> int:
         """The most tokens that a request can reach, its prompt included."""

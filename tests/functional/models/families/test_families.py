@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import rlcore
+from rlcore._megatron import ModelView
 from rlcore._megatron.step import moe_layer_numbers
 from rlcore.models.families import FAMILIES
 from rlcore.models.hf import ModelFolder
@@ -78,7 +79,7 @@ def greedy_and_sampled_generation(run, name):
 def router_replay(run, name):
     model = run.model(name)
     config = model[0].config
-    layers = len(moe_layer_numbers(config))
+    layers = len(moe_layer_numbers(ModelView(model)))
     routes = r.random_routes(BATCH, layers, config.num_moe_experts, config.moe_router_topk)
     wanted, batch = r.expected(run.folders[name], BATCH, routes), own(BATCH | {"routed_experts": routes})
     scores = rlcore.megatron_forward_backward(model, batch, rlcore.LogprobsPostProcessor(), record_routes=True)
