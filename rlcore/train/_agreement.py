@@ -88,6 +88,8 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
             ranks.compare(shard_sample(view, teacher), rule=distinct_shards)
             fields_by_rank = ranks.gather(call.traits.target_fields)  # one stage has the teacher
             savings_by_rank = ranks.gather(call.savings)
+            # A stage may have no attention, and must pad as the others do.
+            te_by_rank = ranks.gather(view.has_module("TEDotProductAttention"))
             settings_by_rank = ranks.gather(step_settings)  # each stage has some of its own
         # So that every rank of a replica words a disagreement between replicas alike.
         replicas.speak_for(ranks)
@@ -96,7 +98,7 @@ def agree_on_step(view: ModelView, arguments: Arguments) -> Step:
         savings = common_savings(savings_by_rank)
         target_fields = list(dict.fromkeys(itertools.chain(*fields_by_rank)))
         work = choose_work(call.rows, savings, arguments.model_fields, target_fields)
-        alignment = _alignment(view)
+        alignment = _alignment(view, any(te_by_rank))
         planner = StepPlanner(
             work,
             alignment,
@@ -140,10 +142,10 @@ def _first_passes(planner: StepPlanner) -> frozenset[int]:
     return frozenset(index for index, carry in carries if carry is not None and carry.keeps)
 
 
-def _alignment(view: ModelView) -> Alignment:
+def _alignment(view: ModelView, has_te_attention: bool) -> Alignment:
     local_multiple = view.sequence_shards * (_FP8_MULTIPLE if view.config.fp8 else 1)
     # cuDNN builds a plan for each new width, which takes far longer than a few more columns.
-    plans_per_width = view.device.type == "cuda" or view.has_module("TEDotProductAttention")
+    plans_per_width = view.device.type == "cuda" or has_te_attention
     return Alignment.of(
         group_size(view.cp), local_multiple, _CUDA_WIDTH_MULTIPLE if plans_per_width else 1
     )

@@ -19,8 +19,10 @@ from .._view import ModelView
 from ._attention import check_attention_settings, is_self_attention, sinks_of, window_of
 from ._ddp import whole_parameters
 from ._direct import call_layers_directly
+from ._hybrid import is_mlp_layer
 from ._known import KnownModules, is_autocasting
 from ._moe import Steering, add_steerings
+from ._recurrent import recurrent_mixers
 from ._settings import check_experts_take_ragged_input
 from ._snapshot import Snapshot
 
@@ -31,6 +33,8 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, int | None, Tensor | None], Tens
 
 def check_decodable(view: ModelView) -> None:
     config = view.config
+    for mixer in recurrent_mixers(view):
+        raise ValueError(f"generation does not support Megatron's {type(mixer).__name__}")
     check_attention_settings(config)
     check_experts_take_ragged_input(view)
     for name in (
@@ -45,12 +49,14 @@ def check_decodable(view: ModelView) -> None:
     if view.is_last_stage and view.has_value_head:
         raise ValueError("a model with a value head cannot generate")
     for core in view.cores:
+        if getattr(core, "hybrid_layer_config_list", None):  # the engine reads the model's config
+            raise ValueError("generation does not support hybrid_layer_config_list; use a pattern")
         positions = getattr(core, "position_embedding_type", None)
         if positions not in ("rope", "learned_absolute", "none"):
             raise ValueError(f"generation does not support position_embedding_type={positions!r}")
         for layer in core.decoder.layers:
             attention = getattr(layer, "self_attention", layer)
-            if not is_self_attention(attention):
+            if not (is_self_attention(attention) or is_mlp_layer(layer)):
                 raise ValueError(
                     f"generation does not support the attention layer {type(attention).__name__}"
                 )

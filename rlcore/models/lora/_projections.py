@@ -10,7 +10,7 @@ from typing import Any
 
 from ..._distributed import group_size
 from ..._megatron import ModelView
-from ..._megatron.step import is_self_attention
+from ..._megatron.step import check_not_hybrid, is_self_attention
 
 _COLUMN_PARALLEL = (
     "ColumnParallelLinear",
@@ -61,6 +61,7 @@ class FusedLinear:
 
 def fused_linears(view: ModelView) -> Iterator[FusedLinear]:
     """Those of this rank's attention and dense MLP layers, in the order in which they run."""
+    check_not_hybrid(view, "LoRA")
     config, tp = view.config, group_size(view.tp)
     if config.num_query_groups % tp:
         raise ValueError(

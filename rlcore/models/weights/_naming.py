@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..._distributed import Group, group_rank, group_size
 from ..._megatron import ModelView
+from ..._megatron.step import check_not_hybrid
 from .._family import Family, StoredTensor, TensorNames
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -110,6 +111,7 @@ def global_expert(piece: Piece, view: ModelView) -> int | None:
 
 def local_pieces(view: ModelView) -> Iterator[Piece]:
     """An adapter is no piece of its own, but part of the one that it adds to."""
+    check_not_hybrid(view, "exporting or loading weights")
     own = view.adapters()
     deltas = {
         f"{adapter.prefix}{name}.weight": functools.partial(adapter.delta, name)
