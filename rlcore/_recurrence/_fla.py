@@ -30,7 +30,7 @@ def can_use_fla(value: Tensor) -> bool:
     return _is_installed()
 
 
-class _Call(NamedTuple):
+class _LevelLayout(NamedTuple):
     """Given all three, fla does not wait for the device."""
 
     cu_seqlens: Tensor
@@ -38,14 +38,14 @@ class _Call(NamedTuple):
     chunk_indices: Tensor  # [chunks, 2]: each one's sequence, and its number within that
 
 
-class _Calls(NamedTuple):
-    levels: list[_Call]
+class _Layouts(NamedTuple):
+    levels: list[_LevelLayout]
     tokens: list[int]  # of each level
     places: Tensor | None  # of the pack, level by level; None if they lie so already
     slots: Tensor | None  # the way back
 
 
-def _plan_calls(strands: Strands) -> _Calls:
+def _plan_calls(strands: Strands) -> _Layouts:
     calls = []
     for level in strands.levels:
         lengths = strands.lengths[level.strands]
@@ -56,15 +56,17 @@ def _plan_calls(strands: Strands) -> _Calls:
             for chunk in range(count)
         ]
         on_host = torch.as_tensor(cu_seqlens, device="cpu")
-        calls.append(_Call(strands.index(cu_seqlens), on_host, strands.index(np.array(chunks))))
+        calls.append(
+            _LevelLayout(strands.index(cu_seqlens), on_host, strands.index(np.array(chunks)))
+        )
     tokens = [int(call.cu_seqlens_cpu[-1]) for call in calls]
 
     order = np.concatenate([level.strands for level in strands.levels])
     if (np.diff(order) > 0).all():
-        return _Calls(calls, tokens, None, None)
+        return _Layouts(calls, tokens, None, None)
     of_strands = np.split(np.arange(sum(tokens)), strands.first_places[1:])
     places = np.concatenate([of_strands[strand] for strand in order])
-    return _Calls(calls, tokens, strands.index(places), strands.index(places.argsort()))
+    return _Layouts(calls, tokens, strands.index(places), strands.index(places.argsort()))
 
 
 def delta_rule(

@@ -24,25 +24,12 @@ __all__: list[str] = []
 
 _F = TypeVar("_F", bound=type[Family])
 
+_DENSE = (Llama, Mistral, Qwen2, Qwen3, Qwen3_5Text, Gemma3Text, Olmo3, Phi3)
+_WITH_EXPERTS = (Qwen3Moe, Qwen3Next, Qwen3_5MoeText, Glm4Moe, DeepseekV3, GptOss)
+_MULTIMODAL = (Gemma3, Qwen3_5, Qwen3_5Moe, Qwen3VL, Qwen3VLMoe)
+
 FAMILIES: dict[str, type[Family]] = {
-    family.model_type: family
-    for family in (
-        Llama,
-        Mistral,
-        Qwen2,
-        Qwen3,
-        Qwen3Moe,
-        Glm4Moe,
-        DeepseekV3,
-        GptOss,
-        Gemma3Text,
-        Olmo3,
-        Phi3,
-    )
-}
-FAMILIES |= {family.model_type: family for family in (Qwen3_5Text, Qwen3_5MoeText, Qwen3Next)}
-FAMILIES |= {
-    family.model_type: family for family in (Gemma3, Qwen3_5, Qwen3_5Moe, Qwen3VL, Qwen3VLMoe)
+    family.model_type: family for family in (*_DENSE, *_WITH_EXPERTS, *_MULTIMODAL)
 }
 
 

@@ -11,6 +11,7 @@ class Phi3(Family):
     model_type = "phi3"
     class_name = "Phi3"
     partial_rotary = True
+    adapts_fused = True
     tensors: ClassVar[TensorNames] = {
         **Family.tensors,
         "self_attention.linear_qkv.weight": [StoredTensor("self_attn.qkv_proj.weight", 0)],

@@ -165,7 +165,11 @@ def describe_value_head(config: dict[str, Any], *, has_bias: bool) -> dict[str, 
         config |= {"id2label": {"0": "value"}, "label2id": {"value": 0}, "problem_type": None}
     if is_saved_as(config, "ForSequenceClassification"):
         if not has_bias:
-            return config | {"architectures": [family + "ForSequenceClassification"]}
+            # The stored name stays: Gemma 3 has one class for text, and one with the vision tower.
+            names = config["architectures"]
+            known = all(hasattr(transformers, name) for name in names)
+            own = [family + "ForSequenceClassification"]
+            return config | {"architectures": names if known else own}
         warnings.warn(
             f"the value head's bias is not zero, and {family}ForSequenceClassification has none, "
             "so the model is saved "
