@@ -156,8 +156,14 @@ class Family:
             cls.tensors = {**cls.tensors, **norms}
 
     def __init__(self, config: Any) -> None:
-        self.whole_config = config
-        self.config = getattr(config, self.text_config) if self.text_config else config
+        self.config = config
+        if self.text_config:
+            self._whole_config, self.config = config, getattr(config, self.text_config)
+
+    @property
+    def whole_config(self) -> Any:
+        """Of which `config` is the text model's part."""
+        return self._whole_config if self.text_config else self.config
 
     @property
     def head_size(self) -> int:

@@ -22,6 +22,7 @@ ADAPTERS = {
     "all": ("qwen3_5_text", "all-linear"),
     "some": ("qwen3_5_text", ["in_proj_z", "in_proj_a", "q_proj"]),
     "next": ("qwen3_next", ["in_proj_qkvz", "in_proj_ba", "out_proj", "v_proj"]),
+    "phi3": ("phi3", "all-linear"),  # whose stored projections have several parts too
 }
 
 checks = Checks()
