@@ -174,11 +174,6 @@ class Family:
         )
 
     @property
-    def mlp_size(self) -> int:
-        """The inner width of a dense MLP."""
-        return self.config.intermediate_size
-
-    @property
     def output_bias(self) -> bool:
         """Whether the attention's output projection has one."""
         return False
@@ -200,7 +195,8 @@ class Family:
         return {
             "num_layers": config.num_hidden_layers,
             "hidden_size": config.hidden_size,
-            "ffn_hidden_size": self.mlp_size,
+            # A config may have none if all its layers have experts.
+            "ffn_hidden_size": getattr(config, "intermediate_size", None),
             "num_attention_heads": config.num_attention_heads,
             "num_query_groups": config.num_key_value_heads,
             "kv_channels": self.head_size,

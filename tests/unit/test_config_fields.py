@@ -1,6 +1,7 @@
 """Every field of transformers' and Megatron's configs has been looked at. A new one fails here until it has."""
 
 import dataclasses
+import importlib
 import inspect
 import re
 
@@ -20,7 +21,8 @@ HONOURED = """
     transformers_weights attention_bias mlp_bias use_sliding_window max_window_layers use_qk_norm swiglu_limit
     n_routed_experts n_shared_experts routed_scaling_factor first_k_dense_replace n_group num_mtp_layers
     q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave
-    query_pre_attn_scalar
+    query_pre_attn_scalar shared_expert_intermediate_size
+    linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads linear_num_value_heads
 """
 # Some values are refused below, or warned of.
 RESTRICTED = """
@@ -40,7 +42,7 @@ CLASSIFIED = set((HONOURED + RESTRICTED + INERT).split())
 def text_classes(module):
     """All of a module, unless it also has the classes of a multimodal model."""
     classes = [kind for _, kind in inspect.getmembers(module, inspect.isclass) if kind.__module__ == module.__name__]
-    multimodal = re.compile(r"config\.(vision|text)_config")
+    multimodal = re.compile(r"config\.(vision|text)_config|^class \w*Vision", re.MULTILINE)
     text = [kind for kind in classes if not multimodal.search(inspect.getsource(kind))]
     return [module] if text == classes else text
 
@@ -50,16 +52,19 @@ def test_each_field_that_transformers_declares_or_reads_is_classified(family):
     import transformers
     from transformers import masking_utils, modeling_layers
 
-    model = getattr(transformers, FAMILIES[family].class_name + "ForCausalLM")
+    config_class = transformers.CONFIG_MAPPING[family]
+    modeling = importlib.import_module(config_class.__module__.replace("configuration_", "modeling_"))
+    if nested := FAMILIES[family].text_config:
+        config_class = config_class.sub_configs[nested]
     readers = [
-        *text_classes(inspect.getmodule(model)),
+        *text_classes(modeling),
         masking_utils.create_causal_mask,
         modeling_layers.GenericForSequenceClassification,
         modeling_layers.GenericForTokenClassification,
     ]
     source = "".join(map(inspect.getsource, readers))
     read = {a or b for a, b in re.findall(r'\bconfig\.(\w+)|attr\((?:self\.)?config, "(\w+)"', source)}
-    declared = {field.name for field in dataclasses.fields(model.config_class)}
+    declared = {field.name for field in dataclasses.fields(config_class)}
     assert {"is_causal", "rms_norm_eps"} <= read
     assert (declared | read) - CLASSIFIED == set()
 

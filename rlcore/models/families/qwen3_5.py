@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .._delta_net import DeltaNetSizes, GatedDeltaNet
@@ -94,12 +95,10 @@ class Qwen3_5MoeText(Qwen3_5Text):
     model_type = "qwen3_5_moe_text"
     class_name = "Qwen3_5Moe"
 
-    @property
-    def mlp_size(self) -> int:
-        return self.config.shared_expert_intermediate_size  # it has no dense layer
-
     def settings(self) -> dict[str, Any]:
-        return super().settings() | _experts(self.config, is_sparse=lambda _: True)
+        # No layer is dense, but Megatron wants a size.
+        dense = {"ffn_hidden_size": self.config.shared_expert_intermediate_size}
+        return super().settings() | _experts(self.config, is_sparse=lambda _: True) | dense
 
 
 class Qwen3Next(Qwen3_5Text):
@@ -127,7 +126,7 @@ class Qwen3Next(Qwen3_5Text):
         return super().settings() | _experts(config, is_sparse=is_sparse) | router
 
 
-def _experts(config: Any, *, is_sparse: Any) -> dict[str, Any]:
+def _experts(config: Any, *, is_sparse: Callable[[int], bool]) -> dict[str, Any]:
     sizes = {"experts": config.num_experts, "columns": config.moe_intermediate_size}
     return expert_settings(config, **sizes, is_sparse=is_sparse) | {
         "moe_shared_expert_intermediate_size": config.shared_expert_intermediate_size or None,

@@ -287,6 +287,8 @@ def check_divisible(settings: dict[str, Any]) -> None:
             "nor tp by them"
         )
     stages = 1 if any(map(settings.get, uneven)) else stages
+    if not settings["ffn_hidden_size"]:
+        raise ValueError("the config has no intermediate_size; give ffn_hidden_size in settings()")
     shared_columns = settings.get("moe_shared_expert_intermediate_size") or 0
     for what, size, parts, name in (
         ("attention heads", heads, tp, "tp"),

@@ -165,11 +165,12 @@ QUICK = {
         {},
         checks_of(["gemma3_text", "mistral", "qwen3-yarn", "gpt_oss"], prefixes_are_shared_by_default),
     ),
-    "tp2-ep2": (2, {"tp": 2, "ep": 2}, SP, {}, checks_of([*UNUSUAL, "qwen3-one-key-head", "olmo3"])),
+    "tp2-ep2": (2, {"tp": 2, "ep": 2}, SP, {}, checks_of(["glm4_moe", "deepseek_v3", "qwen3_5_moe_text", "olmo3"])),
 }
 WIDE = {
     "one-rank": (1, {}, {}, {}, checks_of(ALL, prefixes_are_shared_by_default)),
     "tp2": (2, {"tp": 2}, {}, {}, checks_of(ALL)),
+    "tp2-sp-ep2": (2, {"tp": 2, "ep": 2}, SP, {}, checks_of(["gpt_oss", "qwen3-one-key-head", "qwen3_next"])),
     "pp2": (2, {"pp": 2}, {}, {}, checks_of(ALL)),
     "cp2": (2, {"cp": 2}, {}, {}, checks_of(ALL)),
     "ep2": (2, {"ep": 2}, {}, {"distributed": True}, checks_of(list(filter(t.has_experts, ALL)))),
