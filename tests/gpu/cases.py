@@ -65,7 +65,7 @@ def save_checkpoint(source, folder):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).requires_grad_(False)
-    if experts := getattr(model.config, "num_local_experts", 0):
+    if experts := getattr(model.config, "num_local_experts", 0) or getattr(model.config, "num_experts", 0):
         _route_by_token(model.model, experts)
     model.save_pretrained(folder)
 
@@ -84,17 +84,17 @@ def _route_by_token(decoder, experts):
     for name, bias in decoder.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias *= 0.02
-    for layer in decoder.layers:
+    for index, layer in enumerate(decoder.layers):
         layer.post_attention_layernorm.weight[:experts] = 1
         for name, weight in layer.named_parameters():
             if name == "mlp.experts.down_proj" and decoder.config.model_type != "gpt_oss":
                 weight[:, :experts] = 0
             elif name.startswith("mlp.experts.down_proj"):
                 weight[..., :experts] = 0
-            elif "o_proj" in name or "down_proj" in name:
+            elif "o_proj" in name or "out_proj" in name or "down_proj" in name:
                 weight[:experts] = 0
             elif name in ("mlp.gate.weight", "mlp.router.weight"):
-                weight.copy_(torch.eye(*weight.shape).roll(layer.self_attn.layer_idx, 0))
+                weight.copy_(torch.eye(*weight.shape).roll(index, 0))
 
 
 def own_batch(batch=BATCH):
