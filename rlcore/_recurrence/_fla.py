@@ -9,25 +9,34 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from .._checks import warn_once
 from ._strands import Strands
 
 _CHUNK_SIZE = 64  # fla's
+# 0.4, for one, accepts more value heads than key heads, and then reads the wrong memory.
+_OLDEST_VERSION = "0.6.2"
 
 
 @functools.cache
-def _is_installed() -> bool:
-    return importlib.util.find_spec("fla") is not None
+def _why_unusable() -> str | None:
+    """Another package may have brought fla, in any version."""
+    if importlib.util.find_spec("fla") is None:
+        return "without rlcore's 'fla' extra"
+    version = getattr(importlib.import_module("fla"), "__version__", "0")
+    if TorchVersion(version) < _OLDEST_VERSION:
+        return f"since fla-core is older than {_OLDEST_VERSION}"
+    return None
 
 
 def can_use_fla(value: Tensor) -> bool:
     """In float32, its products would round to TF32."""
     if not value.is_cuda or value.dtype not in (torch.bfloat16, torch.float16):
         return False
-    if not _is_installed():
-        warn_once("without rlcore's 'fla' extra, linear attention runs in plain torch, and slowly")
-    return _is_installed()
+    if reason := _why_unusable():
+        warn_once(f"{reason}, linear attention runs in plain torch, and slowly")
+    return reason is None
 
 
 class _LevelLayout(NamedTuple):

@@ -107,6 +107,15 @@ def test_fla_gets_one_call_for_each_level(seed, monkeypatch):
     assert kernel.call_count == len(random_case(seed)[0].levels)
 
 
+@pytest.mark.parametrize(("version", "is_used"), [("0.4.2", False), ("0.6.2", True), ("0.10.0.dev0", True)])
+def test_an_old_fla_is_not_used(version, is_used, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__version__=version, __spec__=mock.Mock()))
+    monkeypatch.setattr(_fla, "_why_unusable", _fla._why_unusable.__wrapped__)
+    with mock.patch.object(_fla, "warn_once") as warn:
+        assert _fla.can_use_fla(SimpleNamespace(is_cuda=True, dtype=torch.bfloat16)) == is_used
+    assert ("older than 0.6.2" in str(warn.call_args)) != is_used
+
+
 class LoopIndex(int):
     """The interpreter's loops give plain integers, which fla casts as if they were tensors."""
 
