@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import weakref
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from ..._attention import Runs, separate_segments
 from ..._distributed import Group, group_rank, group_size
 from ..._recurrence import Exits, Strands, recur, strands_of
 from ._attention import read_runs
+
+# For the layers of a pass to share, by the number of rows. They go when the pass does.
+_strands_by_runs: weakref.WeakKeyDictionary[Runs, dict[int, Strands]] = weakref.WeakKeyDictionary()
 
 
 class Recurrence(nn.Module):
@@ -64,13 +67,15 @@ def is_recurrent(attention: Any) -> bool:
     return isinstance(getattr(attention, "core_recurrence", None), Recurrence)
 
 
-@functools.lru_cache(maxsize=1)  # for the layers of one pass
 def _strands(runs: Runs, rows: int, exits: Exits) -> Strands:
     """Of the rows, one after another. A pack is a single row."""
-    segments = runs.segments
-    if rows > 1:
-        segments = separate_segments(np.tile([own.length for own in segments], rows).tolist())
-    return strands_of(segments, runs.carried, exits, runs.cp_places.device)
+    if rows not in _strands_by_runs.get(runs, ()):
+        segments = runs.segments
+        if rows > 1:
+            segments = separate_segments(np.tile([own.length for own in segments], rows).tolist())
+        strands = strands_of(segments, runs.carried, exits, runs.cp_places.device)
+        _strands_by_runs[runs] = {rows: strands}
+    return _strands_by_runs[runs][rows]
 
 
 def _to_heads(tensor: Tensor, cp_places: Tensor, group: Group) -> Tensor:

@@ -1,6 +1,8 @@
 """What the suite over all families leaves open for a gated delta net: long rows, adapters and other layouts' files."""
 
 import functools
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -75,6 +77,16 @@ def no_layer_waits_for_the_device(run):
         return sum(name.startswith(("_local_scalar_dense", "nonzero", "lift_fresh")) for name in watch.ops)
 
     assert waits(1) == waits(3)
+
+
+@checks.add
+def the_plans_of_a_pass_end_with_it(run):
+    model, runs = run.load(), []
+    recurrence = model[0].decoder.layers[0].self_attention.core_recurrence
+    recurrence.register_forward_pre_hook(lambda _, arguments: runs.append(weakref.ref(arguments[4].runs)))
+    rlcore.megatron_forward_backward(model, BATCH, rlcore.LogprobsPostProcessor(), max_tokens=1000)
+    gc.collect()
+    assert [each() for each in runs] == [None]
 
 
 @checks.add
