@@ -117,7 +117,7 @@ def recur_in_slots(
         )
         output.index_copy_(0, prefill.places, own_output)
         for part, new in zip(cache, kept or ()):
-            part.index_copy_(0, prefill.targets, new)
+            part.index_copy_(0, prefill.targets, new.to(part.dtype))
     return output
 
 

@@ -55,7 +55,8 @@ def step(
 ) -> Tensor:
     """As `recur`, where each token is a sequence of its own."""
     tails, matrices = cache
-    window = torch.cat([tails.index_select(0, slots.on_device), inputs.flatten(1)[:, None]], 1)
+    newest = inputs.flatten(1)[:, None].to(tails.dtype)
+    window = torch.cat([tails.index_select(0, slots.on_device), newest], 1)
     tails.index_copy_(0, slots.on_device, window[:, 1:])
     taps = filters.flatten(0, 1).T.to(matrices.dtype).contiguous()
     mixed = silu((window * taps).sum(1)).view(inputs.shape)

@@ -110,15 +110,16 @@ class KVCache:
             new[: len(old)] = old
         return new
 
-    def states(self, number: int, inputs: Tensor) -> RecurrentStates:
-        """One in each slot, for a recurrent layer with such inputs."""
+    def states(self, number: int) -> RecurrentStates:
+        """One in each slot. They outlast a call, so their dtype does not follow autocast."""
         old = self._states.get(number)
         if old is not None and old.tails.shape[0] == self._slots:
             return old
-        shape = self._state_shapes[number]
+        shape, view = self._state_shapes[number], self._settings.view
+        dtype, device = view.config.params_dtype, view.device
         new = self._states[number] = RecurrentStates(
-            inputs.new_empty(self._slots, *shape.tail),
-            inputs.new_empty(self._slots, *shape.matrices, dtype=_matrix_dtype(inputs.dtype)),
+            torch.empty(self._slots, *shape.tail, dtype=dtype, device=device),
+            torch.empty(self._slots, *shape.matrices, dtype=_matrix_dtype(dtype), device=device),
         )
         for new_part, old_part in zip(new, old or ()):
             new_part[: len(old_part)] = old_part

@@ -137,7 +137,7 @@ class ModelRunner:
         self, layer: int, inputs: Tensor, decay: Tensor, beta: Tensor, filters: Tensor, _: Any
     ) -> Tensor:
         assert self._slot_runs is not None
-        cache = self.cache.states(layer, inputs)
+        cache = self.cache.states(layer)
         output = recur_in_slots(
             inputs.squeeze(1), decay.squeeze(1), beta.squeeze(1), filters, cache, self._slot_runs
         )

@@ -189,6 +189,14 @@ def states_of_old_weights_are_never_found(run, mode):
 
 
 @checks.add
+def the_cache_outlasts_a_call_under_autocast(run):
+    engine = engine_for(run, reuse_prefixes=True, max_new_tokens=2)
+    with torch.autocast("cpu", torch.bfloat16):
+        engine.generate([LONG[:20]])
+    assert_on_policy(run, engine.generate([LONG[30:50]]))
+
+
+@checks.add
 def bfloat16_is_as_accurate_as_in_transformers(run):
     model = rlcore.load_pretrained(run.folder, dtype=torch.bfloat16)
     rollouts = MegatronGeneration(model, max_new_tokens=6).generate(PROMPTS, n=4)
