@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ._strands import Strands
 
+_LENGTH_STEP = 128  # cuDNN and oneDNN plan anew for each length that they have not seen
+
 
 class _Windows(NamedTuple):
     """Rows of a table that holds a zero, then the given tails, and then the pack's inputs."""
@@ -28,8 +30,9 @@ def _plan_windows(strands: Strands, tail_length: int) -> _Windows:
         rows.append(np.append(tails[start], first_input + first + np.arange(length)))
         tails.append(rows[-1][length:])
     shifts = np.repeat(np.arange(len(rows)) * tail_length, strands.lengths)
+    padding = np.zeros(-sum(map(len, rows)) % _LENGTH_STEP, np.int64)
     return _Windows(
-        rows=strands.index(np.concatenate(rows)),
+        rows=strands.index(np.concatenate([*rows, padding])),
         own=strands.index(np.arange(len(shifts)) + shifts),
         kept_tails=strands.index(np.array(tails)[strands.given + 1 + strands.kept]),
     )

@@ -72,6 +72,8 @@ class Qwen3_5Text(Family):
         config, spec = self.config, layer.self_attention
         linears = spec.submodules.linear_qkv, spec.submodules.linear_proj  # before they get biases
         super().edit_layer(layer, megatron_config)
+        if (count := megatron_config.num_layers) > len(config.layer_types):
+            raise ValueError(f"num_layers={count}, but the model has {len(config.layer_types)}")
 
         class ByLayerType:  # layers share their spec, and Megatron would not call a function
             def __new__(cls, *, layer_number: int, **options: Any) -> Any:

@@ -90,6 +90,11 @@ def the_plans_of_a_pass_end_with_it(run):
 
 
 @checks.add
+def more_layers_than_types_are_refused(run):
+    same_error(ValueError, "num_layers=6, but the model has 4", lambda: run.load(num_layers=6))
+
+
+@checks.add
 def a_mask_is_refused(run):
     ids = torch.zeros(1, 4, dtype=torch.int64)
     mask = torch.ones(1, 1, 4, 4, dtype=torch.bool)
