@@ -5,13 +5,16 @@ import json
 import shutil
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
 
 import rlcore
 from rlcore._checks import warn_once
+from rlcore.models.families import FAMILIES
 from tests import tiny as t
+from tests.launch import code_of
 
 BATCH = {"input_ids": torch.randint(t.VOCAB, (2, 9), generator=torch.Generator().manual_seed(0))}
 
@@ -23,6 +26,14 @@ def edited_copy(source, target, fields=None, tensors=None):
     stored = {name: x for file in Path(source).glob("*.safetensors") for name, x in load_file(file).items()}
     save_file(tensors(stored) if tensors else stored, target / "model.safetensors", {"format": "pt"})
     return target
+
+
+def manuals_family(name):
+    """Registers it for the length of a `with`."""
+    (code,) = (block for block in code_of("docs/families.md") if f"class {name}(" in block)
+    with mock.patch.dict(FAMILIES):
+        exec(code, {"rlcore": rlcore})
+        return mock.patch.dict(FAMILIES, dict(FAMILIES))
 
 
 def read_config(folder):

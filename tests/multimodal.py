@@ -62,6 +62,16 @@ MODELS = {
     "qwen3_5": _QWEN | _text([1, 1, 0], **_DELTA_NET) | {"vision_config": _QWEN_VISION, "tie_word_embeddings": True},
     "qwen3_5_moe": _QWEN | _text([1, 1, 0], **_DELTA_NET, **t.GATED_EXPERTS) | {"vision_config": _QWEN_VISION},
 }
+# As the hub's Qwen2.5-VL, with the text model's fields at the top.
+FLAT = {
+    "model_type": "qwen2_5_vl",
+    **{name: value for name, value in _TEXT.items() if name != "head_dim"},
+    **_QWEN,
+    "initializer_range": 0.15,
+    "rope_theta": 100.0,
+    "rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]},
+    "vision_config": _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+}
 
 
 def save_multimodal(path, name):

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._files import read_json
 from ..._hashing import digest
 from .._family import Family
-from ..weights import inverted, is_beside_text_model, prefixes_in_memory, replace_prefix
+from ..weights import inverted, is_beside_text_model, replace_prefix
 from ._untouched import UntouchedTensor, hold_untouched
 
 # The files that travel with the weights: the tokenizer, chat templates, the generation config and
@@ -123,12 +123,18 @@ class ModelFolder:
             other = self._tensors.setdefault(replace_prefix(name, family.prefixes), entry)
             if other is not entry:
                 raise ValueError(f"{self.path} has both {other.key!r} and {entry.key!r}")
+        if family.text_config and not any(name.startswith("model.") for name in self._tensors):
+            beginnings = sorted({".".join(name.split(".")[:2]) for name in stored})
+            raise ValueError(
+                f"{self.path} has no text model under {type(family).__name__}.prefixes, which are "
+                f"{list(family.prefixes)}; its tensors' names begin with {', '.join(beginnings)}"
+            )
         in_use = {
             old: new
             for old, new in family.prefixes.items()
             if any(name.startswith(old) for name in stored)
         }
-        self.prefixes = prefixes_in_memory(family) | inverted(in_use)
+        self.prefixes = inverted(in_use)
         self.transposed = {
             name for name, entry in self._tensors.items() if family.is_transposed(name, entry.shape)
         }

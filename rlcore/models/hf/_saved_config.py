@@ -39,8 +39,9 @@ def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
     loaded = original.settings
     saved = text = _with_dtype(under_known_type(stored), config.params_dtype)
     saved.pop("transformers_weights", None)
-    if nested := original.family.text_config:
-        text = saved[nested] = _with_dtype(saved.get(nested) or {}, config.params_dtype)
+    # Some files, as Qwen2.5-VL's, have the text model's fields at the top, and stay so.
+    if (nested := original.family.text_config) and saved.get(nested) is not None:
+        text = saved[nested] = _with_dtype(saved[nested], config.params_dtype)
     # The model ran as transformers' own class does, whatever code came with the checkpoint.
     if "AutoTokenizer" in (code := saved.pop("auto_map", None) or {}):
         saved["auto_map"] = {"AutoTokenizer": code["AutoTokenizer"]}
@@ -138,10 +139,10 @@ def _lacks_layers(block: Any) -> bool:
 
 def describe_lm_head(config: dict[str, Any], *, tied: bool) -> dict[str, Any]:
     family, tying = FAMILIES[config["model_type"]], {"tie_word_embeddings": tied}
-    kind = "ForCausalLM"
-    if nested := family.text_config:
+    kind = "ForConditionalGeneration" if family.text_config else "ForCausalLM"
+    if (nested := family.text_config) and config.get(nested) is not None:
         # The whole model's class reads the outer field, and the text model's class the inner one.
-        kind, config = "ForConditionalGeneration", config | {nested: config[nested] | tying}
+        config = config | {nested: config[nested] | tying}
     return config | {"architectures": [family.class_name + kind]} | tying
 
 

@@ -6,7 +6,6 @@ import json
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -14,12 +13,10 @@ import torch.distributed as dist
 
 import rlcore
 from rlcore._megatron.step import can_defer_head
-from rlcore.models.families import FAMILIES
 from tests import folders as f
 from tests import tiny as t
 from tests.checks import Checks
 from tests.functional.training import BATCH, compare
-from tests.launch import code_of
 from tests.ranks import same_error
 
 checks = Checks()
@@ -32,14 +29,6 @@ GRANITE = {
     "mlp_bias": True,
     "tie_word_embeddings": True,
 }
-
-
-def manuals_family(name):
-    """Registers it for the length of a `with`."""
-    (code,) = (block for block in code_of("docs/families.md") if f"class {name}(" in block)
-    with mock.patch.dict(FAMILIES):
-        exec(code, {"rlcore": rlcore})
-        return mock.patch.dict(FAMILIES, dict(FAMILIES))
 
 
 def start(folders, scratch):
@@ -66,7 +55,7 @@ def assert_samples_as_transformers(model, folder):
 @checks.add
 def granite_trains_with_the_fused_head_samples_and_is_saved(run):
     folder = run.folders["granite"]
-    with manuals_family("Granite"):
+    with f.manuals_family("Granite"):
         model = rlcore.wrap_ddp(run.load(folder))
         rlcore.save_pretrained(model, run.scratch / "granite")
     wanted = t.expected(folder, BATCH)
@@ -79,7 +68,7 @@ def granite_trains_with_the_fused_head_samples_and_is_saved(run):
 
 @checks.add
 def a_value_head_gets_no_scale_of_the_logits(run):
-    with manuals_family("Granite"):
+    with f.manuals_family("Granite"):
         (model,) = run.load(run.folders["granite"], head="value")
     hidden = t.transformers_model(run.folders["granite"]).model(f.BATCH["input_ids"]).last_hidden_state
     f.assert_close(f.scores_in_rlcore(model, "value"), hidden[:, :-1] @ model.output_layer.weight[0].double())
@@ -112,7 +101,7 @@ def longrope_is_refused_until_its_check_is_waived(run):
     fields = {"rope_scaling": factors, "original_max_position_embeddings": 16, "partial_rotary_factor": 0.75}
     folder = run.copy("phi3", fields | {"sliding_window": 1024}, ["rope_parameters"])
     same_error(ValueError, "rope_type='longrope' is not supported", lambda: run.load(folder))
-    with manuals_family("ShortPhi3"):
+    with f.manuals_family("ShortPhi3"):
         f.assert_close(f.scores_in_rlcore(run.load(folder)), f.scores_in_transformers(folder)[0])
 
 
@@ -143,7 +132,7 @@ OTHERS = {
 @checks.each(OTHERS)
 def checkpoints_and_ranks_tell_another_model(run, name):
     family, fields, in_checkpoint, between_ranks = OTHERS[name]
-    with manuals_family("Granite"):
+    with f.manuals_family("Granite"):
         rlcore.save_checkpoint(run.scratch / name, 1, run.load(run.folders[family]))
         other = run.load(run.copy(family, fields))
         same_error(ValueError, in_checkpoint, lambda: rlcore.load_checkpoint(run.scratch / name, other))

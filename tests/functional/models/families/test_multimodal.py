@@ -1,5 +1,6 @@
 """The text model of a multimodal checkpoint, against transformers' whole model in float64."""
 
+import copy
 import functools
 import gc
 import json
@@ -280,6 +281,25 @@ def the_lines_that_dequantize_keep_the_whole_model(run, name):
         run.load(name, source)
 
 
+def a_flat_config_and_a_causal_lms_names_stay_as_they_came(run, name):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**copy.deepcopy(m.FLAT))
+    AutoModelForImageTextToText.from_config(config).save_pretrained(source := run.new_path())
+    (source / "config.json").write_text(json.dumps(m.FLAT))
+    with f.manuals_family("Qwen2_5VL"):
+        whole, shorter = run.load(name, source), run.load(name, source, num_layers=2)
+        assert_same_bits(stored_in(run.save(whole)), stored_in(source))
+        f.assert_close(logprobs(shorter), wanted_logprobs(m.load(run.save(shorter))))
+
+
+def names_that_fit_no_prefix_are_shown(run, name):
+    source = run.copy(run.folders[name], tensors=lambda stored: {f"llm.{own}": x for own, x in stored.items()})
+    with pytest.raises(ValueError, match=r"no text model under Qwen3VL\.prefixes.*begin with llm\.model"):
+        run.load(name, source)
+
+
 def saving_over_the_source_twice_and_after_deleting_it(run, name):
     def open_files():  # psutil leaves out the deleted ones
         links = (f"/proc/self/fd/{descriptor}" for descriptor in os.listdir("/proc/self/fd"))
@@ -390,6 +410,8 @@ ON_ONE_RANK = {
     images_in_a_batch_are_refused: ["gemma3"],
     a_reward_model_stays_a_sequence_classifier: ["gemma3"],
     the_lines_that_dequantize_keep_the_whole_model: ["qwen3_5"],
+    a_flat_config_and_a_causal_lms_names_stay_as_they_came: ["qwen2_5_vl"],
+    names_that_fit_no_prefix_are_shown: ["qwen3_vl"],
 }
 # name: ranks, layout, Megatron settings, checks
 QUICK = {"pp2": (2, {"pp": 2}, {}, checks_of(["qwen3_vl"], ACROSS_RANKS))}
