@@ -147,7 +147,7 @@ class Family:
                 raise ValueError(
                     f"{cls.__name__}.{name} may hold {', '.join(known)}, but is {stated!r}"
                 )
-        if "layer_norms" in vars(cls):
+        if cls.layer_norms is not Family.layer_norms:  # also if inherited, beside new `tensors`
             norms = {
                 weight: [StoredTensor(f"{name}.weight")]
                 for place, name in cls.layer_norms.items()
