@@ -5,7 +5,8 @@ The files in `families/` say how each differs from a plain Llama.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -102,6 +103,26 @@ SHARED_CHECKS = (
     "rope_type",
 )
 
+# A subclass may have one of these names for something of its own.
+_MEMBER_TYPES: dict[str, tuple[Any, str]] = {
+    "text_config": (str | None, "the name of a field"),
+    "prefixes": (Mapping, "a dict"),
+    "layer_norms": (Mapping, "a dict"),
+    "layer_types": (Collection, "a list"),
+    "scales": (Callable, "a method"),
+}
+
+
+def check_members(family: Family | type[Family], names: Collection[str] = _MEMBER_TYPES) -> None:
+    kind = family if isinstance(family, type) else type(family)
+    for name in names:
+        value, (wanted, words) = getattr(family, name), _MEMBER_TYPES[name]
+        if not isinstance(value, wanted):
+            raise TypeError(
+                f"{kind.__name__}.{name} must be {words}, not a {type(value).__name__}; "
+                "if it is not meant as the member of rlcore.Family, give it another name"
+            )
+
 
 class Family:
     """How a family of transformers' models maps to Megatron's `GPTModel`.
@@ -142,6 +163,7 @@ class Family:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        check_members(cls, ("text_config", "layer_norms"))  # these are read from the class
         for name, known in (("waived_checks", SHARED_CHECKS), ("layer_norms", _NORM_WEIGHTS)):
             if not set(stated := getattr(cls, name)) <= set(known):
                 raise ValueError(
@@ -160,7 +182,7 @@ class Family:
         if self.text_config:
             self._whole_config, self.config = config, getattr(config, self.text_config)
 
-    @property
+    @functools.cached_property  # so that a subclass can assign it
     def whole_config(self) -> Any:
         """Of which `config` is the text model's part."""
         return self._whole_config if self.text_config else self.config
@@ -173,7 +195,7 @@ class Family:
             or self.config.hidden_size // self.config.num_attention_heads
         )
 
-    @property
+    @functools.cached_property  # so that a subclass can assign it
     def mlp_size(self) -> int:
         """The inner width of a dense MLP."""
         return self.config.intermediate_size

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..._checks import warn_once
-from .._family import Family, refuse
+from .._family import Family, check_members, refuse
 from ..families import FAMILIES
 from ._rope import Rope, join_frequencies, read_ropes, rope_parameters
 
@@ -98,6 +98,7 @@ def _read_config(kind: type[Family], stored: dict[str, Any]) -> Any:
 
 def _describe(family: Family, *, tied: bool) -> Architecture:
     config, settings = family.config, family.settings()
+    check_members(family)
     _check_supported(family, settings)
     ropes = read_ropes(family)
     first = ropes[0]
