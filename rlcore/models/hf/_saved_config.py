@@ -4,6 +4,7 @@ none.
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
@@ -86,7 +87,7 @@ def _lost_settings(config: Any, architecture: Architecture) -> list[str]:
         value = getattr(config, name)
         if name == "moe_layer_freq" and isinstance(value, int):
             value = [int(layer % value == 0) for layer in range(config.num_layers)]
-        if name not in _FREE_SETTINGS and value != wanted:
+        if name not in _FREE_SETTINGS and _definition(value) != _definition(wanted):
             lost.append(f"{name}={getattr(value, '__name__', value)!r}")
     balancing = config.moe_router_load_balancing_type
     if config.num_moe_experts and any(
@@ -95,6 +96,17 @@ def _lost_settings(config: Any, architecture: Architecture) -> list[str]:
         # These choose the experts, and add no loss.
         lost.append(f"moe_router_load_balancing_type={balancing!r}")
     return lost
+
+
+def _definition(value: Any) -> Any:
+    """A family's `settings()` may make its activation anew in each call."""
+    if isinstance(value, functools.partial):
+        return _definition(value.func), value.args, value.keywords
+    if isinstance(value, torch.nn.Module):
+        return type(value), repr(value)
+    if code := getattr(value, "__code__", None):
+        return code, value.__qualname__  # decorated functions share their wrapper's code
+    return value
 
 
 def _check_modules(view: ModelView, architecture: Architecture) -> None:

@@ -6,6 +6,7 @@ import json
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 import rlcore
 from rlcore._megatron.step import can_defer_head
+from rlcore.models.families import FAMILIES
 from tests import folders as f
 from tests import tiny as t
 from tests.checks import Checks
@@ -72,6 +74,31 @@ def a_value_head_gets_no_scale_of_the_logits(run):
         (model,) = run.load(run.folders["granite"], head="value")
     hidden = t.transformers_model(run.folders["granite"]).model(f.BATCH["input_ids"]).last_hidden_state
     f.assert_close(f.scores_in_rlcore(model, "value"), hidden[:, :-1] @ model.output_layer.weight[0].double())
+
+
+# Each makes a new object in every call.
+GELUS = {
+    "lambda": lambda: lambda hidden: torch.nn.functional.gelu(hidden, approximate="tanh"),
+    "partial": lambda: functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "module": lambda: torch.nn.GELU("tanh"),
+}
+
+
+@checks.each(GELUS)
+def an_activation_that_settings_makes_is_saved_but_no_other(run, name):
+    class Own(FAMILIES["gemma3_text"]):
+        def settings(self):
+            return super().settings() | {"activation_func": GELUS[name]()}
+
+    folder = run.folders["gemma3_text"]
+    with mock.patch.dict(FAMILIES, gemma3_text=Own):
+        rlcore.save_pretrained(model := run.load(folder), run.scratch / name)
+        f.assert_close(f.scores_in_rlcore(model), f.scores_in_transformers(run.scratch / name)[0])
+        for other in (lambda hidden: hidden, functools.partial(torch.nn.functional.gelu), torch.nn.GELU()):
+            save = functools.partial(
+                rlcore.save_pretrained, run.load(folder, activation_func=other), run.scratch / name
+            )
+            same_error(ValueError, "no counterpart of activation_func", save)
 
 
 OLD_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32, "attention_factor": 1.2}
