@@ -195,7 +195,7 @@ class Family:
             or self.config.hidden_size // self.config.num_attention_heads
         )
 
-    @functools.cached_property  # so that a subclass can assign it
+    @property
     def mlp_size(self) -> int:
         """The inner width of a dense MLP."""
         return self.config.intermediate_size

@@ -25,9 +25,8 @@ def read_with_attribute(monkeypatch, name, value):
     return read_architecture({"model_type": "llama"})
 
 
-@pytest.mark.parametrize("name", ["mlp_size", "whole_config"])
-def test_a_subclass_may_assign(monkeypatch, name):
-    assert getattr(read_with_attribute(monkeypatch, name, 96).family, name) == 96
+def test_a_subclass_may_assign_whole_config(monkeypatch):
+    assert read_with_attribute(monkeypatch, "whole_config", "own").family.whole_config == "own"
 
 
 @pytest.mark.parametrize("name", ["text_config", "prefixes", "layer_norms", "scales"])
