@@ -4,6 +4,7 @@ none.
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
@@ -39,8 +40,9 @@ def describe_decoder(view: ModelView, stored: dict[str, Any]) -> dict[str, Any]:
     loaded = original.settings
     saved = text = _with_dtype(under_known_type(stored), config.params_dtype)
     saved.pop("transformers_weights", None)
-    if nested := original.family.text_config:
-        text = saved[nested] = _with_dtype(saved.get(nested) or {}, config.params_dtype)
+    # Some files, as Qwen2.5-VL's, have the text model's fields at the top, and stay so.
+    if (nested := original.family.text_config) and saved.get(nested) is not None:
+        text = saved[nested] = _with_dtype(saved[nested], config.params_dtype)
     # The model ran as transformers' own class does, whatever code came with the checkpoint.
     if "AutoTokenizer" in (code := saved.pop("auto_map", None) or {}):
         saved["auto_map"] = {"AutoTokenizer": code["AutoTokenizer"]}
@@ -85,7 +87,7 @@ def _lost_settings(config: Any, architecture: Architecture) -> list[str]:
         value = getattr(config, name)
         if name == "moe_layer_freq" and isinstance(value, int):
             value = [int(layer % value == 0) for layer in range(config.num_layers)]
-        if name not in _FREE_SETTINGS and value != wanted:
+        if name not in _FREE_SETTINGS and _definition(value) != _definition(wanted):
             lost.append(f"{name}={getattr(value, '__name__', value)!r}")
     balancing = config.moe_router_load_balancing_type
     if config.num_moe_experts and any(
@@ -94,6 +96,17 @@ def _lost_settings(config: Any, architecture: Architecture) -> list[str]:
         # These choose the experts, and add no loss.
         lost.append(f"moe_router_load_balancing_type={balancing!r}")
     return lost
+
+
+def _definition(value: Any) -> Any:
+    """A family's `settings()` may make its activation anew in each call."""
+    if isinstance(value, functools.partial):
+        return _definition(value.func), value.args, value.keywords
+    if isinstance(value, torch.nn.Module):
+        return type(value), repr(value)
+    if code := getattr(value, "__code__", None):
+        return code, value.__qualname__  # decorated functions share their wrapper's code
+    return value
 
 
 def _check_modules(view: ModelView, architecture: Architecture) -> None:
@@ -138,10 +151,10 @@ def _lacks_layers(block: Any) -> bool:
 
 def describe_lm_head(config: dict[str, Any], *, tied: bool) -> dict[str, Any]:
     family, tying = FAMILIES[config["model_type"]], {"tie_word_embeddings": tied}
-    kind = "ForCausalLM"
-    if nested := family.text_config:
+    kind = "ForConditionalGeneration" if family.text_config else "ForCausalLM"
+    if (nested := family.text_config) and config.get(nested) is not None:
         # The whole model's class reads the outer field, and the text model's class the inner one.
-        kind, config = "ForConditionalGeneration", config | {nested: config[nested] | tying}
+        config = config | {nested: config[nested] | tying}
     return config | {"architectures": [family.class_name + kind]} | tying
 
 
