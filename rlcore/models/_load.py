@@ -105,7 +105,7 @@ def load_pretrained(
             tokenizer_files,
             folder.prefixes,
             folder.transposed,
-            folder.hold_untouched() if own_rank() == 0 else [],
+            folder.hold_untouched(),
             folder.media_tokens,
         )
         for chunk in chunks:

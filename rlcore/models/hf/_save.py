@@ -63,12 +63,13 @@ def save_pretrained(
                 "use another"
             )
         config = describe_decoder(view, source.config)
-        check_untouched(source.untouched)
+        if writes := not any(map(group_rank, view.all_ranks)):
+            check_untouched(source.untouched)
 
     weights = export_weights(model)
     with collectively(view.all_ranks):
         try:
-            if not any(map(group_rank, view.all_ranks)):
+            if writes:
                 _write_folder(folder, weights, config, source, max_shard_bytes)
         finally:
             for _ in weights:  # a writer that failed still takes part in the collectives

@@ -168,11 +168,6 @@ def describe_value_head(config: dict[str, Any], *, has_bias: bool) -> dict[str, 
     import transformers
 
     family = FAMILIES[config["model_type"]].class_name
-    if not hasattr(transformers, family + "ForTokenClassification"):
-        warnings.warn(
-            f"transformers has no {family}ForTokenClassification, so only rlcore can load this",
-            stacklevel=1,
-        )
     config = {name: value for name, value in config.items() if name != "num_labels"}
     if len(config.get("id2label") or ()) != 1:
         config |= {"id2label": {"0": "value"}, "label2id": {"value": 0}, "problem_type": None}
@@ -188,6 +183,13 @@ def describe_value_head(config: dict[str, Any], *, has_bias: bool) -> dict[str, 
             "so the model is saved "
             f"as {family}ForTokenClassification; to keep its class, "
             "freeze output_layer.bias before training",
+            stacklevel=1,
+        )
+    model_type = config["model_type"]
+    classifiers = transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
+    if transformers.CONFIG_MAPPING[model_type] not in classifiers:
+        warnings.warn(
+            f"transformers has no token classifier for {model_type}, so only rlcore can load this",
             stacklevel=1,
         )
     return config | {

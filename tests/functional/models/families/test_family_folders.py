@@ -112,7 +112,7 @@ def a_registered_family_needs_a_config_class(run):
 @checks.add
 def a_value_model_that_transformers_has_no_class_for_is_saved_with_a_warning(run):
     model = rlcore.load_pretrained(run.folders["glm4_moe"], head="value")
-    with pytest.warns(UserWarning, match="transformers has no Glm4MoeForTokenClassification"):
+    with pytest.warns(UserWarning, match="transformers has no token classifier for glm4_moe"):
         rlcore.save_pretrained(model, saved := run.new_path())
     loaded = rlcore.load_pretrained(saved, head="value")
     assert torch.equal(f.scores_in_rlcore(loaded, "value"), f.scores_in_rlcore(model, "value"))
