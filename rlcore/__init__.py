@@ -26,10 +26,10 @@ _EXPORTS = {
         TopkLogitsPostProcessor ValueLossPostProcessor ValuesPostProcessor count_totals
         megatron_forward_backward model_forward SequenceLossPostProcessor SequenceScorePostProcessor
         StepReport RefusedCallError make_optimizer optimizer_step HiddenStatesPostProcessor
-        head_weight""",
+        head_weight make_scheduler""",
     # Around it
     "models": """ValueHead export_weights init_distributed layer_spec load_pretrained load_weights
-        add_lora load_adapter save_adapter without_lora
+        add_lora load_adapter save_adapter without_lora DataParallel
         save_pretrained wrap_ddp Family StoredTensor register_family set_vocab_size""",
     "checkpoint": "Checkpoint load_checkpoint save_checkpoint",
     "offload": (

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from .._forwarding import forwarding
 from .._megatron import run_megatron_on_cpu
+from ._data_parallel import DataParallel
 from ._family import Family, StoredTensor
 from ._launch import init_distributed
 from ._layers import ValueHead, layer_spec
@@ -24,6 +25,7 @@ else:
     )
 
 __all__ = [
+    "DataParallel",
     "Family",
     "StoredTensor",
     "ValueHead",

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from .._checks import check_int, check_positive
 from .._distributed import Settings, collectively, in_cpu_mode, or_world
 from .._megatron import ignore_warnings_about_megatron, import_megatron, run_megatron_on_cpu
+from ._data_parallel import DataParallel
 
 _TIMEOUT = timedelta(minutes=10)
 
@@ -36,10 +37,10 @@ def init_distributed(
     vpp: int | None = None,
     timeout: timedelta | float = _TIMEOUT,
     seed: int = 0,
-) -> None:
+) -> DataParallel:
     """`dist.init_process_group` and Megatron's `initialize_model_parallel`.
 
-    The ranks left over are data-parallel.
+    The ranks left over are data-parallel, and the result gives this rank's place among them.
 
     Uses NCCL where there is CUDA. Otherwise it uses gloo and, for the rest of the process, adapts
     Megatron to the CPU. Ranks come from torchrun, Open MPI, MPICH or Slurm; with no launcher there
@@ -103,6 +104,8 @@ def init_distributed(
     tensor_parallel.model_parallel_cuda_manual_seed(
         seed + 100 * parallel_state.get_pipeline_model_parallel_rank()
     )
+    group = parallel_state.get_data_parallel_group()
+    return DataParallel(group.rank(), group.size(), group)
 
 
 def _as_timedelta(timeout: timedelta | float) -> timedelta:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from .._forwarding import forwarding, keep_module
 from ._agreement import RefusedCallError
 from ._forward import model_forward
+from ._learning_rate import make_scheduler
 from ._optimizer import make_optimizer, optimizer_step
 from ._output import ModelOutput, check_softcap
 from ._processors import (
@@ -54,6 +55,7 @@ __all__ = [
     "head_weight",
     "load_checkpoint",
     "make_optimizer",
+    "make_scheduler",
     "megatron_forward_backward",
     "model_forward",
     "optimizer_step",

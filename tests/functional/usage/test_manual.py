@@ -1,5 +1,8 @@
 """The code in the README and the manual, as users start it."""
 
+import re
+import shutil
+
 import pytest
 
 from tests.launch import code_of, torchrun
@@ -47,6 +50,20 @@ def test_the_recipes_for_other_frameworks(tmp_path, name):
 def test_the_manuals_code(tmp_path, page):
     (tmp_path / "page.py").write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *code_of(page)]))
     assert "'loss':" in torchrun(tmp_path / "page.py")
+
+
+@pytest.mark.slow
+def test_the_tutorial_learns_and_prints_no_warning_of_megatrons(tmp_path):
+    (tmp_path / "page.py").write_text(
+        "\n".join([f"import os; os.chdir({str(tmp_path)!r})", *code_of("docs/tutorial.md")])
+    )
+    output = torchrun(tmp_path / "page.py")
+    rewards = {int(step): float(reward) for step, reward in re.findall(r"step (\d): reward (\d\.\d\d)", output)}
+    assert sorted(rewards) == list(range(6)) and rewards[4] + rewards[5] > rewards[0] + rewards[1]
+    assert "replica 1 of 2" in output and "Transformer Engine" not in output
+    checkpoints = tmp_path / "runs/tutorial"
+    assert (checkpoints / "step-000006").is_dir()
+    shutil.rmtree(checkpoints)  # it is large
 
 
 @pytest.mark.slow
