@@ -307,7 +307,7 @@ def saving_over_the_source_twice_and_after_deleting_it(run, name):
 
     source, original = run.copy(run.folders[name]), run.folders[name]
     model = run.load(name, source)
-    assert bool(open_files()) == (dist.get_rank() == 0)
+    assert open_files()  # on every rank, since a model with groups of its own may have another writer
     rlcore.load_weights(model, doubled := scaled(text_part(stored_in(original)), 2))
     for _ in range(2):
         with f.rlcore_warnings():  # that the first files are set aside
