@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .._delta_net import DeltaNetSizes, GatedDeltaNet
 from .._family import Family, StoredTensor, TensorNames, expert_settings, mlp_tensors, refuse
 from .._gated_attention import gated_attention
+from .qwen3_moe import qwen_experts
 
 
 def _sizes(config: Any) -> DeltaNetSizes:
@@ -98,9 +98,15 @@ class Qwen3_5MoeText(Qwen3_5Text):
     class_name = "Qwen3_5Moe"
 
     def settings(self) -> dict[str, Any]:
-        # No layer is dense, but Megatron wants a size.
-        dense = {"ffn_hidden_size": self.config.shared_expert_intermediate_size}
-        return super().settings() | _experts(self.config, is_sparse=lambda _: True) | dense
+        config = self.config
+        sizes = {"experts": config.num_experts, "columns": config.moe_intermediate_size}
+        return {
+            **super().settings(),
+            **expert_settings(config, **sizes, is_sparse=lambda _: True),
+            **_shared_expert(config),
+            # No layer is dense, but Megatron wants a size.
+            "ffn_hidden_size": config.shared_expert_intermediate_size,
+        }
 
 
 class Qwen3Next(Qwen3_5Text):
@@ -119,18 +125,12 @@ class Qwen3Next(Qwen3_5Text):
         config = self.config
         if config.num_experts <= 0:
             return super().settings()
-
-        def is_sparse(layer: int) -> bool:
-            is_dense = layer in config.mlp_only_layers
-            return not is_dense and (layer + 1) % config.decoder_sparse_step == 0
-
         router = {"moe_router_pre_softmax": not config.norm_topk_prob}
-        return super().settings() | _experts(config, is_sparse=is_sparse) | router
+        return super().settings() | qwen_experts(config) | _shared_expert(config) | router
 
 
-def _experts(config: Any, *, is_sparse: Callable[[int], bool]) -> dict[str, Any]:
-    sizes = {"experts": config.num_experts, "columns": config.moe_intermediate_size}
-    return expert_settings(config, **sizes, is_sparse=is_sparse) | {
+def _shared_expert(config: Any) -> dict[str, Any]:
+    return {
         "moe_shared_expert_intermediate_size": config.shared_expert_intermediate_size or None,
         "moe_shared_expert_gate": True,
     }

@@ -7,6 +7,17 @@ from typing import Any
 from .._family import Family, expert_settings, window_settings
 
 
+def qwen_experts(config: Any) -> dict[str, Any]:
+    """`expert_settings` from the fields that Qwen's families share."""
+
+    def is_sparse(layer: int) -> bool:
+        is_due = (layer + 1) % config.decoder_sparse_step == 0
+        return is_due and layer not in config.mlp_only_layers
+
+    sizes = {"experts": config.num_experts, "columns": config.moe_intermediate_size}
+    return expert_settings(config, **sizes, is_sparse=is_sparse)
+
+
 class Qwen3Moe(Family):
     model_type = "qwen3_moe"
     class_name = "Qwen3Moe"
@@ -21,13 +32,5 @@ class Qwen3Moe(Family):
         settings |= {"qk_layernorm": True, "add_qkv_bias": config.attention_bias}
         if config.num_experts <= 0:
             return settings
-
-        def is_sparse(layer: int) -> bool:
-            return (
-                layer not in config.mlp_only_layers
-                and (layer + 1) % config.decoder_sparse_step == 0
-            )
-
-        sizes = {"experts": config.num_experts, "columns": config.moe_intermediate_size}
-        settings |= expert_settings(config, **sizes, is_sparse=is_sparse)
+        settings |= qwen_experts(config)
         return settings | {"moe_router_pre_softmax": not config.norm_topk_prob}

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from .._family import Family, StoredTensor, TensorNames, expert_settings
+from .._family import Family, StoredTensor, TensorNames
+from .qwen3_moe import qwen_experts
 
 
 class Qwen3VL(Family):
@@ -40,14 +41,8 @@ class Qwen3VLMoe(Qwen3VL):
         config = self.config
         if config.num_experts <= 0:
             return super().settings()
-
-        def is_sparse(layer: int) -> bool:
-            is_due = (layer + 1) % config.decoder_sparse_step == 0
-            return is_due and layer not in config.mlp_only_layers
-
         # Its router normalises the chosen experts' weights, whatever `norm_topk_prob` says.
-        sizes = {"experts": config.num_experts, "columns": config.moe_intermediate_size}
-        return super().settings() | expert_settings(config, **sizes, is_sparse=is_sparse)
+        return super().settings() | qwen_experts(config)
 
     def is_transposed(self, name: str, shape: Sequence[int]) -> bool:
         """The hub's stacks are, and those of transformers 5 are not. It too goes by the shape."""
