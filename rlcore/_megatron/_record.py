@@ -20,9 +20,9 @@ class Source(NamedTuple):
     tokenizer_files: dict[str, bytes]  # only on rank 0, which writes them again
     prefixes: dict[str, str]  # from how names begin in a causal LM to how they do in the files
     transposed: set[str]  # the stacks of experts whose last two axes the files swap
-    # Of a multimodal checkpoint: the tensors beside the text model, and the ids that stand for
-    # an image or a video, each with its field in the config.
-    untouched: list[Any]
+    # Of a multimodal checkpoint: the tensors beside the text model, or None if only rank 0 has
+    # them, and the ids that stand for an image or a video, each with its field in the config.
+    untouched: list[Any] | None
     media_tokens: dict[int, str]
 
 

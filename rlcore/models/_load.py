@@ -105,7 +105,7 @@ def load_pretrained(
             tokenizer_files,
             folder.prefixes,
             folder.transposed,
-            folder.hold_untouched(),
+            folder.hold_untouched(first_rank=own_rank() == 0),
             folder.media_tokens,
         )
         for chunk in chunks:

@@ -143,8 +143,10 @@ class ModelFolder:
             ids = {field: getattr(family.whole_config, field, None) for field in _MEDIA_TOKENS}
             self.media_tokens = {own: field for field, own in ids.items() if own is not None}
 
-    def hold_untouched(self) -> list[UntouchedTensor]:
-        """What `keep_text_model` set apart."""
+    def hold_untouched(self, *, first_rank: bool) -> list[UntouchedTensor] | None:
+        """What `keep_text_model` set apart. Holding reads all of it, so other ranks get None."""
+        if self._untouched and not first_rank:
+            return None
         for file in self._untouched:
             self._check_not_replaced(file)
         return hold_untouched(self._untouched)

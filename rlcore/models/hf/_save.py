@@ -91,6 +91,7 @@ def _write_folder(
         for name, tensor in weights
         if not (name == "score.bias" and drops_bias(config, tensor))
     )
+    assert source.untouched is not None
     with StagedFolder.within(folder, "model") as staged:
         files, sizes, total = _write_shards(staged, kept, source.untouched, max_shard_bytes)
         if "score.weight" in files:

@@ -81,8 +81,13 @@ def hold_untouched(names_by_file: Mapping[Path, Sequence[str]]) -> list[Untouche
     return sorted(tensors, key=lambda tensor: -tensor.nbytes // max(1, math.prod(tensor.shape)))
 
 
-def check_untouched(tensors: Sequence[UntouchedTensor]) -> None:
-    """That a save will be able to copy them."""
+def check_untouched(tensors: Sequence[UntouchedTensor] | None) -> None:
+    """That a save on this rank will be able to copy them."""
+    if tensors is None:
+        raise ValueError(
+            "only the job's first rank holds the tensors beside the text model, "
+            "so a model whose groups leave that rank out cannot be saved"
+        )
     for tensor in tensors:
         try:
             if tensor.file.may_have_changed():

@@ -22,8 +22,9 @@ from tests import trees
 from tests.checks import Checks
 from tests.functional.ports import HOST, shared_port
 from tests.functional.settings import SP
+from tests.functional.training import load_alone
 from tests.functional.weights import scaled, stored_in
-from tests.ranks import same_error
+from tests.ranks import run_ranks, same_error
 
 BATCH = m.as_text(trees.random_tree(3, rows=5))
 IDS = m.as_text(f.BATCH)["input_ids"]
@@ -307,7 +308,7 @@ def saving_over_the_source_twice_and_after_deleting_it(run, name):
 
     source, original = run.copy(run.folders[name]), run.folders[name]
     model = run.load(name, source)
-    assert open_files()  # on every rank, since a model with groups of its own may have another writer
+    assert bool(open_files()) == (dist.get_rank() == 0)
     rlcore.load_weights(model, doubled := scaled(text_part(stored_in(original)), 2))
     for _ in range(2):
         with f.rlcore_warnings():  # that the first files are set aside
@@ -445,3 +446,20 @@ def outcomes(tmp_path_factory):
 )
 def test_multimodal(outcomes, layout, check):
     outcomes(layout).assert_passed(check)
+
+
+def save_each_rank_alone(source, root):
+    rlcore.init_distributed()
+    model, target = load_alone(source), root / f"saved-{dist.get_rank()}"
+    if dist.get_rank() == 0:
+        rlcore.save_pretrained(model, target)
+        assert_carried(target, source)
+    else:
+        with pytest.raises(ValueError, match="only the job's first rank holds the tensors beside the text model"):
+            rlcore.save_pretrained(model, target)
+        assert not target.exists()
+
+
+@pytest.mark.slow
+def test_a_writer_without_the_vision_tower_refuses(tmp_path):
+    run_ranks(2, save_each_rank_alone, m.save_multimodal(tmp_path / "source", "qwen3_vl"), tmp_path)
