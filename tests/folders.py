@@ -30,7 +30,7 @@ def edited_copy(source, target, fields=None, tensors=None):
 
 def manuals_family(name):
     """Registers it for the length of a `with`."""
-    (code,) = (block for block in code_of("docs/families.md") if f"class {name}(" in block)
+    (code,) = (block for block in code_of("docs/guides/new-family.md") if f"class {name}(" in block)
     with mock.patch.dict(FAMILIES):
         exec(code, {"rlcore": rlcore})
         return mock.patch.dict(FAMILIES, dict(FAMILIES))

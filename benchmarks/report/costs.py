@@ -1,4 +1,4 @@
-"""Measures the constants that the plan weighs its choices with. docs/prefixes.md explains them."""
+"""Measures the constants that the plan weighs its choices with. docs/reference/packing.md explains them."""
 
 import contextlib
 from collections.abc import Callable

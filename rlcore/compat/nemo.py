@@ -1,4 +1,4 @@
-"""NeMo RL's logprob and broadcast functions, by their names and conventions. docs/migration.md
+"""NeMo RL's logprob and broadcast functions, by their names and conventions. docs/reference/migration.md
 lists the differences.
 
 Only `top_k` and `top_p` of `sampling_params` apply, since callers have already divided by the

@@ -1,4 +1,4 @@
-"""The policy losses, each a surrogate objective. docs/losses.md has the formulas and the options
+"""The policy losses, each a surrogate objective. docs/reference/losses.md has the formulas and the options
 that they share.
 """
 
@@ -28,7 +28,7 @@ class _ClipOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ClippedPolicyLoss(PolicyGradientLoss, _ClipOptions):
-    """PPO and GRPO, and by its options DAPO, dual-clip PPO, GSPO and CISPO. docs/losses.md has the
+    """PPO and GRPO, and by its options DAPO, dual-clip PPO, GSPO and CISPO. docs/reference/losses.md has the
     formulas.
 
     Reads `advantages` [B] or [B, S] and `old_logprobs` [B, S]. With `on_policy`, the old logprobs

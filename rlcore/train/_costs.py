@@ -1,4 +1,4 @@
-"""Fills in the planner's cost model from a model's sizes. docs/prefixes.md explains it."""
+"""Fills in the planner's cost model from a model's sizes. docs/reference/packing.md explains it."""
 
 from __future__ import annotations
 

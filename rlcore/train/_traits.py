@@ -1,4 +1,4 @@
-"""The optional members of a post-processor and of its loss, read once in a call. docs/losses.md
+"""The optional members of a post-processor and of its loss, read once in a call. docs/guides/custom-loss.md
 describes them.
 """
 

@@ -30,7 +30,7 @@ RESTRICTED = """
     per_layer_config attention_chunk_size classifier_dropout original_max_position_embeddings resid_pdrop
     hidden_activation attn_logit_softcapping final_logit_softcapping use_bidirectional_attention
 """
-# They leave the logits alone. `pad_token_id` changes one gradient, as docs/models.md says.
+# They leave the logits alone. `pad_token_id` changes one gradient, as docs/reference/models.md says.
 INERT = """
     initializer_range use_cache pad_token_id bos_token_id eos_token_id pretraining_tp transformers_version
     output_hidden_states return_dict chunk_size_feed_forward is_encoder_decoder label2id problem_type

@@ -62,8 +62,8 @@ def ask(url, route, **fields):
 
 
 def follow_recipe(heading, **given):
-    """Runs the Python under a heading of docs/sync.md, and returns its variables."""
-    section = (ROOT / "docs/sync.md").read_text().split(f"\n## {heading}\n")[1]
+    """Runs the Python under a heading of docs/guides/weight-sync.md, and returns its variables."""
+    section = (ROOT / "docs/guides/weight-sync.md").read_text().split(f"\n## {heading}\n")[1]
     variables = {"host": HOST, "port": shared_port(), "workers": 1, **given}
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], variables)
     return variables

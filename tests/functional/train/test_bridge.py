@@ -181,7 +181,7 @@ def test_bridges_model_agrees_with_transformers(outcomes, name):
 def run_page(folder, workspace):
     install_stand_in()
     os.chdir(workspace)
-    code = code_of("docs/bridge.md")[0]
+    code = code_of("docs/guides/bridge.md")[0]
     names = {}
     exec(code.replace("Qwen/Qwen3-0.6B", folder), names)
     return dict(rlcore.export_weights(names["model"]))

@@ -50,7 +50,7 @@ def printed_by_the_guide(student, teacher):
         return load(teacher if name.endswith("360M") else student)
 
     with mock.patch.object(rlcore, "load_pretrained", load_tiny), contextlib.redirect_stdout(io.StringIO()) as output:
-        exec("\n".join(code_of("docs/distillation.md")), {})
+        exec("\n".join(code_of("docs/guides/distillation.md")), {})
     return output.getvalue()
 
 

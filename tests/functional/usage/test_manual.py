@@ -68,7 +68,7 @@ def test_the_tutorial_learns_and_prints_no_warning_of_megatrons(tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_family(tmp_path):
-    blocks = code_of("docs/families.md")
+    blocks = code_of("docs/guides/new-family.md")
     (tmp_path / "page.py").write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *blocks]))
     output = torchrun(tmp_path / "page.py")
     assert "smollm3 is the same as transformers" in output and "granite is the same as transformers" in output
