@@ -26,12 +26,12 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def start(args: argparse.Namespace) -> tuple[list[Any], Any]:
-    """Returns this rank's part of the model, and the tokenizer."""
-    rlcore.init_distributed(tp=args.tp, pp=args.pp, vpp=args.vpp, cp=args.cp, ep=args.ep, seed=args.seed)
+def start(args: argparse.Namespace) -> tuple[list[Any], Any, rlcore.DataParallel]:
+    """Returns this rank's part of the model, the tokenizer, and its place among the replicas."""
+    dp = rlcore.init_distributed(tp=args.tp, pp=args.pp, vpp=args.vpp, cp=args.cp, ep=args.ep, seed=args.seed)
     from transformers import AutoTokenizer
 
-    return load_model(args), AutoTokenizer.from_pretrained(args.model)
+    return load_model(args), AutoTokenizer.from_pretrained(args.model), dp
 
 
 def on_cuda() -> bool:
@@ -81,28 +81,15 @@ def train_step(
     optimizer: Any,
     batch: dict[str, Any],
     post_processor: Any,
+    dp: rlcore.DataParallel,
     **options: Any,
 ) -> dict[str, float]:
     """Adds "tokens_saved" to the metrics: the share of all replicas' tokens that rlcore did not have to compute."""
     metrics = rlcore.megatron_forward_backward(model, batch, post_processor, report=True, **options)
     report = metrics.pop("report")
-    tokens, computed = (mean_everywhere([count]) for count in (report.tokens, report.computed_tokens))
+    tokens, computed = dp.mean(report.tokens), dp.mean(report.computed_tokens)
     metrics["tokens_saved"] = 1 - computed / tokens if tokens else 0.0
     return metrics | rlcore.optimizer_step(model, optimizer)
-
-
-def replica() -> tuple[int, int]:
-    """This rank's data-parallel index, and the number of replicas."""
-    from megatron.core import parallel_state
-
-    return parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-
-
-def mean_everywhere(values: list[float]) -> float:
-    """Each replica has as many ranks as any other, so the mean over all ranks is the mean over replicas."""
-    parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, (sum(values), len(values)))
-    return sum(total for total, _ in parts) / max(1, sum(count for _, count in parts))
 
 
 def say(text: str = "") -> None:

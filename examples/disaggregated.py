@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import make_parser, mean_everywhere, replica, say, start
+from common import make_parser, say, start
 from task import PROMPTS_HELP, Task
 
 import rlcore
@@ -72,14 +72,13 @@ def read_rollouts(connection: Any) -> list[rlcore.Rollout]:
 
 
 def main(args: argparse.Namespace) -> None:
-    model, tokenizer = start(args)
+    model, tokenizer, dp = start(args)
     try:
         task = Task(args.prompts, tokenizer, held_out=1)
     except (OSError, ValueError) as error:
         raise SystemExit(str(error)) from None
     model = rlcore.wrap_ddp(model)
     optimizer = rlcore.make_optimizer(model, lr=args.lr, weight_decay=0.0)
-    rank, replicas = replica()
     sampling = rlcore.Sampling(args.temperature)
     scorer = rlcore.LogprobsPostProcessor(sampling=sampling)
     loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss(on_policy=True, importance_cap=2.0), sampling=sampling)
@@ -87,19 +86,19 @@ def main(args: argparse.Namespace) -> None:
     with sampler_process(args, model[0].config.params_dtype) as (group, connection):
         for version in range(args.steps + 1):  # the last round only checks the last update
             if connection:  # a request makes the sampler wait for weights, and then generate
-                prompts = [task.draw(f"{args.seed} {version} {index}") for index in range(args.groups * replicas)]
+                prompts = [task.draw(f"{args.seed} {version} {index}") for index in range(args.groups * dp.size)]
                 print(json.dumps(prompts), file=connection, flush=True)
             rlcore.send_weights(model, group, version=version, stack_experts=True)
             everyones = rlcore.broadcast_rollouts(read_rollouts(connection) if connection else None)
             count = args.groups * args.samples
-            rollouts = everyones[rank * count : (rank + 1) * count]
+            rollouts = everyones[dp.rank * count : (dp.rank + 1) * count]
 
             batch = rlcore.rollouts_to_batch(rollouts)
             logprobs = rlcore.megatron_forward_backward(model, batch, scorer, max_tokens=args.max_tokens)["logprobs"]
             gaps = (logprobs.cpu() - batch["sampler_logprobs"]).abs()[batch["token_mask"].bool()]
             rewards = list(map(task.reward, rollouts))
-            line = f"version {rollouts[0].versions[0]}: reward {mean_everywhere(rewards):.2f}"
-            line += f", mean logprob gap {mean_everywhere(gaps.tolist()):.1e}"
+            line = f"version {rollouts[0].versions[0]}: reward {dp.mean(rewards):.2f}"
+            line += f", mean logprob gap {dp.mean(gaps):.1e}"
             if version < args.steps:
                 batch["advantages"] = rlcore.group_advantages(torch.tensor(rewards), args.samples)
                 rlcore.megatron_forward_backward(model, batch, loss, max_tokens=args.max_tokens)

@@ -2,17 +2,7 @@
 
 from pathlib import Path
 
-from common import (
-    end_tokens,
-    limit_vocabulary,
-    load_model,
-    make_parser,
-    make_trainable,
-    replica,
-    say,
-    start,
-    train_step,
-)
+from common import end_tokens, limit_vocabulary, load_model, make_parser, make_trainable, say, start, train_step
 from task import PROMPTS_HELP, Task
 
 import rlcore
@@ -27,7 +17,7 @@ parser.add_argument("--rollouts", type=int, default=8, help="per step and replic
 parser.add_argument("--max-new-tokens", type=int, default=4, help="per rollout")
 args = parser.parse_args()
 
-student, tokenizer = start(args)
+student, tokenizer, dp = start(args)
 from transformers import AutoTokenizer  # noqa: E402 (as in start, after the ranks have met)
 
 if not tokenizer.get_vocab().items() <= AutoTokenizer.from_pretrained(args.teacher).get_vocab().items():
@@ -43,12 +33,11 @@ engine = rlcore.MegatronGeneration(student, seed=args.seed, **limits)
 # With the teacher's head, the loss can make the teacher's logits from its hidden states, a tile at a time.
 loss_fn = rlcore.FullDistillationLoss(args.direction)
 distill = rlcore.LossPostProcessor(loss_fn, teacher_weight=rlcore.head_weight(teacher))
-rank, _ = replica()
 
 for step in range(args.steps):
     # The student generates.
     engine.wake(step)
-    prompts = [task.draw(f"{args.seed} {rank} {step} {index}") for index in range(args.rollouts)]
+    prompts = [task.draw(f"{args.seed} {dp.rank} {step} {index}") for index in range(args.rollouts)]
     rollouts = engine.generate(prompts)
     engine.sleep()
     batch = rlcore.rollouts_to_batch(rollouts)
@@ -59,5 +48,5 @@ for step in range(args.steps):
     batch["teacher_hidden_states"] = states["hidden_states"]
 
     # The student learns. The loss is from before the update, so it is the KL on samples that are new to the student.
-    metrics = train_step(student, optimizer, batch, distill, max_tokens=args.max_tokens)
+    metrics = train_step(student, optimizer, batch, distill, dp, max_tokens=args.max_tokens)
     say(f"step {step}: KL {metrics['loss']:.4f} a token, gradient norm {metrics['grad_norm']:.2f}")

@@ -7,17 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from common import (
-    end_tokens,
-    limit_vocabulary,
-    make_parser,
-    make_trainable,
-    mean_everywhere,
-    replica,
-    say,
-    start,
-    train_step,
-)
+from common import end_tokens, limit_vocabulary, make_parser, make_trainable, say, start, train_step
 from report import keep_users_files, plot_rewards, write_metrics
 from task import PROMPTS_HELP, Task
 from tqdm import tqdm
@@ -59,7 +49,7 @@ def main(args: argparse.Namespace) -> None:
     earlier = {"lora": False} | found.states[0]["settings"] if found else {}
     if args.dtype == "auto":
         args.dtype = earlier.get("dtype", "auto")  # a run goes on in the dtype that it began in
-    model, tokenizer = start(args)
+    model, tokenizer, dp = start(args)
     try:
         task = Task(args.prompts, tokenizer, args.held_out)
     except (OSError, ValueError) as error:
@@ -67,7 +57,6 @@ def main(args: argparse.Namespace) -> None:
     if args.lora:
         rlcore.add_lora(model, rank=LORA_RANK, alpha=2 * LORA_RANK)
     model, optimizer = make_trainable(model, args.lr)
-    rank, replicas = replica()
 
     limit_vocabulary(model, args, tokenizer)
     sampling = rlcore.Sampling(args.temperature)
@@ -76,7 +65,7 @@ def main(args: argparse.Namespace) -> None:
     greedy_engine = rlcore.MegatronGeneration(model, greedy=True, **limits)
 
     def draw_prompt(count: int) -> list[int]:
-        return task.draw(f"{args.seed} {rank} {first_prompt + count}")
+        return task.draw(f"{args.seed} {dp.rank} {first_prompt + count}")
 
     max_age = args.max_age if args.asynchronous else 0
     collector = rlcore.RolloutCollector(engine, draw_prompt, groups=args.groups, samples=args.samples, max_age=max_age)
@@ -103,8 +92,8 @@ def main(args: argparse.Namespace) -> None:
         say(f"resumed from {args.output} after step {first_step}")
 
     def validate(step: int, title: str | None) -> None:
-        rollouts = greedy_engine.generate(task.held_out[rank::replicas])
-        reward = mean_everywhere(list(map(task.reward, rollouts)))
+        rollouts = greedy_engine.generate(task.held_out[dp.rank :: dp.size])
+        reward = dp.mean(list(map(task.reward, rollouts)))
         history.append({"step": step, "held_out_reward": reward})
         if title:
             lines = [f"{title}: held-out reward {reward:.2f}", *map(task.show, rollouts[:4])]
@@ -136,12 +125,12 @@ def main(args: argparse.Namespace) -> None:
         else:  # without a KL penalty, only rows with an advantage have a gradient
             has_gradient = batch["advantages"] != 0
             batch = {name: field[has_gradient] for name, field in batch.items()}
-        metrics = train_step(model, optimizer, batch, loss, max_tokens=args.max_tokens, totals=totals)
+        metrics = train_step(model, optimizer, batch, loss, dp, max_tokens=args.max_tokens, totals=totals)
 
-        metrics["reward"] = mean_everywhere(rewards)
+        metrics["reward"] = dp.mean(rewards)
         ages = [step - version for rollout in rollouts for version in rollout.versions]
-        metrics["age"] = mean_everywhere(ages)
-        metrics["evicted_per_replica"] = mean_everywhere([collector.buffer.evicted])
+        metrics["age"] = dp.mean(ages)
+        metrics["evicted_per_replica"] = dp.mean(collector.buffer.evicted)
         history.append({"step": step, **metrics, "seconds": time.perf_counter() - began})
         write_metrics(args.output, history)
         progress.set_postfix(

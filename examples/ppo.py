@@ -3,18 +3,7 @@
 from pathlib import Path
 
 import torch
-from common import (
-    end_tokens,
-    limit_vocabulary,
-    load_model,
-    make_parser,
-    make_trainable,
-    mean_everywhere,
-    replica,
-    say,
-    start,
-    train_step,
-)
+from common import end_tokens, limit_vocabulary, load_model, make_parser, make_trainable, say, start, train_step
 from task import PROMPTS_HELP, Task
 
 import rlcore
@@ -27,9 +16,7 @@ parser.add_argument("--rollouts", type=int, default=12, help="per step and repli
 parser.add_argument("--max-new-tokens", type=int, default=3, help="per rollout")
 args = parser.parse_args()
 
-policy, tokenizer = start(args)
-from megatron.core import parallel_state  # noqa: E402 (start imports Megatron without its warnings)
-
+policy, tokenizer, dp = start(args)
 task = Task(args.prompts, tokenizer, held_out=1)
 policy, policy_optimizer = make_trainable(policy, args.lr)
 rlcore.offload_after_refit(policy, policy_optimizer)
@@ -42,13 +29,12 @@ limits = {"max_new_tokens": args.max_new_tokens, "stop_token_ids": end_tokens(ar
 engine = rlcore.MegatronGeneration(policy, seed=args.seed, **limits)
 policy_loss = rlcore.LossPostProcessor(rlcore.ClippedPolicyLoss())
 value_loss = rlcore.ValueLossPostProcessor(rlcore.ClippedValueLoss())
-rank, _ = replica()
 
 for step in range(args.steps):
     # The policy generates. It draws from the weights that it will train, so the sampler's logprobs are the old ones.
     rlcore.prepare_for_lp_inference(policy)
     engine.wake(step)
-    prompts = [task.draw(f"{args.seed} {rank} {step} {index}") for index in range(args.rollouts)]
+    prompts = [task.draw(f"{args.seed} {dp.rank} {step} {index}") for index in range(args.rollouts)]
     rollouts = engine.generate(prompts)
     engine.sleep()
     rlcore.offload_after_refit(policy, policy_optimizer)
@@ -60,17 +46,16 @@ for step in range(args.steps):
     values = rlcore.megatron_forward_backward(critic, batch, rlcore.ValuesPostProcessor(), max_tokens=args.max_tokens)
     advantages, returns = rlcore.gae(torch.tensor(rewards), values["values"], batch["token_mask"])
     batch |= {"old_values": values["values"], "returns": returns}
-    critic_metrics = train_step(critic, critic_optimizer, batch, value_loss, max_tokens=args.max_tokens)
+    critic_metrics = train_step(critic, critic_optimizer, batch, value_loss, dp, max_tokens=args.max_tokens)
     rlcore.offload_after_refit(critic, critic_optimizer, grads="discard")
 
     # The policy learns.
-    replicas = parallel_state.get_data_parallel_group()
-    batch["advantages"] = rlcore.whiten(advantages, batch["token_mask"], group=replicas)
+    batch["advantages"] = rlcore.whiten(advantages, batch["token_mask"], group=dp.group)
     rlcore.prepare_for_training(policy, policy_optimizer)
     for _ in range(args.epochs):
-        metrics = train_step(policy, policy_optimizer, batch, policy_loss, max_tokens=args.max_tokens)
+        metrics = train_step(policy, policy_optimizer, batch, policy_loss, dp, max_tokens=args.max_tokens)
     rlcore.offload_before_refit(policy, policy_optimizer, grads="discard")
-    reward, clipped = mean_everywhere(rewards), metrics["clip_fraction"]
+    reward, clipped = dp.mean(rewards), metrics["clip_fraction"]
     norms = f"gradient norm {metrics['grad_norm']:.2f}, the critic's {critic_metrics['grad_norm']:.2f}"
     losses = f"value loss {critic_metrics['loss']:.4f}, clipped {clipped:.2f}"
     say(f"step {step}: reward {reward:.2f}, {losses}, {norms}, {metrics['tokens_saved']:.0%} of tokens saved")

@@ -1,14 +1,14 @@
 """Scores sentences with a real model, then trains on them: torchrun --nproc-per-node 2 examples/score.py --pp 2"""
 
 import torch
-from common import make_parser, make_trainable, replica, say, start, train_step
+from common import make_parser, make_trainable, say, start, train_step
 
 import rlcore
 
 parser = make_parser(__doc__)
 parser.add_argument("--steps", type=int, default=5, help="optimizer steps")
 args = parser.parse_args()
-model, tokenizer = start(args)
+model, tokenizer, dp = start(args)
 say(f"back end: {rlcore.default_backend(next(model[0].parameters()).device)}")
 
 sentences = ["The capital of France is Paris.", "Water freezes at zero degrees Celsius."]
@@ -30,9 +30,8 @@ for index, row in enumerate(rows):
 
 say()
 model, optimizer = make_trainable(model, args.lr)
-rank, replicas = replica()
-own_rows = {name: field[rank::replicas] for name, field in batch.items()}
+own_rows = {name: field[dp.rank :: dp.size] for name, field in batch.items()}
 loss = rlcore.LossPostProcessor(rlcore.NLLLoss())
 for step in range(args.steps):
-    metrics = train_step(model, optimizer, own_rows, loss, max_tokens=args.max_tokens)
+    metrics = train_step(model, optimizer, own_rows, loss, dp, max_tokens=args.max_tokens)
     say(f"step {step}: loss {metrics['loss']:.4f} (gradient norm {metrics['grad_norm']:.2f})")

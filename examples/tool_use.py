@@ -11,18 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from common import (
-    end_tokens,
-    limit_vocabulary,
-    load_model,
-    make_parser,
-    make_trainable,
-    mean_everywhere,
-    replica,
-    say,
-    start,
-    train_step,
-)
+from common import end_tokens, limit_vocabulary, load_model, make_parser, make_trainable, say, start, train_step
 
 import rlcore
 
@@ -119,7 +108,7 @@ def parse_flags() -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> None:
-    model, tokenizer = start(args)
+    model, tokenizer, dp = start(args)
     if tokenizer.chat_template is None:
         raise SystemExit(f"{args.model} has no chat template; choose a chat model")
     model, optimizer = make_trainable(model, args.lr)
@@ -140,8 +129,7 @@ def main(args: argparse.Namespace) -> None:
     # Without the clamp, one token that the policy has all but unlearned can outweigh the rest of the batch.
     policy_loss = rlcore.ClippedPolicyLoss(on_policy=True, kl_coef=args.kl_coef, kl_clamp=10.0)
     loss = rlcore.LossPostProcessor(policy_loss, sampling=sampling)
-    rank, _ = replica()
-    rng = random.Random(f"{args.seed} {rank}")
+    rng = random.Random(f"{args.seed} {dp.rank}")
 
     for step in range(args.steps):
         # 1. Play.
@@ -161,14 +149,14 @@ def main(args: argparse.Namespace) -> None:
         by_group = rewards.view(args.groups, args.samples)
         has_signal = by_group.amax(1) > by_group.amin(1)
         batch = {name: rows[has_signal.repeat_interleave(args.samples)] for name, rows in batch.items()}
-        share_kept = mean_everywhere(has_signal.tolist())
+        share_kept = dp.mean(has_signal)
 
         # 4. Train, unless no replica has a row: Adam's momentum would still move the weights.
-        report = f"reward {mean_everywhere(rewards.tolist()):.2f}, groups kept {share_kept:.2f}"
+        report = f"reward {dp.mean(rewards):.2f}, groups kept {share_kept:.2f}"
         if share_kept:
             scores = rlcore.megatron_forward_backward(reference, batch, scorer, max_tokens=args.max_tokens)
             batch["reference_logprobs"] = scores["logprobs"]
-            metrics = train_step(model, optimizer, batch, loss, max_tokens=args.max_tokens)
+            metrics = train_step(model, optimizer, batch, loss, dp, max_tokens=args.max_tokens)
             report += f", KL {metrics['kl']:.4f}, gradient norm {metrics['grad_norm']:.2f}"
             report += f", {metrics['tokens_saved']:.0%} of tokens saved"
         example = " -> ".join(map(repr, [episodes[0].messages[-1]["content"], *episodes[0].texts]))

@@ -1,4 +1,4 @@
-"""What a plan costs in time and in memory. docs/reference/packing.md gives the model and its constants."""
+"""What a plan costs in time and in memory. docs/reference/packing.md explains the model."""
 
 from __future__ import annotations
 

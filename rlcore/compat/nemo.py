@@ -1,5 +1,6 @@
-"""NeMo RL's logprob and broadcast functions, by their names and conventions. docs/reference/migration.md
-lists the differences.
+"""NeMo RL's logprob and broadcast functions, by their names and conventions.
+
+docs/reference/migration.md lists the differences.
 
 Only `top_k` and `top_p` of `sampling_params` apply, since callers have already divided by the
 temperature. Backward sums gradients over the context-parallel group, since callers divide their

@@ -1,5 +1,5 @@
-"""The policy losses, each a surrogate objective. docs/reference/losses.md has the formulas and the options
-that they share.
+"""The policy losses, each a surrogate objective. docs/reference/losses.md has the formulas and the
+options that they share.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ class _ClipOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ClippedPolicyLoss(PolicyGradientLoss, _ClipOptions):
-    """PPO and GRPO, and by its options DAPO, dual-clip PPO, GSPO and CISPO. docs/reference/losses.md has the
-    formulas.
+    """PPO and GRPO, and by its options DAPO, dual-clip PPO, GSPO and CISPO. The formulas are in
+    docs/reference/losses.md.
 
     Reads `advantages` [B] or [B, S] and `old_logprobs` [B, S]. With `on_policy`, the old logprobs
     are the current ones, which saves scoring them. `correction` and `importance_cap` need

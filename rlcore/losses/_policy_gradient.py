@@ -49,7 +49,7 @@ class Surrogate(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradientLoss:
-    """A subclass supplies the surrogate objective. docs/reference/losses.md describes these options."""
+    """A subclass supplies the surrogate objective. docs/reference/losses.md has the options."""
 
     average: str = "token"
     fixed_length: float | None = None

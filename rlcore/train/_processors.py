@@ -20,9 +20,9 @@ from ._traits import if_instance
 
 
 class PostProcessor(Protocol):
-    """Anything with `token_outputs`. docs/guides/custom-loss.md describes the optional members: `loss`,
-    `fused_head`, `share_prefixes`, `target_fields`, `required_fields`, `optional_fields` and
-    `rows_per_group`.
+    """Anything with `token_outputs`. docs/guides/custom-loss.md describes the optional members:
+    `loss`, `fused_head`, `share_prefixes`, `target_fields`, `required_fields`, `optional_fields`
+    and `rows_per_group`.
     """
 
     def token_outputs(self, output: ModelOutput, microbatch: Microbatch) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
-"""The optional members of a post-processor and of its loss, read once in a call. docs/guides/custom-loss.md
-describes them.
+"""The optional members of a post-processor and of its loss, read once in a call.
+
+docs/guides/custom-loss.md describes them.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The plug-in for verl, which `VERL_ENGINE_VENDOR=rlcore` turns on. docs/guides/verl.md describes it.
+"""The plug-in for verl, which `VERL_ENGINE_VENDOR=rlcore` turns on. See docs/guides/verl.md.
 
 verl imports this module by its entry point, in every process. It has no public names.
 """
