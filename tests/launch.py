@@ -48,6 +48,10 @@ def run_example(script, *arguments):
         runpy.run_path(str(path), run_name="__main__")
 
 
+def blocks_of(page, language):
+    """The fenced blocks of a page of the manual."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 def code_of(page):
-    """The Python blocks of a page of the manual."""
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return blocks_of(page, "python")

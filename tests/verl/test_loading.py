@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+from tests.launch import blocks_of, code_of
+
 CHOOSE = """
 from verl.workers.engine import EngineRegistry
 engines = [EngineRegistry.get_engine_cls(kind, "megatron") for kind in ("language_model", "value_model")]
@@ -25,8 +27,9 @@ def test_without_the_variable_nothing_changes():
 
 
 def test_the_engines_load_only_where_verls_own_do():
-    result = python("import sys, verl; assert 'megatron' not in sys.modules" + CHOOSE)
-    assert result.stdout.split()[-2:] == ["rlcore.compat.verl._engine"] * 2, result.stderr
+    (check,), printed = code_of("docs/guides/verl.md"), blocks_of("docs/guides/verl.md", "text")[0]
+    result = python(f"import sys, verl; assert 'megatron' not in sys.modules\n{check}{CHOOSE}")
+    assert result.stdout.split()[-3:] == [printed.strip(), *["rlcore.compat.verl._engine"] * 2], result.stderr
     assert "rlcore" not in result.stderr
 
 

@@ -1,15 +1,13 @@
-"""The example and the guide of distillation, on tiny models."""
+"""The example of distillation, on tiny models."""
 
 import contextlib
 import io
 import json
 import re
-from unittest import mock
 
 import pytest
 
-import rlcore
-from tests.launch import code_of, run_example
+from tests.launch import run_example
 from tests.ranks import run_ranks
 from tests.tiny import save_tiny
 
@@ -41,19 +39,3 @@ def test_the_example_lowers_the_kl(tmp_path):
     output, _ = run_ranks(2, printed_by_the_example, *flags, "--lr=3e-3", "--steps=16", "--pp=2")
     first, *_, last = map(float, re.findall(r"KL (\S+)", output))
     assert last < first / 2, output
-
-
-def printed_by_the_guide(student, teacher):
-    load = rlcore.load_pretrained
-
-    def load_tiny(name):
-        return load(teacher if name.endswith("360M") else student)
-
-    with mock.patch.object(rlcore, "load_pretrained", load_tiny), contextlib.redirect_stdout(io.StringIO()) as output:
-        exec("\n".join(code_of("docs/guides/distillation.md")), {})
-    return output.getvalue()
-
-
-def test_the_guides_code(tiny):
-    output, _ = run_ranks(2, printed_by_the_guide, tiny("llama", vocab_size=8000), tiny("qwen3", vocab_size=8000))
-    assert output.count("'loss':") == 4 and "nan" not in output

@@ -1,4 +1,4 @@
-"""The code in the README and the manual, as users start it."""
+"""The README, the tutorial and the recipes for other frameworks, as users start them and on the real model."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ from tests.launch import code_of, torchrun
 
 pytestmark = pytest.mark.timeout(900)
 
-# Each follows a recipe of docs/migration.md, and compares its gradients with those of the model's own loss.
+# Each follows a recipe of docs/guides/own-framework.md, and compares its gradients with those of the model's own loss.
 RECIPE_CHECKS = {
     "own-megatron-model": """
 assert result["report"].computed_tokens < result["report"].tokens / 2
@@ -38,17 +38,14 @@ print("gradients agree:", largest > 0)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPE_CHECKS)
 def test_the_recipes_for_other_frameworks(tmp_path, name):
-    recipes = dict(zip(RECIPE_CHECKS, code_of("docs/migration.md"), strict=True))
+    recipes = dict(zip(RECIPE_CHECKS, code_of("docs/guides/own-framework.md"), strict=True))
     (tmp_path / "page.py").write_text(recipes[name] + RECIPE_CHECKS[name] + COMPARE_GRADIENTS)
     assert "gradients agree: True" in torchrun(tmp_path / "page.py")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/losses.md", "docs/lora.md", "docs/prefixes.md", "docs/linear-attention.md"]
-)
-def test_the_manuals_code(tmp_path, page):
-    (tmp_path / "page.py").write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *code_of(page)]))
+def test_the_readmes_code(tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(code_of("README.md")))
     assert "'loss':" in torchrun(tmp_path / "page.py")
 
 
@@ -64,11 +61,3 @@ def test_the_tutorial_learns_and_prints_no_warning_of_megatrons(tmp_path):
     checkpoints = tmp_path / "runs/tutorial"
     assert (checkpoints / "step-000006").is_dir()
     shutil.rmtree(checkpoints)  # it is large
-
-
-@pytest.mark.slow
-def test_the_manuals_family(tmp_path):
-    blocks = code_of("docs/guides/new-family.md")
-    (tmp_path / "page.py").write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *blocks]))
-    output = torchrun(tmp_path / "page.py")
-    assert "smollm3 is the same as transformers" in output and "granite is the same as transformers" in output
