@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 
-from .._distributed import Group, collectively
+from .._distributed import Group, collectively, group_rank, group_size
 from .._entry import entry_point
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class DataParallel:
     rank: int
     size: int  # the number of replicas
     group: Group  # this rank, and those that hold the same part of the model in the other replicas
+    _within_replica: tuple[Group, ...] = field(repr=False)  # its TP, CP and PP groups
 
     @entry_point
     def mean(self, values: Any) -> float:
@@ -35,3 +40,19 @@ class DataParallel:
             parts = ranks.gather((float(own.sum()), own.numel()))
         totals, counts = zip(*parts)
         return sum(totals) / sum(counts) if any(counts) else math.nan
+
+    @entry_point
+    def run_once(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+        """Calls `function` on this replica's first rank, and returns its result on all of them.
+
+        It is for a tool or a reward that is random, costly or has side effects. All ranks of the
+        replica must call it, and other replicas need not. The result is pickled, and an exception
+        is raised on all of the replica's ranks.
+        """
+        if all(group_size(group) == 1 for group in self._within_replica):
+            return function(*args, **kwargs)
+        is_first = all(group_rank(group) == 0 for group in self._within_replica)
+        with collectively(self._within_replica) as ranks:
+            # Pickled within the block, so that a result that cannot be sent raises on all ranks.
+            results = ranks.gather(pickle.dumps(function(*args, **kwargs)) if is_first else b"")
+        return pickle.loads(results[0])

@@ -105,7 +105,12 @@ def init_distributed(
         seed + 100 * parallel_state.get_pipeline_model_parallel_rank()
     )
     group = parallel_state.get_data_parallel_group()
-    return DataParallel(group.rank(), group.size(), group)
+    within_replica = (
+        parallel_state.get_tensor_model_parallel_group(),
+        parallel_state.get_context_parallel_group(),
+        parallel_state.get_pipeline_model_parallel_group(),
+    )
+    return DataParallel(group.rank(), group.size(), group, within_replica)
 
 
 def _as_timedelta(timeout: timedelta | float) -> timedelta:

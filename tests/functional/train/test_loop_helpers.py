@@ -1,4 +1,4 @@
-"""What a loop needs beside its passes: the replicas' mean, and a schedule for the learning rate."""
+"""What a loop needs beside its passes: the replicas' mean, a tool that runs once, and a schedule."""
 
 import math
 
@@ -58,6 +58,7 @@ def on_two_replicas(folder):
     dp = rlcore.init_distributed(ep=2)  # so that the experts have an optimizer of their own
     assert (dp.rank, dp.size) == (dist.get_rank(), 2)
     check_means(dp)
+    assert dp.run_once(dist.get_rank) == dp.rank
     check_schedules(rlcore.wrap_ddp(rlcore.load_pretrained(folder)))
 
 
@@ -67,9 +68,33 @@ def test_means_and_schedules_on_two_replicas(tiny):
 
 def place_among_replicas():
     dp = rlcore.init_distributed(cp=2)
+    for _ in range(1 + dp.rank):  # the replicas do not wait for each other
+        assert dp.run_once(dist.get_rank) == 2 * dp.rank
     return dp.rank, dp.size, dist.get_process_group_ranks(dp.group), dp.mean(dp.rank)
 
 
 @pytest.mark.slow
 def test_the_ranks_of_a_replica_count_as_one():
     assert run_ranks(4, place_among_replicas) == [(rank // 2, 2, [rank % 2, rank % 2 + 2], 0.5) for rank in range(4)]
+
+
+def run_a_tool_once(layout):
+    dp, calls = rlcore.init_distributed(**layout), []
+
+    def tool(query, *, function):
+        calls.append(query)
+        return {function: dist.get_rank()}
+
+    assert dp.run_once(tool, "cat", function="find") == {"find": 0}
+    same_error(RuntimeError, "rank 0: ZeroDivisionError", lambda: dp.run_once(divmod, 1, 0))
+    same_error(TypeError, "cannot pickle", lambda: dp.run_once(lambda: (x for x in "ab")))
+    assert dp.run_once(lambda: None) is None
+    return calls
+
+
+@pytest.mark.parametrize(
+    "layout", [{"tp": 2}, pytest.param({"cp": 2, "pp": 2}, marks=pytest.mark.slow)], ids=["tp2", "cp2-pp2"]
+)
+def test_a_tool_runs_on_one_rank_of_a_replica(layout):
+    ranks = math.prod(layout.values())
+    assert run_ranks(ranks, run_a_tool_once, layout) == [["cat"]] + [[]] * (ranks - 1)
