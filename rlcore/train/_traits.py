@@ -1,6 +1,6 @@
 """The optional members of a post-processor and of its loss, read once in a call.
 
-docs/guides/custom-loss.md describes them.
+docs/guides/custom-loss.md and docs/reference/losses.md describe them.
 """
 
 from __future__ import annotations

@@ -20,21 +20,21 @@ CHAT_TEMPLATE = (
 # A pattern for what the first rank prints, and how often
 PRINTS = {
     "async": (r"step \d: mean age", 3),
-    "checkpoints": (r"loss", 1),
+    "checkpoints": (r"step 0: .* 2 rows seen|step 3: .* 8 rows seen|LlamaForCausalLM", 3),
     "custom-loss": (r"'loss':", 1),
     "distillation": (r"'loss':", 4),
     "generation": (r"sampler mismatch (0e|\de-0[5-9])", 2),
-    "kept-sets": (r"'loss':", 1),
+    "kept-sets": (r"'unreachable_tokens': 0.0", 2),
     "layout": (r"4 microbatches of up to 62 tokens", 1),
     "linear-attention": (r"tokens=1152, distinct_tokens=255", 1),
     "lora": (r"'loss':", 1),
     "multi-turn": (r"step \d: reward", 4),
     "new-family": (r"(smollm3|granite) is the same as transformers", 2),
     "prefixes": (r"computed \d+ of", 2),
-    "replay": (r"'loss':", 1),
-    "reward-models": (r"'loss':", 2),
+    "replay": (r"\[4, 12, 2, 2\]|'loss':", 3),
+    "reward-models": (r"'reward_margin':", 3),
     "sft": (r"step \d: loss", 4),
-    "weight-sync": (r"version", 1),
+    "weight-sync": (r"sent version \d", 2),
 }
 # The output that these pages show in this text block does not depend on the weights.
 SHOWN = {"layout": 0, "prefixes": 0, "sft": 0}
