@@ -46,13 +46,32 @@ class DataParallel:
         """Calls `function` on this replica's first rank, and returns its result on all of them.
 
         It is for a tool or a reward that is random, costly or has side effects. All ranks of the
-        replica must call it, and other replicas need not. The result is pickled, and an exception
-        is raised on all of the replica's ranks.
+        replica must call it, and other replicas need not. The result is pickled. So is an
+        exception, which all of the replica's ranks raise.
         """
         if all(group_size(group) == 1 for group in self._within_replica):
             return function(*args, **kwargs)
-        is_first = all(group_rank(group) == 0 for group in self._within_replica)
+        result, error = None, None
+        if all(group_rank(group) == 0 for group in self._within_replica):
+            try:
+                result = function(*args, **kwargs)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as caught:  # a tool's `sys.exit` too: the others are waiting
+                error = caught
         with collectively(self._within_replica) as ranks:
             # Pickled within the block, so that a result that cannot be sent raises on all ranks.
-            results = ranks.gather(pickle.dumps(function(*args, **kwargs)) if is_first else b"")
-        return pickle.loads(results[0])
+            outcomes = ranks.gather(pickle.dumps((result, _sendable(error))))
+        sent_result, sent_error = pickle.loads(outcomes[0])
+        if sent_error is not None:
+            raise sent_error from error
+        return sent_result
+
+
+def _sendable(error: BaseException | None) -> BaseException | None:
+    """A class whose constructor has arguments of its own often pickles, but does not load."""
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error

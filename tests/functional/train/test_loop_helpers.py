@@ -1,6 +1,8 @@
 """What a loop needs beside its passes: the replicas' mean, a tool that runs once, and a schedule."""
 
+import json
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -43,9 +45,10 @@ def check_schedules(model):
     optimizer = rlcore.make_optimizer(model, lr=1e-3)
     for message, schedule in {
         "warmup_steps": {"warmup_steps": -1},
-        "total_steps": {"warmup_steps": 4, "total_steps": 4},
+        "includes the warm-up": {"warmup_steps": 4, "total_steps": 4},
         "decay must be": {"total_steps": 4, "decay": "constant"},
         "need total_steps": {"min_lr": 1e-4},
+        "never falls": {"decay": "cosine"},
         "above the optimizer's lr": {"total_steps": 4, "min_lr": 1.0},
     }.items():
         with pytest.raises(ValueError, match=message):
@@ -78,6 +81,17 @@ def test_the_ranks_of_a_replica_count_as_one():
     assert run_ranks(4, place_among_replicas) == [(rank // 2, 2, [rank % 2, rank % 2 + 2], 0.5) for rank in range(4)]
 
 
+class ToolError(Exception):
+    """It pickles, but does not load."""
+
+    def __init__(self, tool, *, status):
+        super().__init__(f"{tool} gave {status}")
+
+
+def fail(tool):
+    raise ToolError(tool, status=503)
+
+
 def run_a_tool_once(layout):
     dp, calls = rlcore.init_distributed(**layout), []
 
@@ -86,7 +100,10 @@ def run_a_tool_once(layout):
         return {function: dist.get_rank()}
 
     assert dp.run_once(tool, "cat", function="find") == {"find": 0}
-    same_error(RuntimeError, "rank 0: ZeroDivisionError", lambda: dp.run_once(divmod, 1, 0))
+    same_error(ZeroDivisionError, "by zero", lambda: dp.run_once(divmod, 1, 0))
+    same_error(json.JSONDecodeError, "Expecting value", lambda: dp.run_once(json.loads, ""))
+    same_error(SystemExit, "no such flag", lambda: dp.run_once(sys.exit, "no such flag"))
+    same_error(RuntimeError, "ToolError: search gave 503", lambda: dp.run_once(fail, "search"))
     same_error(TypeError, "cannot pickle", lambda: dp.run_once(lambda: (x for x in "ab")))
     assert dp.run_once(lambda: None) is None
     return calls
