@@ -297,6 +297,21 @@ def another_learning_rate_brings_a_warning(job):
 
 
 @checks.add
+def a_schedule_goes_on_with_the_new_optimizers_rate_as_its_peak(job):
+    def run_with(lr, **schedule):
+        recipe = Recipe(optimizer={"lr": lr}, schedule=lambda made: rlcore.make_scheduler(made, **schedule))
+        return Run(job.model_folder, recipe)
+
+    folder, first, resumed = job.new_folder(), run_with(1e-2, total_steps=4, decay="linear"), run_with(1e-3)
+    first.step()
+    first.save(folder, 1)
+    resumed.load(folder)
+    for rate in (0.75e-3, 0.5e-3):
+        assert all(group["lr"] == pytest.approx(rate) for group in resumed.optimizer.param_groups)
+        resumed.step()
+
+
+@checks.add
 def a_step_equals_torchs_adamw(job):
     run = Run(job.model_folder, Recipe(ddp={}, schedule=None))
     parameters = list(unwrap(run.model[0]).parameters())

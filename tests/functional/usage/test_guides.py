@@ -54,6 +54,11 @@ texts = [SYSTEM, "Where is the cat?", tokenizer.decode(episode[0].token_ids).rem
 assert tokenizer.decode(episode[1].prompt_ids) == render([{"role": x, "content": y} for x, y in zip(roles, texts)])
 row = rlcore.rollouts_to_batch([episode])
 assert row["input_ids"][row["token_mask"].bool()].tolist() == episode[0].token_ids + episode[1].token_ids
+
+import dataclasses
+ended = dataclasses.replace(episode[0], token_ids=tokenizer.encode("find(cat)<|im_end|>"))
+texts[2] = "find(cat)"
+assert tokenizer.decode(next_prompt(ended, "garden")) == render([dict(role=x, content=y) for x, y in zip(roles, texts)])
 """
 }
 
@@ -85,6 +90,8 @@ def test_a_guides_code(guide, hub, tmp_path):
     if guide == "weight-sync":  # tests/vllm runs the others
         blocks = [block for block in blocks if "update_server" not in block]
     script = "\n".join([*blocks, CHECKS.get(guide, "")]).replace("HuggingFaceTB", str(hub))
+    if guide == "multi-turn":  # so that one rank calls the tool for both
+        script = script.replace("init_distributed()", "init_distributed(pp=2)")
     output, _ = run_ranks(2, printed_by, script, tmp_path)
     pattern, count = PRINTS[guide]
     assert len(re.findall(pattern, output)) == count and not re.search(r"\bnan\b", output), output
