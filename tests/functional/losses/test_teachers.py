@@ -154,7 +154,11 @@ def a_tree_parts_at_different_states(run):
 @everywhere.add
 def a_penalty_goes_through_carried_prefixes(run):
     processor = LossPostProcessor(penalised, teacher_weight=run.weight)
-    assert assert_trains(run.model, run.batch, processor, run.wanted.penalised, max_tokens=24).carried_tokens
+    # From one tree. On some processors, states from two microbatches differ by rounding, and then rows part early.
+    batch = with_states(run.teacher, t.take(BATCH, run.rows), max_tokens=400)
+    report = assert_trains(run.model, batch, processor, run.wanted.penalised, max_tokens=24)
+    # Only the odd rows make a tree over the budget. Of two replicas, the first has nothing to carry.
+    assert bool(report.carried_tokens) == (1 in run.rows)
 
 
 @everywhere.add
