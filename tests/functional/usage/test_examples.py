@@ -139,10 +139,9 @@ def test_a_grpo_run_killed_in_mid_save_repeats_itself(whole_run, tmp_path):
     [(0, ["--pp", 2]), (1, ["--no-in-flight", "--dtype", "bfloat16"]), (2, ["--tp", 2, "--kv-cache", "offload"])],
 )
 def test_async_grpo_resumes_and_lags_up_to_its_max_age(flags, tmp_path, max_age, more):
-    command = ["examples/grpo.py", *flags, "--async", "--max-age", max_age, *more]
-    command += ["--max-new-tokens", 12, "--output", tmp_path]
-    torchrun(*command, "--steps", 4)
-    assert "resumed" in torchrun(*command, "--steps", 8)
+    options = [*flags, "--async", "--max-age", max_age, *more, "--max-new-tokens", 12, "--output", tmp_path]
+    run_ranks(2, run_example, "grpo.py", *options, "--steps", 4)
+    assert "resumed" in torchrun("examples/grpo.py", *options, "--steps", 8)
     ages = [row["age"] for row in read_metrics(tmp_path) if "age" in row]
     assert len(ages) == 8
     assert max(ages) <= max_age
